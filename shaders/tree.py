@@ -1,0 +1,144 @@
+"""The statement tree that a kernel function builds, and that the emitters print."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any, Literal, TypeVar
+
+from .types import Capabilities, Type
+
+T = TypeVar("T")
+
+EFFECTS = frozenset({"store", "assign", "atomic", "barrier", "break", "tile_store"})
+
+
+class Op:
+    """One statement: an operation, the statements that give its operands, and perhaps a body."""
+
+    __slots__ = ("args", "attr", "body", "code", "id", "type")
+
+    def __init__(self, id: int, code: str, type: Any, args: tuple[Op, ...], attr: Any) -> None:
+        self.id, self.code, self.type, self.args, self.attr = id, code, type, args, attr
+        self.body: list[Op] | None = None
+
+
+@dataclass(eq=False)
+class Region:
+    """Memory that a kernel names. Private regions hold `length` values of `type`; the rest hold words."""
+
+    space: Literal["buffer", "parameters", "shared", "private"]
+    length: int = 0  # Shared memory counts 16-byte vectors.
+    type: Type | None = None
+    written: bool = False
+    loaded: bool = False
+
+
+@dataclass
+class Kernel:
+    name: str
+    group_size: int
+    capabilities: Capabilities
+    body: list[Op]
+    regions: list[Region]
+    codes: set[str]
+
+    @property
+    def bindings(self) -> list[Region]:
+        return [region for region in self.regions if region.space in ("buffer", "parameters")]
+
+    @property
+    def uses_subgroups(self) -> bool:
+        return "shuffle" in self.codes or "tile_multiply" in self.codes
+
+
+@dataclass
+class Builder:
+    """The kernel being written. Equal pure statements are shared while their block is open."""
+
+    name: str
+    group_size: int
+    capabilities: Capabilities
+    convert: Callable[[Any], Any] | None = None  # Turns a foreign number, such as a size, into a value.
+    block: list[Op] = field(default_factory=list)
+    mask: Op | None = None  # Loads give zero, and stores do nothing, where this is false.
+    epoch: int = 0  # Advances whenever writable memory may have changed.
+    count: int = 0
+    known: dict[Hashable, Any] = field(default_factory=dict)
+    lasting: dict[Hashable, Any] = field(default_factory=dict)  # Constants and scratch: valid in any block.
+
+    def append(self, code: str, type: Type | None, *args: Op, attr: Any = None) -> Op:
+        self.count += 1
+        op = Op(self.count, code, type, args, attr)
+        self.block.append(op)
+        return op
+
+    def pure(self, code: str, type: Type, *args: Op, attr: Hashable = None) -> Op:
+        key = (code, type, args, attr)
+        op = self.known.get(key)
+        if op is None:
+            op = self.known[key] = self.append(code, type, *args, attr=attr)
+        return op
+
+    def constant(self, type: Type, number: Any) -> Op:
+        key = (type, repr(number))  # repr tells -0.0 from 0.0, and makes NaN equal itself.
+        op = self.lasting.get(key)
+        if op is None:
+            self.count += 1
+            op = self.lasting[key] = Op(self.count, "constant", type, (), number)
+        return op
+
+    def remember(self, key: Hashable, make: Callable[[], T]) -> T:
+        found = self.known.get(key)
+        if found is None:
+            found = self.known[key] = make()
+        return found
+
+    @contextmanager
+    def inside(self, op: Op) -> Iterator[None]:
+        outer, remembered = self.block, len(self.known)
+        self.block = op.body = []
+        self.epoch += op.code == "loop"
+        yield
+        self.block = outer
+        self.epoch += op.code == "loop"
+        while len(self.known) > remembered:
+            self.known.popitem()
+
+    def finish(self) -> Kernel:
+        """Drop the statements whose results nothing uses, and list the memory that remains."""
+        needed: set[Op] = set()
+        regions: dict[Region, int] = {}
+        codes: set[str] = set()
+
+        def prune(block: list[Op]) -> list[Op]:
+            kept = []
+            for op in reversed(block):
+                if op.body is not None:
+                    op.body = prune(op.body)
+                if op.body or op in needed or op.code in EFFECTS:
+                    kept.append(op)
+                    needed.update(op.args)
+                    codes.add(op.code)
+                    if type(op.attr) is tuple and isinstance(op.attr[0], Region):
+                        regions[op.attr[0]] = op.id
+            return kept[::-1]
+
+        body = prune(self.block)
+        ordered = sorted(regions, key=regions.__getitem__)
+        return Kernel(self.name, self.group_size, self.capabilities, body, ordered, codes)
+
+
+_builder: ContextVar[Builder] = ContextVar("builder")
+current = _builder.get
+
+
+@contextmanager
+def building(builder: Builder) -> Iterator[Builder]:
+    token = _builder.set(builder)
+    try:
+        yield builder
+    finally:
+        _builder.reset(token)

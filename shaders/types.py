@@ -1,0 +1,98 @@
+"""The types of the kernel language, and what a device can do with them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Literal
+
+import ml_dtypes
+import numpy as np
+
+
+@dataclass(frozen=True, eq=False)
+class Scalar:
+    """An element type. Types under 32 bits exist only in memory: arithmetic uses `register`."""
+
+    name: str
+    kind: Literal["bool", "int", "uint", "float"]
+    bits: int
+
+    def __repr__(self) -> str:
+        return self.name
+
+    @cached_property
+    def bytes(self) -> int:
+        return self.bits // 8
+
+    @cached_property
+    def is_float(self) -> bool:
+        return self.kind == "float"
+
+    @cached_property
+    def is_integer(self) -> bool:
+        return self.kind in ("int", "uint")
+
+    @cached_property
+    def register(self) -> Scalar:
+        return self if self.bits >= 32 else {"bool": BOOL, "int": I32, "uint": U32, "float": F32}[self.kind]
+
+    @cached_property
+    def numpy(self) -> np.dtype[Any]:
+        return np.dtype(ml_dtypes.bfloat16 if self is BF16 else self.name)
+
+    @cached_property
+    def lowest(self) -> float:
+        return -np.inf if self.is_float else -(1 << self.bits - 1) if self.kind == "int" else 0
+
+    @cached_property
+    def highest(self) -> float:
+        return np.inf if self.is_float else 1 if self is BOOL else int(np.iinfo(self.numpy).max)
+
+
+BOOL = Scalar("bool", "bool", 8)
+I8, I16, I32, I64 = (Scalar(f"int{bits}", "int", bits) for bits in (8, 16, 32, 64))
+U8, U16, U32, U64 = (Scalar(f"uint{bits}", "uint", bits) for bits in (8, 16, 32, 64))
+F16, F32, F64 = (Scalar(f"float{bits}", "float", bits) for bits in (16, 32, 64))
+BF16 = Scalar("bfloat16", "float", 16)
+SCALARS = {each.numpy: each for each in (BOOL, I8, I16, I32, I64, U8, U16, U32, U64, F16, BF16, F32, F64)}
+
+
+@dataclass(frozen=True)
+class Words:
+    """Two or four 32-bit words that move to or from memory together."""
+
+    count: int
+
+
+@dataclass(frozen=True)
+class TileType:
+    """A matrix spread over a subgroup: a float16 factor ("a", "b") or a float32 sum ("c")."""
+
+    use: Literal["a", "b", "c"]
+    rows: int
+    columns: int
+
+
+Type = Scalar | Words | TileType
+
+
+@dataclass(frozen=True)
+class Capabilities:
+    """All that kernels know of a device. The defaults are the least that the specs allow."""
+
+    is_gpu: bool = True
+    compute_units: int = 8
+    group_size: int = 128
+    group_count: int = 65_535
+    shared_bytes: int = 16 << 10
+    bindings: int = 4
+    binding_bytes: int = 128 << 20
+    subgroup_size: int = 0  # 0: no subgroups of a known width.
+    tile: tuple[int, int, int] | None = None  # M, N, K of a float16 matrix product with float32 sums.
+    tile_layout_known: bool = False  # Tile elements lie in lanes as `tiles.positions` says.
+    narrow_stores: bool = False  # A lone 8- or 16-bit element can be stored.
+    int64: bool = False
+    float64: bool = False
+    preserves_special_floats: bool = False  # Can be told to keep NaN, infinity and -0.
+    rounds_halves: bool = False  # Packing float16 rounds to nearest even, where others truncate.
