@@ -1,0 +1,1 @@
+"""Loading, checking and simplifying ONNX models, and the symbolic sizes that plans are built on."""

@@ -1,0 +1,268 @@
+"""Computing nodes on the host, while planning, from constants and sizes.
+
+Arrays that hold symbolic sizes have the dtype `object`. The table covers the arithmetic that
+exporters do on shapes; onnx's reference implementation computes other nodes whose inputs are constant.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+
+from . import shapes
+from .nodes import attributes_of, opset_of, subgraphs_of
+from .sizes import derive, is_symbolic, product
+
+LARGEST_GENERATED = 1024  # Larger ranges and fills are cheaper to compute inside a kernel than to read.
+NEVER_FOLDED = frozenset(
+    {"Bernoulli", "Dropout", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}
+)
+
+
+@dataclass(frozen=True, eq=False)
+class Known:
+    """An array that is known while planning, and its element type."""
+
+    array: np.ndarray
+    dtype: np.dtype[Any]
+
+    @staticmethod
+    def of(items: Any, dtype: Any) -> Known:
+        array, dtype = np.asarray(items), np.dtype(dtype)
+        symbolic = array.dtype == object and any(map(is_symbolic, array.flat))
+        return Known(array if symbolic else array.astype(dtype, copy=False), dtype)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.array.shape
+
+    @property
+    def is_symbolic(self) -> bool:
+        return self.array.dtype != self.dtype
+
+    @property
+    def items(self) -> list[Any]:
+        return self.array.ravel().tolist()
+
+    @property
+    def ints(self) -> list[int]:
+        return [int(item) for item in self.items]
+
+
+Rule = Callable[..., "Known | list[Known] | None"]
+RULES: dict[str, Rule] = {}
+
+
+def fold(node: ir.Node, inputs: Sequence[Known | None]) -> list[Known] | None:
+    """Return the node's outputs, or None if it is better left to the device."""
+    if node.domain or node.op_type in NEVER_FOLDED or any(subgraphs_of(node)):
+        return None
+    try:
+        with np.errstate(all="ignore"):
+            if node.op_type in RULES:
+                results = RULES[node.op_type](*inputs, **attributes_of(node))
+                return [results] if isinstance(results, Known) else results
+            if not any(each and each.is_symbolic for each in inputs):
+                return _by_reference(node, inputs)
+    except Exception:  # The node's kernel, or onnxruntime, will say what is wrong with it.
+        return None
+    return None
+
+
+def _by_reference(node: ir.Node, inputs: Sequence[Known | None]) -> list[Known] | None:
+    from onnx.reference import ReferenceEvaluator
+
+    sizes = [math.prod(v.shape.numpy()) if v.shape is not None and v.shape.is_static() else None for v in node.outputs]
+    budget = LARGEST_GENERATED + 8 * sum(each.array.size for each in inputs if each)
+    may_grow = node.op_type in ("Tile", "Resize", "Upsample", "Pad", "OneHot", "AffineGrid")
+    if any(may_grow if size is None else size > budget for size in sizes):
+        return None
+    feeds = {value.name: each.array for value, each in zip(node.inputs, inputs) if value and each}
+    proto = ir.serde.serialize_node(node)
+    graph = onnx.helper.make_graph(
+        [proto], "fold", *([onnx.ValueInfoProto(name=n) for n in names] for names in (feeds, proto.output))
+    )
+    results = ReferenceEvaluator(graph, opsets={"": opset_of(node)}).run(None, feeds)
+    if not all(isinstance(result, (np.ndarray, np.generic)) for result in results):
+        return None
+    types = [value.dtype.numpy() if value.dtype else result.dtype for value, result in zip(node.outputs, results)]
+    return list(map(Known.of, results, types))
+
+
+def _rule(*op_types: str) -> Callable[[Rule], Rule]:
+    def register(function: Rule) -> Rule:
+        RULES.update(dict.fromkeys(op_types, function))
+        return function
+
+    return register
+
+
+def _objects(function: Callable[..., Any], *inputs: Known) -> Any:
+    return np.frompyfunc(function, len(inputs), 1)(*(each.array.astype(object) for each in inputs))
+
+
+def _scalar_call(function: Callable[..., Any], dtypes: tuple[Any, ...], result: Any, *items: Any) -> Any:
+    with np.errstate(all="ignore"):
+        value = np.asarray(function(*map(np.array, items, dtypes))).astype(result).item()
+    return int(value) if isinstance(value, bool) else value
+
+
+def _elementwise(on_arrays: Callable[..., Any], on_sizes: Callable[..., Any] | None, to: Any = None) -> Rule:
+    def rule(*inputs: Known) -> Known:
+        dtype = np.dtype(to or inputs[0].dtype)
+        if not any(each.is_symbolic for each in inputs):
+            return Known.of(on_arrays(*(each.array for each in inputs)), dtype)
+        if on_sizes and all(each.dtype.kind == "i" and each.dtype.itemsize >= 4 for each in inputs):
+            return Known.of(_objects(on_sizes, *inputs), dtype)
+        dtypes = tuple(each.dtype for each in inputs)
+        results = _objects(functools.partial(derive, _scalar_call, on_arrays, dtypes, dtype), *inputs)
+        return Known.of(np.asarray(results).astype(bool) if dtype.kind == "b" else results, dtype)
+
+    return rule
+
+
+def _truncating_divide(a: Any, b: Any) -> Any:
+    return abs(a) // abs(b) * (1 if (a < 0) == (b < 0) else -1)
+
+
+def _divide(a: np.ndarray, b: np.ndarray) -> Any:
+    return (a - np.fmod(a, b)) // b if a.dtype.kind in "iu" else a / b
+
+
+def _unchanged(item: Any) -> Any:
+    return item
+
+
+RULES |= {
+    "Add": _elementwise(np.add, operator.add),
+    "Sub": _elementwise(np.subtract, operator.sub),
+    "Mul": _elementwise(np.multiply, operator.mul),
+    "Div": _elementwise(_divide, _truncating_divide),
+    "Neg": _elementwise(np.negative, operator.neg),
+    "Abs": _elementwise(np.abs, abs),
+    "Min": _elementwise(lambda *arrays: functools.reduce(np.minimum, arrays), lambda *sizes: min(sizes)),
+    "Max": _elementwise(lambda *arrays: functools.reduce(np.maximum, arrays), lambda *sizes: max(sizes)),
+    "Pow": _elementwise(np.power, None),
+    "Sqrt": _elementwise(np.sqrt, None),
+    "Floor": _elementwise(np.floor, None),
+    "Ceil": _elementwise(np.ceil, None),
+    "Reciprocal": _elementwise(np.reciprocal, None),
+    "Equal": _elementwise(np.equal, operator.eq, bool),
+    "Less": _elementwise(np.less, operator.lt, bool),
+    "LessOrEqual": _elementwise(np.less_equal, operator.le, bool),
+    "Greater": _elementwise(np.greater, operator.gt, bool),
+    "GreaterOrEqual": _elementwise(np.greater_equal, operator.ge, bool),
+    "Not": _elementwise(np.logical_not, None),
+    "And": _elementwise(np.logical_and, None),
+    "Or": _elementwise(np.logical_or, None),
+    "Identity": _unchanged,
+}
+
+
+@_rule("Mod")
+def _mod(a: Known, b: Known, *, fmod: int = 0) -> Any:
+    return (_elementwise(np.fmod, None) if fmod else _elementwise(np.mod, operator.mod))(a, b)
+
+
+@_rule("Cast")
+def _cast(x: Known, *, to: int, **rounding: Any) -> Any:
+    return _convert(x, ir.DataType(to).numpy())
+
+
+@_rule("CastLike")
+def _cast_like(x: Known, like: Known, **rounding: Any) -> Any:
+    return _convert(x, like.dtype)
+
+
+def _convert(x: Known, dtype: np.dtype[Any]) -> Any:
+    if x.dtype.kind in "OSU" or not (
+        dtype.kind in "biu" or dtype.name in ("bfloat16", "float16", "float32", "float64")
+    ):
+        return None  # Strings and float8 have rules of their own.
+    return _elementwise(_unchanged, _unchanged if dtype in (np.int32, np.int64) else None, dtype)(x)
+
+
+@_rule("Where")
+def _where(condition: Known, a: Known, b: Known) -> Known:
+    return Known.of(np.where(condition.array, a.array, b.array), a.dtype)
+
+
+@_rule("Concat")
+def _concat(*parts: Known, axis: int) -> Known:
+    return Known.of(np.concatenate([part.array for part in parts], axis), parts[0].dtype)
+
+
+@_rule("Gather")
+def _gather(x: Known, indices: Known, *, axis: int = 0) -> Known | None:
+    return None if indices.is_symbolic else Known.of(np.take(x.array, indices.array, axis), x.dtype)
+
+
+@_rule("Reshape")
+def _reshape(x: Known, shape: Known, *, allowzero: int = 0) -> Known:
+    return Known(x.array.reshape(shapes.reshaped(x.array.shape, shape.items, allowzero)), x.dtype)
+
+
+@_rule("Transpose")
+def _transpose(x: Known, *, perm: Sequence[int] | None = None) -> Known:
+    return Known(x.array.transpose(perm), x.dtype)
+
+
+@_rule("Squeeze")
+def _squeeze(x: Known, given: Known | None = None, *, axes: Sequence[int] | None = None) -> Known:
+    return Known(x.array.reshape(shapes.squeezed(x.array.shape, given.ints if given else axes)), x.dtype)
+
+
+@_rule("Unsqueeze")
+def _unsqueeze(x: Known, given: Known | None = None, *, axes: Sequence[int] = ()) -> Known:
+    return Known(x.array.reshape(shapes.unsqueezed(x.array.shape, given.ints if given else axes)), x.dtype)
+
+
+@_rule("Slice")
+def _slice(x: Known, *bounds: Known | None, **attributes: Any) -> Known | None:
+    if any(each and each.is_symbolic for each in bounds):
+        return None
+    array = x.array
+    for axis, start, count, step in shapes.slices(array.shape, *(b and b.items for b in bounds), **attributes):
+        array = array[(slice(None),) * axis + (slice(start, None, step),)][(slice(None),) * axis + (slice(count),)]
+    return Known.of(array, x.dtype)
+
+
+@_rule("ReduceProd")
+def _reduce_prod(x: Known, *given: Known | None, keepdims: int = 1, **attributes: Any) -> Known | None:
+    if x.array.ndim != 1 or attributes.get("noop_with_empty_axes"):
+        return None
+    total = product(x.items) if x.dtype.kind == "i" else np.prod(x.array)
+    return Known.of([total] if keepdims else total, x.dtype)
+
+
+def _is_small(shape: Known) -> bool:
+    return not shape.is_symbolic and math.prod(shape.items) <= LARGEST_GENERATED
+
+
+@_rule("Expand")
+def _expand(x: Known, shape: Known) -> Known | None:
+    if not _is_small(shape):
+        return None
+    return Known(np.broadcast_to(x.array, np.broadcast_shapes(x.array.shape, shape.ints)), x.dtype)
+
+
+@_rule("ConstantOfShape")
+def _constant_of_shape(shape: Known, *, value: np.ndarray | None = None) -> Known | None:
+    fill = np.float32(0) if value is None else value.ravel()[0]
+    return Known.of(np.full(shape.ints, fill), fill.dtype) if _is_small(shape) else None
+
+
+@_rule("Range")
+def _range(start: Known, limit: Known, delta: Known, **attributes: Any) -> Known | None:
+    if start.is_symbolic or limit.is_symbolic or delta.is_symbolic or start.dtype.kind != "i":
+        return None
+    steps = range(start.ints[0], limit.ints[0], delta.ints[0])
+    return Known.of(np.array(steps, np.int64), start.dtype) if len(steps) <= LARGEST_GENERATED else None

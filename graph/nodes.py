@@ -1,0 +1,63 @@
+"""Reading onnx-ir nodes as plain Python."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+INTERNAL = "anygpu"  # The domain of the operators that rewrites introduce.
+ORIGIN = "anygpu.node"  # The metadata key for the name of the model's node that a node came from.
+
+
+def attributes_of(node: ir.Node) -> dict[str, Any]:
+    return {
+        name: attribute.value.numpy() if attribute.type == ir.AttributeType.TENSOR else attribute.value
+        for name, attribute in node.attributes.items()
+    }
+
+
+def name_of(node: ir.Node) -> str:
+    """The name that the user knows the node by, even after inlining."""
+    return node.metadata_props.get(ORIGIN) or node.name or node.op_type
+
+
+def describe(node: ir.Node) -> str:
+    return f"{node.op_type} node {name_of(node)!r}"
+
+
+def opset_of(node: ir.Node) -> int:
+    return node.version or 1
+
+
+def is_constant(value: ir.Value) -> bool:
+    return value.const_value is not None and not value.is_graph_input()
+
+
+def constant_of(value: ir.Value | None) -> np.ndarray | None:
+    if value is None or value.const_value is None or value.is_graph_input():
+        return None
+    return value.const_value.numpy()
+
+
+def subgraphs_of(node: ir.Node) -> Iterator[ir.Graph]:
+    for attribute in node.attributes.values():
+        if attribute.type == ir.AttributeType.GRAPH:
+            yield attribute.value
+        elif attribute.type == ir.AttributeType.GRAPHS:
+            yield from attribute.value
+
+
+def captured_by(graph: ir.Graph) -> list[ir.Value]:
+    """The values that a subgraph reads from the graphs around it."""
+    read = [value for node in graph for value in values_read(node)] + list(graph.outputs)
+    own = {*graph.inputs, *graph.initializers.values(), *(value for node in graph for value in node.outputs)}
+    return [value for value in dict.fromkeys(read) if value not in own]
+
+
+def values_read(node: ir.Node) -> list[ir.Value]:
+    """The node's inputs, and the outer values that its subgraphs read."""
+    captured = [value for graph in subgraphs_of(node) for value in captured_by(graph)]
+    return list(dict.fromkeys([value for value in node.inputs if value is not None] + captured))
