@@ -1,0 +1,1 @@
+"""Operators as lazy tensors, and the fusion that turns them into kernels."""

@@ -1,0 +1,1 @@
+"""Matrix products: one tiled main loop for MatMul, convolution and attention."""

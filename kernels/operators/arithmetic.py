@@ -1,0 +1,95 @@
+"""Arithmetic, powers and casts."""
+
+from __future__ import annotations
+
+import operator as python
+from collections.abc import Callable
+
+import onnx_ir as ir
+
+from anygpu.graph.errors import Error
+from anygpu.graph.nodes import INTERNAL
+from anygpu.shaders import F32, F64, Value, cast, maths, where
+
+from ..constants import from_array, scalar_type
+from ..context import capabilities
+from ..pointwise import COSTLY, convert, pointwise
+from ..registry import operator
+from ..tensor import Tensor
+
+
+def unary(op_type: str, function: Callable[[Value], Value], cost: int = 1, domain: str = "") -> None:
+    operator(op_type, domain=domain)(lambda x: pointwise(function, x, cost=cost))
+
+
+def binary(op_type: str, function: Callable[[Value, Value], Value], cost: int = 1) -> None:
+    operator(op_type)(lambda a, b: pointwise(function, *of_one_type(a, b), cost=cost))
+
+
+def of_one_type(*tensors: Tensor) -> tuple[Tensor, ...]:
+    if len({tensor.dtype for tensor in tensors}) > 1:
+        raise Error(f"its inputs must have one type, but are {' and '.join(str(t.dtype) for t in tensors)}")
+    return tensors
+
+
+unary("Abs", abs)
+unary("Neg", python.neg)
+unary("Exp", maths.exp, COSTLY)
+unary("Sqrt", maths.sqrt, 2)
+unary("Rsqrt", maths.rsqrt, 2, INTERNAL)
+unary("Reciprocal", lambda x: maths.divide(1, x), 2)
+unary("Tanh", maths.tanh, COSTLY)
+binary("Add", python.add)
+binary("Sub", python.sub)
+binary("Mul", python.mul)
+binary("Div", maths.divide, 2)
+
+# Pow differs from Sqrt and Rsqrt at -0 and at minus infinity.
+SIMPLE_POWERS: dict[float, Callable[[Value], Value]] = {
+    1: lambda x: x,
+    2: lambda x: x * x,
+    3: lambda x: x * x * x,
+    0.5: lambda x: where(x == -maths.INF, maths.INF, abs(maths.sqrt(x))),
+    -0.5: lambda x: where(x == -maths.INF, 0, abs(maths.rsqrt(x))),
+    -1: lambda x: maths.divide(1, x),
+}
+
+
+@operator("Pow")
+def power(base: Tensor, exponent: Tensor) -> Tensor:
+    def element(x: Value, y: Value) -> Value:
+        if y.number in SIMPLE_POWERS and (x.type.is_float or y.number >= 1):
+            return SIMPLE_POWERS[y.number](x)
+        if x.type.is_float or y.type.is_integer:
+            return maths.power(x, y.to(x.type))
+        real = F64 if capabilities().float64 else F32
+        whole = (maths.floor(y) == y) & (abs(y) < 2.0**31)
+        return where(whole, maths.power(x, cast(y, x.type)), cast(maths.power(x.to(real), y.to(real)), x.type))
+
+    return pointwise(element, base, exponent, cost=2 if exponent.count == 1 and not exponent.leaves else 2 * COSTLY)
+
+
+@operator("Clip")
+def clip(
+    x: Tensor,
+    low: Tensor | None = None,
+    high: Tensor | None = None,
+    *,
+    min: float | None = None,
+    max: float | None = None,
+) -> Tensor:
+    for bound, attribute, limit in ((low, min, maths.maximum), (high, max, maths.minimum)):
+        bound = bound if attribute is None else from_array(attribute, x.dtype)
+        if bound is not None:
+            x = pointwise(limit, *of_one_type(x, bound))
+    return x
+
+
+@operator("Cast")
+def cast_to(x: Tensor, *, to: int, saturate: int = 1, round_mode: str = "up") -> Tensor:
+    return convert(x, scalar_type(ir.DataType(to).numpy()))
+
+
+@operator("CastLike")
+def cast_like(x: Tensor, like: Tensor, *, saturate: int = 1, round_mode: str = "up") -> Tensor:
+    return convert(x, like.dtype)

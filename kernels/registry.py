@@ -1,0 +1,116 @@
+"""The table of operators.
+
+An operator is a function. Its positional parameters are the node's inputs, None where one is left
+out, and its keyword-only parameters are the attributes. Two more keywords are supplied on request:
+`opset`, and `outputs`, which says for each output whether the node has it.
+"""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import onnx_ir as ir
+
+from anygpu.graph.errors import Error
+from anygpu.graph.nodes import INTERNAL, attributes_of, opset_of
+from anygpu.shaders import F64, SCALARS, Capabilities
+
+from .movement import narrow
+from .tensor import Tensor
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+@dataclass(frozen=True)
+class Operator:
+    function: Callable[..., Any]
+    signature: inspect.Signature
+    refuses: Callable[[ir.Node], str | None] | None
+    trims: int | None
+
+
+OPERATORS: dict[tuple[str, str], Operator] = {}
+
+
+def operator(
+    *op_types: str, domain: str = "", refuses: Callable[[ir.Node], str | None] | None = None, trims: int | None = None
+) -> Callable[[Function], Function]:
+    """Register a function that returns a tensor, or a sequence of them.
+
+    `refuses` gives the reason, if any, why a node must fall back. An operator whose output size depends
+    on data names that axis in `trims`, and returns the largest possible output and the true size.
+    """
+
+    def register(function: Function) -> Function:
+        for op_type in op_types:
+            OPERATORS[domain, op_type] = Operator(function, inspect.signature(function), refuses, trims)
+        return function
+
+    return register
+
+
+def type_refusal(node: ir.Node, capabilities: Capabilities) -> str | None:
+    for value in (*node.inputs, *node.outputs):
+        if value is None or value.type is None:
+            continue
+        if not isinstance(value.type, ir.TensorType):
+            return "sequences, maps and optionals have no kernels"
+        dtype = value.type.dtype
+        if dtype != ir.DataType.UNDEFINED and (dtype == ir.DataType.STRING or dtype.numpy() not in SCALARS):
+            return f"tensors of type {dtype.name.lower()} have no kernels"
+        if dtype == ir.DataType.DOUBLE and not capabilities.float64:
+            return f"the device has no {F64}"
+    return None
+
+
+def refusal(node: ir.Node, capabilities: Capabilities) -> str | None:
+    """Why the node cannot run on the device, or None if it can."""
+    found = OPERATORS.get((node.domain, node.op_type))
+    if found is None:
+        return "this operator has no kernel"
+    for name in node.attributes:
+        parameter = found.signature.parameters.get(name)
+        if parameter is None or parameter.kind is not parameter.KEYWORD_ONLY:
+            return f"the attribute {name!r} is not supported"
+    return type_refusal(node, capabilities) or (found.refuses(node) if found.refuses else None)
+
+
+def apply(node: ir.Node, inputs: Sequence[Tensor | None]) -> Sequence[Tensor | None]:
+    found, keywords = OPERATORS[node.domain, node.op_type], attributes_of(node)
+    supplied = {"opset": opset_of(node), "outputs": [bool(value.name) for value in node.outputs]}
+    keywords |= {name: value for name, value in supplied.items() if name in found.signature.parameters}
+    inputs = list(inputs)
+    while inputs and inputs[-1] is None:
+        inputs.pop()
+    try:
+        found.signature.bind(*inputs, **keywords)
+    except TypeError as error:
+        raise Error(f"its inputs or attributes are wrong: {error}") from None
+    results = found.function(*inputs, **keywords)
+    return [results] if isinstance(results, Tensor) else results
+
+
+def insert_trims(graph: ir.Graph, falls_back: Callable[[ir.Node], bool]) -> None:
+    """Follow each node whose output size depends on data by one that cuts the output to that size."""
+    for node in list(graph):
+        found = OPERATORS.get((node.domain, node.op_type))
+        if found and found.trims is not None and len(node.outputs) == 1 and not falls_back(node):
+            node.resize_outputs(2)
+            padded, size = node.outputs
+            trim = ir.node("Trim", [], {"axis": found.trims}, domain=INTERNAL, metadata_props=dict(node.metadata_props))
+            name, trimmed = padded.name, trim.outputs[0]
+            padded.replace_all_uses_with(trimmed, replace_graph_outputs=True)
+            padded.name, size.name, trimmed.name, trimmed.type = f"{name}.padded", f"{name}.size", name, padded.type
+            padded.shape, trimmed.shape = None, padded.shape
+            trim.resize_inputs(2)
+            trim.replace_input_with(0, padded)
+            trim.replace_input_with(1, size)
+            graph.insert_after(node, trim)
+
+
+@operator("Trim", domain=INTERNAL)
+def _trim(padded: Tensor, size: Tensor, *, axis: int) -> Tensor:
+    return narrow(padded, axis % padded.rank, 0, size.values()[0])
