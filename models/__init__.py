@@ -1,0 +1,1 @@
+"""Built-in models, and recipes that fetch or export real ones."""

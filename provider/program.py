@@ -1,0 +1,118 @@
+"""Running a graph: stretches of nodes on the device, and between them whatever needs the host."""
+
+from __future__ import annotations
+
+import heapq
+import itertools
+from collections import defaultdict
+from collections.abc import Callable, Container
+from typing import Any
+
+import onnx_ir as ir
+
+from anygpu.graph.nodes import values_read
+from anygpu.kernels.registry import insert_trims
+
+from . import tuning
+from .control_flow import CONTROL_FLOW
+from .engine import Engine
+from .fallback import CpuNodes
+from .frames import Frame
+from .placer import Placer
+from .plan import Plan, Sizes
+from .tracing import Tracer
+
+MOST_PLANS = 64  # For each stretch.
+
+
+class Program:
+    _numbers = itertools.count()
+
+    def __init__(self, graph: ir.Graph, opsets: dict[str, int], engine: Engine, placer: Placer) -> None:
+        self.graph, self.opsets, self.engine, self.placer = graph, opsets, engine, placer
+        self.number = next(self._numbers)
+        insert_trims(graph, placer.falls_back)
+        reads = {node: values_read(node) for node in graph}
+        self.nodes = _grouped(reads, placer.falls_back) if placer.reasons else list(reads)
+        self.last_use = {value: position for position, node in enumerate(self.nodes) for value in reads[node]}
+        self.last_use |= dict.fromkeys(graph.outputs, len(self.nodes))
+        self.plans: dict[int, list[Plan]] = defaultdict(list)  # By first node, the latest used first.
+        self._host_steps: dict[int, tuple[Any, int]] = {}
+
+    def nested(self, graph: ir.Graph) -> Program:
+        return Program(graph, self.opsets, self.engine, self.placer)
+
+    def run(self, frame: Frame, downloads: Container[ir.Value] = ()) -> None:
+        """Leave the graph's outputs in the frame. Those in `downloads` may also be copied to the host."""
+        position, count = 0, len(self.nodes)
+        while position < count:
+            finish = None
+            with self.engine.lock:
+                found = None if position in self._host_steps else self._plan(position, frame)
+                if found:
+                    finish = found[0].run(frame, found[1], downloads)
+                    position = found[0].trace.end
+                else:
+                    step, position = self._host_step(position)
+            if not found:
+                step.run(frame)
+            elif finish:
+                finish()
+            if position < count:
+                for value in [value for value in frame.values if self.last_use.get(value, -1) < position]:
+                    frame.drop(value)
+
+    def _plan(self, position: int, frame: Frame) -> tuple[Plan, Sizes] | None:
+        plans = self.plans[position]
+        for plan in plans:
+            if sizes := plan.match(frame):
+                if plan is not plans[0]:
+                    plans.remove(plan)
+                    plans.insert(0, plan)
+                return plan, sizes
+        made = tuning.make_plan(self.engine, lambda choose: self.trace(position, frame, choose), frame)
+        if made is None:
+            return None
+        plans[:] = [made, *plans[: MOST_PLANS - 1]]
+        sizes = made.match(frame)
+        assert sizes, "a plan's guards must hold for the sizes that it was traced with"
+        return made, sizes
+
+    def trace(self, position: int, frame: Frame, choose: Callable[[str], int]) -> Plan | None:
+        """Make a plan from this node on, or None if the node needs the host."""
+        tracer = Tracer(self, frame, choose)
+        compiling = [self.engine.compiler.start(dispatch.kernel) for dispatch in tracer.run(position)]
+        if tracer.trace.end == position:
+            return None
+        return Plan(self.engine, tracer.trace, [future.result() for future in compiling], frame)
+
+    def _host_step(self, position: int) -> tuple[Any, int]:
+        if position not in self._host_steps:
+            nodes = list(itertools.takewhile(self.placer.falls_back, self.nodes[position:]))
+            end = position + max(len(nodes), 1)
+            outputs = [value for node in nodes for value in node.outputs if self.last_use.get(value, -1) >= end]
+            first = self.nodes[position]
+            step = CpuNodes(nodes, outputs, self.opsets) if nodes else CONTROL_FLOW[first.op_type](first, self)
+            self._host_steps[position] = step, end
+        return self._host_steps[position]
+
+
+def _grouped(reads: dict[ir.Node, list[ir.Value]], on_cpu: Callable[[ir.Node], bool]) -> list[ir.Node]:
+    """Order the nodes so that the run crosses between the device and the CPU seldom."""
+    nodes = list(reads)
+    waiting = {node: {value.producer() for value in reads[node]} & reads.keys() for node in nodes}
+    readers: dict[Any, list[int]] = defaultdict(list)
+    ready: dict[bool, list[int]] = {False: [], True: []}
+    for number, node in enumerate(nodes):
+        for producer in waiting[node]:
+            readers[producer].append(number)
+        if not waiting[node]:
+            ready[on_cpu(node)].append(number)
+    ordered, side = [], False
+    while ready[side] or ready[side := not side]:
+        ordered.append(node := nodes[heapq.heappop(ready[side])])
+        for number in readers[node]:
+            waiting[nodes[number]].remove(node)
+            if not waiting[nodes[number]]:
+                heapq.heappush(ready[on_cpu(nodes[number])], number)
+    return ordered

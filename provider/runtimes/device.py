@@ -1,0 +1,157 @@
+"""What a runtime provides: memory, compiled kernels, and one queue whose work happens in order."""
+
+from __future__ import annotations
+
+import os
+import threading
+import weakref
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from anygpu.shaders import Capabilities
+from anygpu.shaders.tree import Kernel
+
+
+@dataclass(eq=False)
+class Resource:
+    """A driver's object. It is destroyed with its last reference; submissions hold what they use."""
+
+    handle: Any
+
+    def on_release(self, destroy: Callable[..., Any], *arguments: Any) -> None:
+        owner = os.getpid()  # A forked child must not touch the driver, and at exit there is no need to.
+        weakref.finalize(self, lambda: os.getpid() == owner and destroy(*arguments)).atexit = False
+
+
+@dataclass(eq=False)
+class Buffer(Resource):
+    size: int
+
+
+@dataclass(eq=False)
+class Pinned(Buffer):
+    """Host memory that the device copies to and from at full speed."""
+
+    array: np.ndarray
+
+
+class Range(NamedTuple):
+    buffer: Buffer
+    offset: int
+    size: int
+
+
+class Copy(NamedTuple):
+    """A transfer between a range on the device and pinned memory at `offset`."""
+
+    range: Range
+    pinned: Pinned
+    offset: int = 0
+
+
+class Command(NamedTuple):
+    program: Any
+    ranges: Sequence[Range]
+    groups: tuple[int, int] | Range  # A range of the parameter buffer, where the counts change from run to run.
+    waits: bool  # It conflicts with a command since the last one that waited.
+
+
+class Ticket(ABC):
+    """A submission. It keeps alive whatever its work uses."""
+
+    holds: Any = None
+
+    @abstractmethod
+    def is_done(self) -> bool: ...
+
+    @abstractmethod
+    def wait(self) -> None: ...
+
+
+@dataclass(frozen=True)
+class DeviceInfo:
+    id: str
+    name: str
+    kind: str  # "discrete", "integrated", "virtual" or "software"
+    driver: str
+    vendor_id: int
+
+    @property
+    def is_gpu(self) -> bool:
+        return self.kind != "software"
+
+
+class Device(ABC):
+    info: DeviceInfo
+    capabilities: Capabilities
+    alignment: int  # Of every range that is bound.
+    largest_buffer: int
+    most_in_flight = 32
+
+    def __init__(self) -> None:
+        self._queue_lock = threading.Lock()
+        self._in_flight: deque[Ticket] = deque()
+
+    @abstractmethod
+    def allocate(self, size: int) -> Buffer: ...
+
+    @abstractmethod
+    def allocate_pinned(self, size: int) -> Pinned: ...
+
+    @abstractmethod
+    def emit(self, kernel: Kernel) -> bytes: ...
+
+    @abstractmethod
+    def compile(self, kernel: Kernel, source: bytes, cached: bytes | None) -> tuple[Any, bytes]:
+        """Return the program, and the driver's binary, which makes the next compile quick. Thread-safe."""
+
+    @abstractmethod
+    def record(self, commands: Sequence[Command]) -> Any: ...
+
+    @abstractmethod
+    def time(self, commands: Sequence[Command], parameters: np.ndarray | None) -> list[float]:
+        """Run the commands one at a time, and return the seconds that each took on the device."""
+
+    @abstractmethod
+    def _enqueue(
+        self, uploads: Sequence[Copy], recording: Any, parameters: np.ndarray | None, downloads: Sequence[Copy]
+    ) -> Ticket: ...
+
+    def submit(
+        self,
+        uploads: Sequence[Copy] = (),
+        recording: Any = None,
+        parameters: np.ndarray | None = None,
+        downloads: Sequence[Copy] = (),
+        holds: Any = None,
+    ) -> Ticket:
+        """Copy in, replay and copy out, after all earlier work. `parameters` is the parameter buffer's content."""
+        with self._queue_lock:
+            in_flight = self._in_flight
+            if len(in_flight) >= self.most_in_flight:
+                in_flight[len(in_flight) // 4].wait()
+                self._retire(in_flight[len(in_flight) // 4])
+            while uploads and in_flight and in_flight[0].is_done():  # Frees staging memory for the next upload.
+                self._retire(in_flight[0])
+            ticket = self._enqueue(uploads, recording, parameters, downloads)
+            ticket.holds = uploads, recording, downloads, holds
+            in_flight.append(ticket)
+        return ticket
+
+    def wait(self, ticket: Ticket | None = None) -> None:
+        """Wait for a submission, by default the latest, and so for all before it."""
+        with self._queue_lock:
+            ticket = ticket or (self._in_flight[-1] if self._in_flight else None)
+        if ticket:
+            ticket.wait()
+            with self._queue_lock:
+                self._retire(ticket)
+
+    def _retire(self, last: Ticket) -> None:
+        while last.holds is not None:
+            self._in_flight.popleft().holds = None

@@ -1,0 +1,229 @@
+"""The OpenCL runtime. A run enqueues kernels whose arguments were set when they were recorded.
+
+pyopencl finds devices and builds programs. Enqueuing goes straight to the C library, because
+pyopencl makes an event for every command, which costs more than a small kernel does.
+"""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import cffi
+import numpy as np
+import pyopencl as cl
+
+from anygpu.graph.errors import Error
+from anygpu.shaders import Capabilities, opencl
+from anygpu.shaders.tree import Kernel
+
+from .device import Buffer, Command, Copy, Device, DeviceInfo, Pinned, Range, Resource, Ticket
+
+ffi = cffi.FFI()
+ffi.cdef("""
+    uintptr_t clCreateKernel(uintptr_t program, const char *name, int *status);
+    int clReleaseKernel(uintptr_t kernel);
+    int clSetKernelArg(uintptr_t kernel, unsigned index, size_t size, const void *value);
+    int clEnqueueNDRangeKernel(uintptr_t queue, uintptr_t kernel, unsigned rank, const size_t *offset,
+        const size_t *global, const size_t *local, unsigned waits, void *wait_list, uintptr_t *event);
+    int clEnqueueWriteBuffer(uintptr_t queue, uintptr_t buffer, unsigned blocking, size_t offset, size_t size,
+        uintptr_t host, unsigned waits, void *wait_list, uintptr_t *event);
+    int clEnqueueReadBuffer(uintptr_t queue, uintptr_t buffer, unsigned blocking, size_t offset, size_t size,
+        uintptr_t host, unsigned waits, void *wait_list, uintptr_t *event);
+    int clFlush(uintptr_t queue);
+    int clFinish(uintptr_t queue);
+""")
+# Symbols are looked up through pyopencl's own module, so that both use the same loader.
+lib: Any = ffi.dlopen("OpenCL.dll" if sys.platform == "win32" else cl._cl.__file__)
+NULL = ffi.NULL
+OUT_OF_MEMORY = (cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE, cl.status_code.OUT_OF_HOST_MEMORY)
+
+
+def _check(status: int, doing: str) -> None:
+    if status:
+        reason = "the device is out of memory" if status in OUT_OF_MEMORY else cl.status_code.to_string(status, "%d")
+        raise Error(f"OpenCL could not {doing}: {reason}")
+
+
+def discover() -> dict[DeviceInfo, Any]:
+    found: dict[DeviceInfo, Any] = {}
+    for platform in cl.get_platforms():
+        try:
+            for device in platform.get_devices():
+                is_gpu = device.type & cl.device_type.GPU and not device.type & cl.device_type.CPU
+                kind = ("integrated" if device.host_unified_memory else "discrete") if is_gpu else "software"
+                info = DeviceInfo(
+                    f"opencl:{len(found)}", device.name.strip(), kind, device.driver_version, device.vendor_id
+                )
+                found[info] = functools.partial(OpenClDevice, info, device)
+        except cl.Error:  # One broken platform must not hide the rest.
+            continue
+    return found
+
+
+def _capabilities(info: DeviceInfo, device: Any) -> Capabilities:
+    extensions = device.extensions.split()
+    generation = device.compute_capability_major_nv if "cl_nv_device_attribute_query" in extensions else 0
+    has_ptx = "NVIDIA" in device.platform.name
+    has_tiles = has_ptx and generation >= 8
+    return Capabilities(
+        is_gpu=info.is_gpu,
+        compute_units=device.max_compute_units,
+        group_size=1 << min(device.max_work_group_size, device.max_work_item_sizes[0], 1024).bit_length() - 1,
+        group_count=2**31 - 1,
+        shared_bytes=min(device.local_mem_size - 16 * has_ptx, 64 << 10),  # NVIDIA keeps a few bytes for itself.
+        bindings=24,
+        binding_bytes=1 << 33,
+        subgroup_size=32 if has_ptx and generation >= 7 else 0,
+        tile=(16, 16, 16) if has_tiles else None,
+        tile_layout_known=has_tiles,
+        narrow_stores=True,
+        int64=device.profile == "FULL_PROFILE" or "cles_khr_int64" in extensions,
+        float64="cl_khr_fp64" in extensions,
+        preserves_special_floats=True,
+        rounds_halves=True,
+    )
+
+
+@dataclass(eq=False)
+class Program:
+    built: Any
+    name: bytes
+    group_size: Any
+
+
+@dataclass(eq=False)
+class Mapped(Pinned):
+    address: int
+
+
+@dataclass(eq=False)
+class Recording(Resource):
+    """`handle` lists each launch's kernel, global size and local size."""
+
+    commands: Sequence[Command]
+    indirect: list[tuple[Any, int, int]]  # A global size, its group size, and where its counts are.
+    parameters: np.ndarray | None = None
+
+
+class Submission(Ticket):
+    """Only copies get an event: the driver keeps alive what kernels use, and events cost device time."""
+
+    def __init__(self, queue: Any, event: Any) -> None:
+        self.queue, self.event = queue, event
+
+    def is_done(self) -> bool:
+        return not self.event or self.event.command_execution_status <= cl.command_execution_status.COMPLETE
+
+    def wait(self) -> None:
+        if not self.event:
+            return _check(lib.clFinish(self.queue.int_ptr), "run")
+        try:
+            self.event.wait()
+        except cl.Error as error:
+            _check(error.code, "run")
+
+
+class OpenClDevice(Device):
+    most_in_flight = 1024  # Waiting for a submission with no event drains the queue, so do it seldom.
+
+    def __init__(self, info: DeviceInfo, device: Any) -> None:
+        super().__init__()
+        self.info, self.capabilities, self._device = info, _capabilities(info, device), device
+        self.alignment, self.largest_buffer = 256, device.max_mem_alloc_size
+        try:
+            self._context = cl.Context([device])
+            self._queue = cl.CommandQueue(self._context)
+        except cl.Error as error:
+            _check(error.code, "open the device")
+
+    def allocate(self, size: int, flags: int = 0) -> Buffer:
+        try:
+            return Buffer(cl.Buffer(self._context, cl.mem_flags.READ_WRITE | flags, size), size)
+        except cl.Error as error:
+            raise Error(f"OpenCL could not allocate {size:,} bytes: {error}") from None
+
+    def allocate_pinned(self, size: int) -> Pinned:
+        handle, access = self.allocate(size, cl.mem_flags.ALLOC_HOST_PTR).handle, cl.map_flags.READ | cl.map_flags.WRITE
+        try:
+            array, _ = cl.enqueue_map_buffer(self._queue, handle, access, 0, size, np.uint8)
+        except cl.Error as error:
+            _check(error.code, f"pin {size:,} bytes")
+        return Mapped(handle, size, array, array.ctypes.data)
+
+    def emit(self, kernel: Kernel) -> bytes:
+        return opencl.emit(kernel).encode()
+
+    def compile(self, kernel: Kernel, source: bytes, cached: bytes | None) -> tuple[Program, bytes]:
+        try:
+            built = cl._cl._Program(self._context, *([[self._device], [cached]] if cached else [source.decode()]))
+            built._build(b"-w", None)
+        except cl.Error as error:
+            if cached:
+                return self.compile(kernel, source, None)
+            raise Error(f"OpenCL could not compile a kernel: {' '.join(str(error).split())}") from None
+        program = Program(built, f"anygpu_{kernel.name}".encode(), ffi.new("size_t[2]", [kernel.group_size, 1]))
+        # PoCL compiles again for its binary, and has a cache of its own.
+        return program, cached or (built.get_info(cl.program_info.BINARIES)[0] if self.info.is_gpu else b"")
+
+    def record(self, commands: Sequence[Command]) -> Recording:
+        recording = Recording([], commands, [])
+        recording.on_release(lambda launches: [lib.clReleaseKernel(each[0]) for each in launches], recording.handle)
+        status, pointer, start = ffi.new("int*"), ffi.new("uintptr_t*"), ffi.new("unsigned*")
+        for program, ranges, groups, _ in commands:
+            kernel = lib.clCreateKernel(program.built.int_ptr, program.name, status)
+            _check(status[0], "create a kernel")
+            size, threads = ffi.new("size_t[2]"), program.group_size[0]
+            recording.handle.append((kernel, size, program.group_size))
+            for number, (buffer, offset, _) in enumerate(ranges):
+                pointer[0], start[0] = buffer.handle.int_ptr, offset // 16
+                _check(lib.clSetKernelArg(kernel, 2 * number, ffi.sizeof("uintptr_t"), pointer), "bind a buffer")
+                _check(lib.clSetKernelArg(kernel, 2 * number + 1, 4, start), "bind a buffer")
+            if isinstance(groups, Range):
+                recording.indirect.append((size, threads, groups.offset // 4))
+            else:
+                size[0:2] = groups[0] * threads, groups[1]
+        return recording
+
+    @staticmethod
+    def _launches(recording: Recording, parameters: np.ndarray | None) -> list[tuple[int, Any, Any]]:
+        if parameters is not None and parameters is not recording.parameters:
+            for size, threads, word in recording.indirect:
+                size[0:2] = parameters.item(word) * threads, parameters.item(word + 1)
+            recording.parameters = parameters
+        return recording.handle
+
+    def time(self, commands: Sequence[Command], parameters: np.ndarray | None) -> list[float]:
+        queue = cl.CommandQueue(self._context, properties=cl.command_queue_properties.PROFILING_ENABLE)
+        recording, out, events = self.record(commands), ffi.new("uintptr_t*"), []
+        with self._queue_lock:
+            _check(lib.clFinish(self._queue.int_ptr), "run")
+            for kernel, size, group in self._launches(recording, parameters):
+                _check(lib.clEnqueueNDRangeKernel(queue.int_ptr, kernel, 2, NULL, size, group, 0, NULL, out), "run")
+                events.append(cl.Event.from_int_ptr(out[0], retain=False))
+            _check(lib.clFinish(queue.int_ptr), "run")
+        return [(event.profile.end - event.profile.start) * 1e-9 for event in events]
+
+    def _copy(self, enqueue: Any, copies: Sequence[Copy], event: Any) -> None:
+        for copy in copies:
+            (buffer, offset, size), host = copy.range, copy.pinned.address + copy.offset  # type: ignore[attr-defined]
+            out = event if copy is copies[-1] else NULL
+            _check(enqueue(self._queue.int_ptr, buffer.handle.int_ptr, 0, offset, size, host, 0, NULL, out), "copy")
+
+    def _enqueue(
+        self, uploads: Sequence[Copy], recording: Any, parameters: np.ndarray | None, downloads: Sequence[Copy]
+    ) -> Ticket:
+        queue, launch = self._queue.int_ptr, lib.clEnqueueNDRangeKernel
+        out = ffi.new("uintptr_t*") if uploads or downloads else NULL
+        launches = self._launches(recording, parameters) if recording else []
+        self._copy(lib.clEnqueueWriteBuffer, uploads, NULL if launches or downloads else out)
+        for each in launches:
+            last = out if each is launches[-1] and not downloads else NULL
+            if status := launch(queue, each[0], 2, NULL, each[1], each[2], 0, NULL, last):
+                _check(status, "run")
+        self._copy(lib.clEnqueueReadBuffer, downloads, out)
+        _check(lib.clFlush(queue), "run")
+        return Submission(self._queue, cl.Event.from_int_ptr(out[0], retain=False) if out else None)

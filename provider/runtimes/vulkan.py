@@ -1,0 +1,328 @@
+"""The Vulkan runtime. A run is one submit of a recorded command buffer.
+
+Calls go straight to the C library: the binding's wrappers cost tens of microseconds each.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import vulkan as vk
+from vulkan import ffi, lib
+
+from anygpu.graph.errors import Error
+from anygpu.shaders import Capabilities, spirv
+from anygpu.shaders.tree import Kernel
+
+from .device import Buffer, Command, Copy, Device, DeviceInfo, Pinned, Range, Resource, Ticket
+
+NULL, COMPUTE = ffi.NULL, vk.VK_PIPELINE_BIND_POINT_COMPUTE
+UNIFORM, STORAGE = vk.VK_DESCRIPTOR_TYPE_UNIFORM_BUFFER, vk.VK_DESCRIPTOR_TYPE_STORAGE_BUFFER
+TRANSFERS = vk.VK_BUFFER_USAGE_TRANSFER_SRC_BIT | vk.VK_BUFFER_USAGE_TRANSFER_DST_BIT
+EVERY_USE = (
+    TRANSFERS
+    | vk.VK_BUFFER_USAGE_STORAGE_BUFFER_BIT
+    | vk.VK_BUFFER_USAGE_UNIFORM_BUFFER_BIT
+    | vk.VK_BUFFER_USAGE_INDIRECT_BUFFER_BIT
+)
+MAPPABLE = vk.VK_MEMORY_PROPERTY_HOST_VISIBLE_BIT | vk.VK_MEMORY_PROPERTY_HOST_COHERENT_BIT
+REQUIRE_FULL_SUBGROUPS = 2
+WAIT_NANOSECONDS = 100_000_000  # Waits are cut into pieces, so that Ctrl-C gets through.
+PROBLEMS = {
+    vk.VK_ERROR_OUT_OF_HOST_MEMORY: "the host is out of memory",
+    vk.VK_ERROR_OUT_OF_DEVICE_MEMORY: "the device is out of memory",
+    vk.VK_ERROR_DEVICE_LOST: "the device was lost",
+}
+
+
+def _check(result: int, doing: str) -> int:
+    if result < 0:
+        raise Error(f"Vulkan could not {doing}: {PROBLEMS.get(result, f'VkResult {result}')}")
+    return result
+
+
+def _barrier(before: int, writes: int, after: int, accesses: int) -> tuple[Any, ...]:
+    memory = ffi.new("VkMemoryBarrier*", [vk.VK_STRUCTURE_TYPE_MEMORY_BARRIER, NULL, writes, accesses])
+    return before, after, 0, 1, memory, 0, NULL, 0, NULL
+
+
+SHADER, TRANSFER = vk.VK_PIPELINE_STAGE_COMPUTE_SHADER_BIT, vk.VK_PIPELINE_STAGE_TRANSFER_BIT
+ANY_STAGE = SHADER | TRANSFER | vk.VK_PIPELINE_STAGE_DRAW_INDIRECT_BIT
+SHADER_ACCESS = vk.VK_ACCESS_SHADER_READ_BIT | vk.VK_ACCESS_SHADER_WRITE_BIT
+ANY_WRITE = vk.VK_ACCESS_SHADER_WRITE_BIT | vk.VK_ACCESS_TRANSFER_WRITE_BIT
+COPY_ACCESS = vk.VK_ACCESS_TRANSFER_READ_BIT | vk.VK_ACCESS_TRANSFER_WRITE_BIT
+PARAMETER_ACCESS = vk.VK_ACCESS_UNIFORM_READ_BIT | vk.VK_ACCESS_INDIRECT_COMMAND_READ_BIT
+BETWEEN_KERNELS = _barrier(SHADER, vk.VK_ACCESS_SHADER_WRITE_BIT, SHADER, SHADER_ACCESS)
+BEFORE_COPIES = _barrier(ANY_STAGE, ANY_WRITE, TRANSFER, COPY_ACCESS)
+AFTER_UPLOADS = _barrier(TRANSFER, vk.VK_ACCESS_TRANSFER_WRITE_BIT, ANY_STAGE, SHADER_ACCESS | PARAMETER_ACCESS)
+AFTER_DOWNLOADS = _barrier(
+    TRANSFER, vk.VK_ACCESS_TRANSFER_WRITE_BIT, SHADER | vk.VK_PIPELINE_STAGE_HOST_BIT, vk.VK_ACCESS_HOST_READ_BIT
+)
+BEGIN = vk.VK_STRUCTURE_TYPE_COMMAND_BUFFER_BEGIN_INFO
+BEGIN_ONCE = ffi.new("VkCommandBufferBeginInfo*", [BEGIN, NULL, vk.VK_COMMAND_BUFFER_USAGE_ONE_TIME_SUBMIT_BIT])
+BEGIN_REPLAYED = ffi.new("VkCommandBufferBeginInfo*", [BEGIN, NULL, vk.VK_COMMAND_BUFFER_USAGE_SIMULTANEOUS_USE_BIT])
+
+
+@dataclass(eq=False)
+class Pipeline(Resource):
+    kinds: tuple[int, ...]  # The descriptor type of each binding.
+    set_layout: Any
+    layout: Any
+
+
+@dataclass(eq=False)
+class Recording(Resource):
+    commands: Sequence[Command]
+
+
+class Submission(Ticket):
+    """It borrows a fence and two command buffers for copies, and gives them back when it is dropped."""
+
+    def __init__(self, device: VulkanDevice) -> None:
+        self.device = device
+        self.slot = self.fence, self.copy_in, self.copy_out = device.take_slot()
+
+    def is_done(self) -> bool:
+        return _check(lib.vkGetFenceStatus(self.device.handle, self.fence[0]), "run") == vk.VK_SUCCESS
+
+    def wait(self) -> None:
+        while _check(lib.vkWaitForFences(self.device.handle, 1, self.fence, 1, WAIT_NANOSECONDS), "run"):
+            pass
+
+    def __del__(self) -> None:
+        if self.holds is None and hasattr(self, "slot"):
+            self.device.free_slots.append(self.slot)
+
+
+class VulkanDevice(Device):
+    def __init__(
+        self,
+        info: DeviceInfo,
+        capabilities: Capabilities,
+        physical: Any,
+        request: Any,
+        family: int,
+        asks_for_size: bool,
+    ) -> None:
+        super().__init__()
+        self.info, self.capabilities, self._family, self._asks_for_size = info, capabilities, family, asks_for_size
+        _check(
+            lib.vkCreateDevice(physical, ffi.addressof(request), NULL, out := ffi.new("VkDevice*")), "open the device"
+        )
+        self.handle = out[0]
+        self._queue = vk.vkGetDeviceQueue(self.handle, family, 0)
+        properties = vk.vkGetPhysicalDeviceProperties(physical)
+        limits = properties.limits
+        self.alignment = max(limits.minStorageBufferOffsetAlignment, limits.minUniformBufferOffsetAlignment, 256)
+        self._tick = limits.timestampPeriod * 1e-9
+        memory = vk.vkGetPhysicalDeviceMemoryProperties(physical)
+        self._memory_flags = [memory.memoryTypes[number].propertyFlags for number in range(memory.memoryTypeCount)]
+        self._layouts: dict[tuple[int, ...], tuple[Any, Any]] = {}
+        self._copy_pool = self._command_pool(vk.VK_COMMAND_POOL_CREATE_RESET_COMMAND_BUFFER_BIT)
+        self.free_slots: list[tuple[Any, Any, Any]] = []
+        self._region, self._batch = ffi.new("VkBufferCopy*"), ffi.new("VkCommandBuffer[3]")
+        self._submit_info = ffi.new(
+            "VkSubmitInfo*", {"sType": vk.VK_STRUCTURE_TYPE_SUBMIT_INFO, "pCommandBuffers": self._batch}
+        )
+
+    def _create(self, kind: str, structure: int, **fields: Any) -> Any:
+        request, out = ffi.new(f"Vk{kind}CreateInfo*", {"sType": structure, **fields}), ffi.new(f"Vk{kind}*")
+        _check(getattr(lib, f"vkCreate{kind}")(self.handle, request, NULL, out), f"create a {kind}")
+        return out[0]
+
+    # Memory
+
+    def allocate(self, size: int) -> Buffer:
+        handle, memory = self._buffer(size, EVERY_USE, 0, vk.VK_MEMORY_PROPERTY_DEVICE_LOCAL_BIT)
+        buffer = Buffer(handle, size)
+        buffer.on_release(self._free, handle, memory)
+        return buffer
+
+    def allocate_pinned(self, size: int) -> Pinned:
+        handle, memory = self._buffer(size, TRANSFERS, MAPPABLE, vk.VK_MEMORY_PROPERTY_HOST_CACHED_BIT)
+        _check(lib.vkMapMemory(self.handle, memory, 0, size, 0, address := ffi.new("void**")), "map memory")
+        pinned = Pinned(handle, size, np.frombuffer(ffi.buffer(address[0], size), np.uint8))
+        pinned.on_release(self._free, handle, memory)
+        return pinned
+
+    def _buffer(self, size: int, usage: int, required: int, preferred: int) -> tuple[Any, Any]:
+        handle = self._create("Buffer", vk.VK_STRUCTURE_TYPE_BUFFER_CREATE_INFO, size=size, usage=usage)
+        lib.vkGetBufferMemoryRequirements(self.handle, handle, needs := ffi.new("VkMemoryRequirements*"))
+        flags, memory = self._memory_flags, ffi.new("VkDeviceMemory*")
+        usable = [n for n in range(len(flags)) if needs.memoryTypeBits >> n & 1 and flags[n] & required == required]
+        chosen = min(usable, key=lambda number: flags[number] & preferred != preferred)
+        request = ffi.new(
+            "VkMemoryAllocateInfo*", [vk.VK_STRUCTURE_TYPE_MEMORY_ALLOCATE_INFO, NULL, needs.size, chosen]
+        )
+        try:
+            _check(lib.vkAllocateMemory(self.handle, request, NULL, memory), f"allocate {size:,} bytes")
+            _check(lib.vkBindBufferMemory(self.handle, handle, memory[0], 0), "bind memory")
+        except Error:
+            self._free(handle, memory[0])
+            raise
+        return handle, memory[0]
+
+    def _free(self, handle: Any, memory: Any) -> None:
+        lib.vkDestroyBuffer(self.handle, handle, NULL)
+        lib.vkFreeMemory(self.handle, memory, NULL)
+
+    # Kernels
+
+    def emit(self, kernel: Kernel) -> bytes:
+        return spirv.emit(kernel)
+
+    def _layout(self, kinds: tuple[int, ...]) -> tuple[Any, Any]:
+        if kinds not in self._layouts:
+            entries = [[number, kind, 1, vk.VK_SHADER_STAGE_COMPUTE_BIT] for number, kind in enumerate(kinds)]
+            bindings = ffi.new("VkDescriptorSetLayoutBinding[]", entries)
+            structure = vk.VK_STRUCTURE_TYPE_DESCRIPTOR_SET_LAYOUT_CREATE_INFO
+            one = self._create("DescriptorSetLayout", structure, bindingCount=len(kinds), pBindings=bindings)
+            sets, structure = ffi.new("VkDescriptorSetLayout*", one), vk.VK_STRUCTURE_TYPE_PIPELINE_LAYOUT_CREATE_INFO
+            self._layouts[kinds] = one, self._create("PipelineLayout", structure, setLayoutCount=1, pSetLayouts=sets)
+        return self._layouts[kinds]
+
+    def compile(self, kernel: Kernel, source: bytes, cached: bytes | None) -> tuple[Pipeline, bytes]:
+        kinds = tuple(UNIFORM if region.space == "parameters" else STORAGE for region in kernel.bindings)
+        set_layout, layout = self._layout(kinds)
+        code, data = ffi.from_buffer("uint32_t[]", source), ffi.from_buffer(cached) if cached else NULL
+        module = self._create(
+            "ShaderModule", vk.VK_STRUCTURE_TYPE_SHADER_MODULE_CREATE_INFO, codeSize=len(source), pCode=code
+        )
+        structure = vk.VK_STRUCTURE_TYPE_PIPELINE_CACHE_CREATE_INFO
+        cache = self._create("PipelineCache", structure, initialDataSize=len(cached or b""), pInitialData=data)
+        entry = ffi.new("char[]", b"main")
+        width = vk.VkPipelineShaderStageRequiredSubgroupSizeCreateInfo(
+            requiredSubgroupSize=self.capabilities.subgroup_size
+        )
+        stage = {
+            "sType": vk.VK_STRUCTURE_TYPE_PIPELINE_SHADER_STAGE_CREATE_INFO,
+            "pNext": ffi.addressof(width) if kernel.uses_subgroups and self._asks_for_size else NULL,
+            "flags": REQUIRE_FULL_SUBGROUPS * kernel.uses_subgroups,
+            "stage": vk.VK_SHADER_STAGE_COMPUTE_BIT,
+            "module": module,
+            "pName": entry,
+        }
+        fields = {"sType": vk.VK_STRUCTURE_TYPE_COMPUTE_PIPELINE_CREATE_INFO, "stage": stage, "layout": layout}
+        request, out, size = ffi.new("VkComputePipelineCreateInfo*", fields), ffi.new("VkPipeline*"), ffi.new("size_t*")
+        try:
+            _check(lib.vkCreateComputePipelines(self.handle, cache, 1, request, NULL, out), "compile a kernel")
+            pipeline = Pipeline(out[0], kinds, set_layout, layout)
+            pipeline.on_release(lib.vkDestroyPipeline, self.handle, out[0], NULL)
+            lib.vkGetPipelineCacheData(self.handle, cache, size, NULL)
+            lib.vkGetPipelineCacheData(self.handle, cache, size, binary := ffi.new("char[]", size[0]))
+            return pipeline, ffi.buffer(binary, size[0])[:]
+        finally:
+            lib.vkDestroyShaderModule(self.handle, module, NULL)
+            lib.vkDestroyPipelineCache(self.handle, cache, NULL)
+
+    # Recording
+
+    def _command_pool(self, flags: int = 0) -> Any:
+        structure = vk.VK_STRUCTURE_TYPE_COMMAND_POOL_CREATE_INFO
+        return self._create("CommandPool", structure, flags=flags, queueFamilyIndex=self._family)
+
+    def _command_buffer(self, pool: Any) -> Any:
+        fields = [vk.VK_STRUCTURE_TYPE_COMMAND_BUFFER_ALLOCATE_INFO, NULL, pool, vk.VK_COMMAND_BUFFER_LEVEL_PRIMARY, 1]
+        request, out = ffi.new("VkCommandBufferAllocateInfo*", fields), ffi.new("VkCommandBuffer*")
+        _check(lib.vkAllocateCommandBuffers(self.handle, request, out), "allocate a command buffer")
+        return out[0]
+
+    def _descriptor_sets(self, commands: Sequence[Command], owner: Resource) -> Any:
+        ranges = [(each.buffer.handle, each.offset, each.size) for command in commands for each in command.ranges]
+        sizes = ffi.new("VkDescriptorPoolSize[]", [(STORAGE, len(ranges)), (UNIFORM, len(commands))])
+        structure = vk.VK_STRUCTURE_TYPE_DESCRIPTOR_POOL_CREATE_INFO
+        pool = self._create("DescriptorPool", structure, maxSets=len(commands), poolSizeCount=2, pPoolSizes=sizes)
+        owner.on_release(lib.vkDestroyDescriptorPool, self.handle, pool, NULL)
+        layouts = ffi.new("VkDescriptorSetLayout[]", [command.program.set_layout for command in commands])
+        fields = [vk.VK_STRUCTURE_TYPE_DESCRIPTOR_SET_ALLOCATE_INFO, NULL, pool, len(commands), layouts]
+        sets = ffi.new("VkDescriptorSet[]", len(commands))
+        _check(
+            lib.vkAllocateDescriptorSets(self.handle, ffi.new("VkDescriptorSetAllocateInfo*", fields), sets), "record"
+        )
+        infos, write = ffi.new("VkDescriptorBufferInfo[]", ranges), vk.VK_STRUCTURE_TYPE_WRITE_DESCRIPTOR_SET
+        slots = [(one, *slot) for one, command in zip(sets, commands) for slot in enumerate(command.program.kinds)]
+        writes = [
+            (write, NULL, one, binding, 0, 1, kind, NULL, infos + n) for n, (one, binding, kind) in enumerate(slots)
+        ]
+        lib.vkUpdateDescriptorSets(self.handle, len(writes), ffi.new("VkWriteDescriptorSet[]", writes), 0, NULL)
+        return sets
+
+    def record(self, commands: Sequence[Command], timestamps: Any = None) -> Recording:
+        pool = self._command_pool()
+        recording = Recording(buffer := self._command_buffer(pool), commands)
+        recording.on_release(lib.vkDestroyCommandPool, self.handle, pool, NULL)
+        sets = self._descriptor_sets(commands, recording)
+        _check(lib.vkBeginCommandBuffer(buffer, BEGIN_REPLAYED), "record")
+        if timestamps:
+            lib.vkCmdResetQueryPool(buffer, timestamps, 0, len(commands) + 1)
+        for number, (pipeline, _, groups, waits) in enumerate(commands):
+            if waits or timestamps or number == 0:
+                lib.vkCmdPipelineBarrier(buffer, *BETWEEN_KERNELS)
+            if timestamps:
+                lib.vkCmdWriteTimestamp(buffer, SHADER, timestamps, number)
+            lib.vkCmdBindPipeline(buffer, COMPUTE, pipeline.handle)
+            lib.vkCmdBindDescriptorSets(buffer, COMPUTE, pipeline.layout, 0, 1, sets + number, 0, NULL)
+            if isinstance(groups, Range):
+                lib.vkCmdDispatchIndirect(buffer, groups.buffer.handle, groups.offset)
+            else:
+                lib.vkCmdDispatch(buffer, *groups, 1)
+        if timestamps:
+            lib.vkCmdWriteTimestamp(buffer, SHADER, timestamps, len(commands))
+        _check(lib.vkEndCommandBuffer(buffer), "record")
+        return recording
+
+    def time(self, commands: Sequence[Command], parameters: np.ndarray | None) -> list[float]:
+        count, structure = len(commands) + 1, vk.VK_STRUCTURE_TYPE_QUERY_POOL_CREATE_INFO
+        pool = self._create("QueryPool", structure, queryType=vk.VK_QUERY_TYPE_TIMESTAMP, queryCount=count)
+        recording = self.record(commands, pool)
+        recording.on_release(lib.vkDestroyQueryPool, self.handle, pool, NULL)
+        self.wait(self.submit(recording=recording))
+        ticks, flags = np.zeros(count, np.uint64), vk.VK_QUERY_RESULT_64_BIT | vk.VK_QUERY_RESULT_WAIT_BIT
+        _check(
+            lib.vkGetQueryPoolResults(self.handle, pool, 0, count, ticks.nbytes, ffi.from_buffer(ticks), 8, flags),
+            "time",
+        )
+        return (np.diff(ticks) * self._tick).tolist()
+
+    # Running
+
+    def take_slot(self) -> tuple[Any, Any, Any]:
+        if self.free_slots:
+            slot = self.free_slots.pop()
+            _check(lib.vkResetFences(self.handle, 1, slot[0]), "reset a fence")
+            return slot
+        fence = ffi.new("VkFence*", self._create("Fence", vk.VK_STRUCTURE_TYPE_FENCE_CREATE_INFO))
+        return fence, self._command_buffer(self._copy_pool), self._command_buffer(self._copy_pool)
+
+    def _record_copies(self, buffer: Any, copies: Sequence[Copy], to_device: bool) -> Any:
+        region = self._region
+        _check(lib.vkBeginCommandBuffer(buffer, BEGIN_ONCE), "copy")
+        lib.vkCmdPipelineBarrier(buffer, *BEFORE_COPIES)
+        for (on_device, offset, region.size), pinned, pinned_offset in copies:
+            if to_device:
+                region.srcOffset, region.dstOffset = pinned_offset, offset
+                lib.vkCmdCopyBuffer(buffer, pinned.handle, on_device.handle, 1, region)
+            else:
+                region.srcOffset, region.dstOffset = offset, pinned_offset
+                lib.vkCmdCopyBuffer(buffer, on_device.handle, pinned.handle, 1, region)
+        lib.vkCmdPipelineBarrier(buffer, *(AFTER_UPLOADS if to_device else AFTER_DOWNLOADS))
+        _check(lib.vkEndCommandBuffer(buffer), "copy")
+        return buffer
+
+    def _enqueue(
+        self, uploads: Sequence[Copy], recording: Any, parameters: np.ndarray | None, downloads: Sequence[Copy]
+    ) -> Ticket:
+        ticket, batch = Submission(self), []
+        if uploads:
+            batch.append(self._record_copies(ticket.copy_in, uploads, True))
+        if recording:
+            batch.append(recording.handle)
+        if downloads:
+            batch.append(self._record_copies(ticket.copy_out, downloads, False))
+        self._batch[0 : len(batch)] = batch
+        self._submit_info.commandBufferCount = len(batch)
+        _check(lib.vkQueueSubmit(self._queue, 1, self._submit_info, ticket.fence[0]), "run")
+        return ticket

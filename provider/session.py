@@ -1,0 +1,210 @@
+"""The session: onnxruntime's interface, on any GPU."""
+
+from __future__ import annotations
+
+import logging
+import os
+import warnings
+from collections import deque
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+
+from anygpu.graph.errors import Error
+from anygpu.graph.loading import ModelSource, load
+from anygpu.graph.nodes import name_of
+from anygpu.graph.simplify import simplify
+from anygpu.kernels.constants import scalar_type
+
+from .engine import Engine, Options
+from .fallback import cpu_session, one_line
+from .frames import Frame
+from .placer import CpuNode, FallbackWarning, Placer, should_expand
+from .program import Program
+from .runtimes import NoDevice, open_device
+from .runtimes.device import DeviceInfo
+from .signature import Argument, Input, argument_of
+from .transfers import Outcome, Tensor
+
+
+def build_program(model: ir.Model, engine: Engine) -> Program:
+    """Simplify a model in place, and decide where each of its nodes runs."""
+    capabilities = engine.device.capabilities
+    simplify(model, lambda node: should_expand(node, capabilities))
+    return Program(model.graph, dict(model.opset_imports), engine, Placer(model.graph, capabilities, engine.options))
+
+
+class InferenceSession:
+    """Runs one model. Kernels are compiled on the first run, and again only for sizes of a new class."""
+
+    def __init__(
+        self,
+        model: ModelSource,
+        device: str = "auto",
+        precision: str = "fp32",
+        fallback: bool = True,
+        *,
+        tune: bool = False,
+        keep_fp32: Iterable[str] = (),
+    ) -> None:
+        self._source, self._device_name = model, device
+        names = frozenset([keep_fp32] if isinstance(keep_fp32, str) else keep_fp32)
+        self._options = Options(precision, fallback, tune, names)
+        loaded = load(model)
+        graph = loaded.graph
+        self._inputs = {str(value.name): Input(value) for value in graph.inputs if value.const_value is None}
+        self._defaults = {str(value.name) for value in graph.inputs if value.const_value is not None}
+        self._declared_outputs = list(map(argument_of, graph.outputs))
+        self._overriding: dict[frozenset[str], tuple[Program, dict[str, Input]]] = {}
+        self._unchecked: deque[Outcome] = deque()
+        try:
+            self._engine: Engine | None = Engine(open_device(device), self._options)
+        except NoDevice as problem:
+            if not fallback or device != "auto" or os.environ.get("ANYGPU_DEVICE", "auto") not in ("", "auto"):
+                raise
+            warnings.warn(f"running on the CPU, because {problem}", FallbackWarning, stacklevel=2)
+            self._engine, self._graph = None, graph
+            self._on_cpu = _open_on_cpu(model)
+            return
+        if device == "auto" and not self._engine.device.info.is_gpu:
+            logging.getLogger("anygpu").warning(
+                "anygpu is using a software driver, not a GPU: %s", self._engine.device.info.name
+            )
+        self._program = self._prepare(loaded, frozenset())[0]
+
+    def _prepare(self, model: ir.Model, overridden: frozenset[str]) -> tuple[Program, dict[str, Input]]:
+        """An input with a default is a constant, until a run feeds it."""
+        assert self._engine
+        for value in list(model.graph.inputs):
+            if value.name in overridden:
+                del model.graph.initializers[value.name]
+                value.const_value = None
+            elif value.const_value is not None:
+                model.graph.inputs.remove(value)
+        inputs = {str(value.name): Input(value) for value in model.graph.inputs}
+        prepared = self._overriding[overridden] = build_program(model, self._engine), inputs
+        return prepared
+
+    @property
+    def device(self) -> DeviceInfo | None:
+        """The device in use, or None if there is none and the model runs on the CPU."""
+        return self._engine.device.info if self._engine else None
+
+    @property
+    def cpu_nodes(self) -> list[CpuNode]:
+        if self._engine is None:
+            return [CpuNode(name_of(node), node.op_type, "there is no device") for node in self._graph]
+        return self._program.placer.cpu_nodes
+
+    def get_inputs(self) -> list[Argument]:
+        return [each.argument for each in self._inputs.values()]
+
+    def get_outputs(self) -> list[Argument]:
+        return list(self._declared_outputs)
+
+    def run(
+        self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], run_options: Any = None
+    ) -> list[Any]:
+        """Return the named outputs, or all of them, as arrays that belong to the caller."""
+        if self._engine is None:
+            return self._run_on_cpu(output_names, input_feed)
+        program, frame, wanted = self._start(output_names, input_feed)
+        program.run(frame, wanted)
+        for outcome in frame.outcomes:
+            outcome.check()
+        results: list[Any] = []
+        for value in wanted:
+            result = frame.on_host(value)
+            is_shared = value not in frame.copies or any(result is other for other in results)
+            results.append(np.array(result, order="C") if is_shared and isinstance(result, np.ndarray) else result)
+        return results
+
+    def run_on_device(self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any]) -> list[Tensor]:
+        """Like `run`, but the outputs stay on the device, and it may return before they are ready."""
+        program, frame, wanted = self._start(output_names, input_feed)
+        program.run(frame)
+        if frame.outcomes:
+            unchecked = self._unchecked
+            with program.engine.lock:
+                while unchecked and unchecked[0].ticket.is_done() and not unchecked[0].fault():
+                    unchecked.popleft()
+                unchecked += frame.outcomes
+        return [each if type(each := frame[value]) is Tensor else self.upload(frame.on_host(value)) for value in wanted]
+
+    def upload(self, array: np.ndarray) -> Tensor:
+        array = np.asarray(array)
+        return self._on_device().memory.upload(
+            array.astype(scalar_type(array.dtype.newbyteorder("=")).numpy, copy=False)
+        )
+
+    def synchronize(self) -> None:
+        """Wait for every run so far, and raise the first fault that one of them met."""
+        if self._engine:
+            with self._engine.lock:
+                outcomes, self._unchecked = self._unchecked, deque()
+            self._engine.device.wait()
+            for outcome in outcomes:
+                outcome.check()
+
+    def _on_device(self) -> Engine:
+        return self._engine or Engine(open_device(self._device_name), self._options)
+
+    def _start(
+        self, output_names: Sequence[str] | None, feeds: Mapping[str, Any]
+    ) -> tuple[Program, Frame, list[ir.Value]]:
+        memory = self._on_device().memory
+        overridden = self._check_names(feeds)
+        program, inputs = self._overriding.get(overridden) or self._prepare(load(self._source), overridden)
+        frame = Frame({each.value: each.check(feeds.get(name), memory) for name, each in inputs.items()})
+        outputs = program.graph.outputs
+        return program, frame, [outputs[n] for n in self._positions(output_names)] if output_names else list(outputs)
+
+    def _check_names(self, feeds: Mapping[str, Any]) -> frozenset[str]:
+        """Return the names of the inputs whose defaults are overridden."""
+        if not hasattr(feeds, "keys"):
+            raise Error(f"the inputs must be a dictionary from names to arrays, not {type(feeds).__name__}")
+        if feeds.keys() == self._inputs.keys():
+            return frozenset()
+        expected = ", ".join(map(repr, self._inputs)) or "none"
+        if unknown := [name for name in feeds if name not in self._inputs and name not in self._defaults]:
+            raise Error(f"the model has no input {unknown[0]!r}; its inputs are {expected}")
+        for name, each in self._inputs.items():
+            if name not in feeds and not isinstance(each.value.type, ir.OptionalType):
+                raise Error(f"input {name!r} is missing; the model's inputs are {expected}")
+        return frozenset(self._defaults.intersection(feeds))
+
+    def _positions(self, output_names: Sequence[str]) -> list[int]:
+        names = [output.name for output in self._declared_outputs]
+        if unknown := [
+            name for name in ([[output_names]] if isinstance(output_names, str) else output_names) if name not in names
+        ]:
+            raise Error(f"the model has no output {unknown[0]!r}; give a list from {names}")
+        return [names.index(name) for name in output_names]
+
+    def _run_on_cpu(self, output_names: Sequence[str] | None, feeds: Mapping[str, Any]) -> list[Any]:
+        self._check_names(feeds)
+        self._positions(output_names or [])
+        checked = {name: self._inputs[name].check(x, None) if name in self._inputs else x for name, x in feeds.items()}
+        try:
+            return self._on_cpu.run(output_names, checked)
+        except Exception as error:
+            raise Error(f"onnxruntime cannot run the model: {one_line(error)}") from None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A session pickles as its model and options, and opens its device again where it is unpickled."""
+        source = self._source if isinstance(self._source, (bytes, onnx.ModelProto)) else os.path.abspath(self._source)
+        return _unpickle, (source, self._device_name, vars(self._options))
+
+
+def _unpickle(model: ModelSource, device: str, options: dict[str, Any]) -> InferenceSession:
+    return InferenceSession(model, device, **options)
+
+
+def _open_on_cpu(model: ModelSource) -> Any:
+    try:
+        return cpu_session(model.SerializeToString() if isinstance(model, onnx.ModelProto) else model)
+    except Exception as error:
+        raise Error(f"onnxruntime cannot load the model: {one_line(error)}") from None

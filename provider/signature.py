@@ -1,0 +1,77 @@
+"""A model's inputs and outputs, and checking what a caller feeds against them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from anygpu.graph.errors import Error
+
+from .transfers import Memory, Tensor
+
+
+@dataclass(frozen=True)
+class Argument:
+    """An input or an output, as onnxruntime describes it."""
+
+    name: str
+    type: str
+    shape: list[int | str | None]
+
+
+def argument_of(value: ir.Value) -> Argument:
+    sizes = [size if isinstance(size, int) else size.value for size in value.shape or ()]
+    return Argument(
+        str(value.name), _type_name(value.type), [None if isinstance(s, int) and s < 0 else s for s in sizes]
+    )
+
+
+def _type_name(type: Any) -> str:
+    if isinstance(type, (ir.SequenceType, ir.OptionalType)):
+        return f"{'seq' if isinstance(type, ir.SequenceType) else 'optional'}({_type_name(type.elem_type)})"
+    return f"tensor({type.dtype.name.lower()})" if type else "unknown"
+
+
+class Input:
+    def __init__(self, value: ir.Value) -> None:
+        self.value, self.argument = value, argument_of(value)
+        is_numeric = isinstance(value.type, ir.TensorType) and value.dtype != ir.DataType.STRING
+        self._dtype = value.type.dtype.numpy() if value.type and is_numeric else None
+        self._accepted: tuple[int, ...] | None = None
+
+    def check(self, given: Any, memory: Memory | None) -> Any:
+        """Return what was given as an array or a tensor, or raise an error that says what is wrong with it."""
+        dtype, name = self._dtype, self.argument.name
+        if dtype is None:
+            return given
+        if isinstance(given, Tensor):
+            if given._memory is not memory:
+                raise Error(f"input {name!r} is a tensor on another device")
+        elif type(given) is not np.ndarray:
+            try:
+                given = np.asarray(given) if isinstance(given, (np.ndarray, np.generic)) else _from_python(given, dtype)
+            except (TypeError, ValueError, OverflowError):
+                raise Error(f"input {name!r} must be an array of {dtype}, not this {type(given).__name__}") from None
+        if given.dtype != dtype:
+            if given.dtype.newbyteorder("=") != dtype:
+                raise Error(f"input {name!r} must have the type {dtype}, not {given.dtype}")
+            given = given.astype(dtype)
+        if given.shape != self._accepted:
+            wanted = self.argument.shape
+            fits = len(wanted) == len(given.shape) and all(
+                w == n or not isinstance(w, int) for w, n in zip(wanted, given.shape)
+            )
+            if self.value.shape is not None and not fits:
+                raise Error(f"input {name!r} must have the shape {wanted}, not {list(given.shape)}")
+            self._accepted = given.shape
+        return given
+
+
+def _from_python(given: Any, dtype: np.dtype[Any]) -> np.ndarray:
+    natural = np.asarray(given)
+    if natural.dtype.kind not in "biuf" or (natural.size and natural.dtype.kind == "f" and dtype.kind in "biu"):
+        raise TypeError
+    return np.array(given, dtype)

@@ -1,0 +1,167 @@
+"""Tensors on the device, and copies to and from them through pinned memory."""
+
+from __future__ import annotations
+
+import functools
+import math
+import os
+import weakref
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+
+from anygpu.graph.errors import Error
+
+from .pools import Lease, Pool
+from .runtimes.device import Copy, Device, Range, Ticket
+
+MOST_IDLE_DEVICE, MOST_IDLE_PINNED = 512 << 20, 512 << 20
+MOST_LENT = 1 << 30  # Pinned memory that callers' arrays may hold; beyond it, results are copied out.
+SMALLEST_LENT = 64 << 10
+PIECE = 4 << 20  # Large uploads go in pieces, so that the device copies one while the host stages the next.
+
+
+class Outcome:
+    """The faults that a run's kernels may report."""
+
+    def __init__(self, device: Device, ticket: Ticket, status: Lease, faults: Sequence[tuple[int, list[str]]]) -> None:
+        self.device, self.ticket, self._faults = device, ticket, faults
+        self._status: Lease | None = status
+        self._message: str | None = None
+
+    def fault(self) -> str | None:
+        if (status := self._status) is not None:
+            self.device.wait(self.ticket)
+            words = status.buffer.array.view(np.int32)
+            self._message = next((texts[words[at] - 1] for at, texts in self._faults if words[at]), None)
+            self._status = None
+        return self._message
+
+    def check(self) -> None:
+        if message := self.fault():
+            raise Error(message)
+
+
+class Tensor:
+    """A dense array on a device. It belongs to whoever holds it, and no run overwrites it."""
+
+    __slots__ = ("_lease", "_memory", "_outcomes", "dtype", "shape")
+
+    def __init__(self, memory: Memory, shape: tuple[int, ...], dtype: np.dtype[Any], lease: Lease) -> None:
+        self._memory, self.shape, self.dtype, self._lease = memory, shape, dtype, lease
+        self._outcomes: Sequence[Outcome] = ()
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def numpy(self) -> np.ndarray:
+        """Wait for the tensor, and copy it to the host."""
+        batch = Batch(self._memory)
+        staged = batch.download(self._lease.buffer, self.nbytes)
+        self._memory.device.wait(batch.submit())
+        for outcome in self._outcomes:
+            outcome.check()
+        return self._memory.array(staged, self.shape, self.dtype)
+
+    def __repr__(self) -> str:
+        return f"anygpu.Tensor(shape={self.shape}, dtype={self.dtype}, device={self._memory.device.info.id!r})"
+
+
+class _Lent:
+    """The owner of an array that lives in pinned memory."""
+
+    def __init__(self, lease: Lease, size: int) -> None:
+        self.lease = lease
+        self.__array_interface__ = lease.buffer.array[:size].__array_interface__
+
+
+class Memory:
+    """A device's pools. Work happens in order, so a device buffer can be lent again at once."""
+
+    def __init__(self, device: Device) -> None:
+        self.device = device
+        self.buffers = Pool(lambda size: device.allocate(size), MOST_IDLE_DEVICE, device.largest_buffer)
+        self.pinned = Pool(lambda size: device.allocate_pinned(size), MOST_IDLE_PINNED, device.largest_buffer)
+        self._lent: weakref.WeakKeyDictionary[Lease, int] = weakref.WeakKeyDictionary()
+
+    def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Tensor:
+        return Tensor(self, shape, dtype, self.buffers.take(math.prod(shape) * dtype.itemsize))
+
+    def upload(self, array: np.ndarray) -> Tensor:
+        tensor, batch = self.empty(array.shape, array.dtype), Batch(self)
+        batch.upload(array, tensor._lease.buffer)
+        batch.submit()
+        return tensor
+
+    def array(self, staged: Lease, shape: tuple[int, ...], dtype: np.dtype[Any]) -> np.ndarray:
+        """Downloaded data as an array of the caller's. A large one stays where it landed."""
+        size = math.prod(shape) * dtype.itemsize
+        if size < SMALLEST_LENT or size + sum(list(self._lent.values())) > MOST_LENT:
+            return np.ndarray(shape, dtype, staged.buffer.array).copy()
+        self._lent[staged] = size
+        return np.asarray(_Lent(staged, size)).view(dtype).reshape(shape)
+
+
+@functools.cache
+def memory_of(device: Device) -> Memory:
+    return Memory(device)
+
+
+@functools.cache
+def _copiers() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(min(os.cpu_count() or 1, 4), "anygpu-copy")
+
+
+class Batch:
+    """The copies that go with one submission."""
+
+    __slots__ = ("downloads", "leases", "memory", "uploads")
+
+    def __init__(self, memory: Memory) -> None:
+        self.memory = memory
+        self.uploads: list[Copy] = []
+        self.downloads: list[Copy] = []
+        self.leases: list[Lease] = []
+
+    def upload(self, array: np.ndarray, buffer: Any, offset: int = 0) -> None:
+        size = array.nbytes
+        if size == 0:
+            return
+        lease = self.memory.pinned.take(size)
+        pinned = lease.buffer
+        if size < 2 * PIECE or not array.flags.c_contiguous:
+            np.ndarray(array.shape, array.dtype, pinned.array)[...] = array
+            self.uploads.append(Copy(Range(buffer, offset, size), pinned))
+            self.leases.append(lease)
+            return
+        data = array.reshape(-1).view(np.uint8)
+
+        def stage(start: int) -> Copy:
+            piece = data[start : start + PIECE]
+            pinned.array[start : start + len(piece)] = piece
+            return Copy(Range(buffer, offset + start, len(piece)), pinned, start)
+
+        for copy in _copiers().map(stage, range(0, size, PIECE)):
+            self.memory.device.submit([copy], holds=lease)
+
+    def upload_together(self, arrays: Sequence[tuple[np.ndarray, Range]]) -> None:
+        """Upload many arrays through one staging buffer."""
+        lease, start = self.memory.pinned.take(sum(where.size for _, where in arrays)), 0
+        self.leases.append(lease)
+        for array, where in arrays:
+            np.ndarray(array.shape, array.dtype, lease.buffer.array, start)[...] = array
+            self.uploads.append(Copy(where, lease.buffer, start))
+            start += where.size
+
+    def download(self, buffer: Any, size: int) -> Lease:
+        lease = self.memory.pinned.take(size)
+        if size:
+            self.downloads.append(Copy(Range(buffer, 0, size), lease.buffer))
+            self.leases.append(lease)
+        return lease
+
+    def submit(self, recording: Any = None, parameters: np.ndarray | None = None) -> Ticket:
+        return self.memory.device.submit(self.uploads, recording, parameters, self.downloads, self.leases)
