@@ -9,6 +9,10 @@ if TYPE_CHECKING:
     from anygpu.graph.errors import Error as Error
 
     from . import backend as backend
+    from .comparison import compare as compare
+    from .plugin import get_ep_name as get_ep_name
+    from .plugin import get_library_path as get_library_path
+    from .plugin import register as register
     from .runtimes import devices as devices
     from .session import InferenceSession as InferenceSession
     from .transfers import Tensor as Tensor
@@ -19,7 +23,11 @@ _PUBLIC = {
     "InferenceSession": "session:InferenceSession",
     "Tensor": "transfers:Tensor",
     "backend": "backend:",
+    "compare": "comparison:compare",
     "devices": "runtimes:devices",
+    "get_ep_name": "plugin:get_ep_name",
+    "get_library_path": "plugin:get_library_path",
+    "register": "plugin:register",
 }
 __all__ = list(_PUBLIC)
 
