@@ -6,7 +6,8 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from .control import Variable, loop
+from .control import Variable, break_if, loop
+from .index import LIMIT
 from .tree import current
 from .types import BOOL, F32, F64, I32, U32
 from .values import Value, alike, call, constant, fma, where
@@ -77,6 +78,12 @@ def copy_sign(magnitude: Value, sign: Value) -> Value:
     return where(sign_bit(sign), -abs(magnitude), abs(magnitude))
 
 
+def binary_exponent(x: Value) -> Value:
+    """floor(log2(x)) as an int32, for a normal x."""
+    fraction_bits, bias = (23, 127) if x.type is F32 else (20, 1023)
+    return (_top_word(abs(x)) >> fraction_bits).to(I32) - bias
+
+
 def power_of_two(exponent: Value, like: Value) -> Value:
     """2 ** exponent in the type of `like`, for an int32 exponent in the normal range."""
     if like.type is F32:
@@ -101,6 +108,32 @@ def divide(a: Any, b: Any) -> Value:
     rough = a * reciprocal
     refined = fma(fma(-rough, b, a), reciprocal, rough)
     return where(is_finite(refined) & (rough != 0), refined, rough)
+
+
+def remainder(a: Value, b: Value) -> Value:
+    """C's fmod and %: exact, with the dividend's sign. An integer divided by zero leaves 0."""
+    if a.type.is_integer:
+        return where(b == 0, 0, a - divide(a, b) * b)
+    defined = is_finite(a) & (abs(b) > 0)
+    rest, step = Variable(where(defined, abs(a), 0)), Variable(where(defined, abs(b), 1))
+    # Long division in binary, where every subtraction is exact.
+    for _ in loop(LIMIT):
+        break_if(step.value * 2 > rest.value)
+        step.value *= 2
+    for _ in loop(LIMIT):
+        break_if(~defined | (rest.value < abs(b)))
+        rest.value = where(rest.value < step.value, rest.value, rest.value - step.value)
+        step.value *= 0.5
+    return where(defined, copy_sign(rest.value, a), NAN)
+
+
+def modulo(a: Value, b: Value) -> Value:
+    """Python's %: the result has the divisor's sign."""
+    rest = remainder(a, b)
+    if a.type.kind == "uint":
+        return rest
+    result = where((rest != 0) & ((rest < 0) != (b < 0)), rest + b, rest)
+    return copy_sign(result, b) if a.type.is_float else result
 
 
 def sqrt(x: Value) -> Value:
@@ -152,10 +185,9 @@ def expm1(x: Value) -> Value:
 
 def _log_parts(x: Value) -> tuple[Value, Value]:
     """Return whole k and small m with log x = k ln 2 + m, for finite x > 0."""
-    fraction_bits, bias, tiny = (23, 127, 2.0**-126) if x.type is F32 else (20, 1023, 2.0**-1022)
-    subnormal = x < tiny
+    subnormal = x < (2.0**-125 if x.type is F32 else 2.0**-1021)  # Or will be, once divided by sqrt 2.
     x = where(subnormal, x * 2.0**60, x)
-    exponent = (_top_word(x * math.sqrt(0.5)) >> fraction_bits).to(I32) - bias + 1
+    exponent = binary_exponent(x * math.sqrt(0.5)) + 1
     half = exponent >> 1
     mantissa = x * power_of_two(-half, x) * power_of_two(half - exponent, x)
     s = (mantissa - 1) / (mantissa + 1)

@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
+import functools
 import operator as python
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import onnx_ir as ir
 
 from anygpu.graph.errors import Error
 from anygpu.graph.nodes import INTERNAL
-from anygpu.shaders import F32, F64, Value, cast, maths, where
+from anygpu.shaders import F32, F64, Value, cast, maths, special, trigonometry, where
 
 from ..constants import from_array, scalar_type
 from ..context import capabilities
-from ..pointwise import COSTLY, convert, pointwise
+from ..pointwise import COSTLY, convert, pointwise, widened
 from ..registry import operator
 from ..tensor import Tensor
 
@@ -24,6 +25,15 @@ def unary(op_type: str, function: Callable[[Value], Value], cost: int = 1, domai
 
 def binary(op_type: str, function: Callable[[Value, Value], Value], cost: int = 1) -> None:
     operator(op_type)(lambda a, b: pointwise(function, *of_one_type(a, b), cost=cost))
+
+
+def variadic(op_type: str, function: Callable[[Value, Value], Value]) -> None:
+    operator(op_type)(lambda first, *others: _folded(function, of_one_type(first, *others)))
+
+
+def _folded(function: Callable[[Value, Value], Value], tensors: Iterable[Tensor]) -> Tensor:
+    """Two at a time, so that fusion can cut the chain where a kernel runs out of bindings."""
+    return functools.reduce(functools.partial(pointwise, function), tensors)
 
 
 def of_one_type(*tensors: Tensor) -> tuple[Tensor, ...]:
@@ -39,10 +49,35 @@ unary("Sqrt", maths.sqrt, 2)
 unary("Rsqrt", maths.rsqrt, 2, INTERNAL)
 unary("Reciprocal", lambda x: maths.divide(1, x), 2)
 unary("Tanh", maths.tanh, COSTLY)
+unary("Expm1", maths.expm1, COSTLY)
+unary("Log", maths.log, COSTLY)
+unary("Log1p", maths.log1p, COSTLY)
+unary("Erf", lambda x: cast(special.erf(x.to(F32)), x.type) if x.type.is_integer else special.erf(x), COSTLY)
+unary("Floor", maths.floor)
+unary("Ceil", maths.ceil)
+unary("Round", maths.round_even)
+unary("Sign", lambda x: where(x > 0, 1, where(x < 0, -1, x)))
+for _name in ("Sin", "Cos", "Tan", "Asin", "Acos", "Atan", "Sinh", "Cosh", "Asinh", "Acosh", "Atanh"):
+    unary(_name, getattr(trigonometry, _name.lower()), 2 * COSTLY)
 binary("Add", python.add)
 binary("Sub", python.sub)
 binary("Mul", python.mul)
 binary("Div", maths.divide, 2)
+variadic("Sum", python.add)
+variadic("Max", maths.maximum)
+variadic("Min", maths.minimum)
+
+
+@operator("Mean")
+def mean_of(first: Tensor, *others: Tensor) -> Tensor:
+    summed = _folded(python.add, map(widened, of_one_type(first, *others)))
+    return pointwise(lambda value: maths.divide(value, 1 + len(others)), summed, dtype=first.dtype)
+
+
+@operator("Mod")
+def mod(a: Tensor, b: Tensor, *, fmod: int = 0) -> Tensor:
+    return pointwise(maths.remainder if fmod else maths.modulo, *of_one_type(a, b), cost=2 * COSTLY)
+
 
 # Pow differs from Sqrt and Rsqrt at -0 and at minus infinity.
 SIMPLE_POWERS: dict[float, Callable[[Value], Value]] = {

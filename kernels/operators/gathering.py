@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from anygpu.graph import shapes
+from anygpu.graph.errors import Error
 from anygpu.graph.sizes import Dim, same
 from anygpu.shaders import Index, Value, as_index, where
 
 from ..context import Origin, context
 from ..launch import check
-from ..movement import narrow, reshape
+from ..movement import narrow, replaced, reshape
 from ..registry import operator
 from ..tensor import Tensor, computed
 
@@ -36,3 +37,39 @@ def gather(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
         return x[(*place[:axis], checked_position(indices[place[axis:end]], size, origin), *place[end:])]
 
     return computed(shape, x.dtype, element, [x, indices], cost=4, checks=True)
+
+
+def require_fit(indices: Tensor, x: Tensor, axis: int) -> None:
+    """For operators whose indices replace one coordinate of their own position."""
+    others = [other for other in range(x.rank) if other != axis]
+    if indices.rank != x.rank or any(indices.shape[other] > x.shape[other] for other in others):
+        raise Error(f"indices of shape {list(indices.shape)} do not fit data of shape {list(x.shape)}")
+
+
+@operator("GatherElements")
+def gather_elements(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
+    axis, origin = shapes.axis_of(axis, x.rank), context().origin
+    require_fit(indices, x, axis)
+    x = x.cheap()
+
+    def element(*place: Index) -> Value:
+        return x[replaced(place, axis, checked_position(indices[place], x.shape[axis], origin))]
+
+    return computed(indices.shape, x.dtype, element, [x, indices], cost=4, checks=True)
+
+
+@operator("GatherND")
+def gather_nd(x: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Tensor:
+    origin, leading = context().origin, indices.rank - 1
+    fits = 0 <= batch_dims <= leading and batch_dims + indices.shape[-1] <= x.rank
+    if not fits or x.shape[:batch_dims] != indices.shape[:batch_dims]:
+        raise Error(f"indices of shape {list(indices.shape)} do not fit data of shape {list(x.shape)}")
+    end = batch_dims + int(indices.shape[-1])
+    x, indices = x.cheap(), indices.cheap()
+
+    def element(*place: Index) -> Value:
+        sizes = enumerate(x.shape[batch_dims:end])
+        chosen = [checked_position(indices[(*place[:leading], n)], size, origin) for n, size in sizes]
+        return x[(*place[:batch_dims], *chosen, *place[leading:])]
+
+    return computed((*indices.shape[:-1], *x.shape[end:]), x.dtype, element, [x, indices], cost=4, checks=True)

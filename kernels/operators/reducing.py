@@ -1,20 +1,22 @@
-"""The Reduce operators."""
+"""The Reduce operators, ArgMax and ArgMin."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
 from anygpu.graph import shapes
+from anygpu.graph.errors import Error
 from anygpu.graph.sizes import product
-from anygpu.shaders import F32, F64, Value, cast, maths
+from anygpu.shaders import F32, F64, I32, I64, Value, cast, maths, where
 
 from ..constants import from_array
 from ..context import capabilities
 from ..movement import reshape
-from ..pointwise import convert, pointwise, widened
-from ..reduction import SUM, reduce
+from ..pointwise import COSTLY, convert, pointwise, widened
+from ..reduction import MAXIMUM, MINIMUM, PRODUCT, SUM, reduce
 from ..registry import operator
-from ..tensor import Tensor
+from ..storage import Reducer
+from ..tensor import Tensor, computed
 
 Along = Callable[[Tensor, Sequence[int]], Tensor]
 
@@ -66,6 +68,68 @@ def sum_of_squares(x: Tensor, axes: Sequence[int]) -> Tensor:
 @reduce_operator("ReduceL2")
 def l2_norm(x: Tensor, axes: Sequence[int]) -> Tensor:
     return pointwise(maths.sqrt, sum_of_squares(as_real(x), axes), cost=2)
+
+
+@reduce_operator("ReduceProd")
+def product_along(x: Tensor, axes: Sequence[int]) -> Tensor:
+    return reduce(x, axes, PRODUCT)
+
+
+@reduce_operator("ReduceMax")
+def largest(x: Tensor, axes: Sequence[int]) -> Tensor:
+    return reduce(x, axes, MAXIMUM)
+
+
+@reduce_operator("ReduceMin")
+def smallest(x: Tensor, axes: Sequence[int]) -> Tensor:
+    return reduce(x, axes, MINIMUM)
+
+
+@reduce_operator("ReduceLogSum")
+def log_sum(x: Tensor, axes: Sequence[int]) -> Tensor:
+    return pointwise(maths.log, total(as_real(x), axes), cost=COSTLY)
+
+
+@reduce_operator("ReduceLogSumExp")
+def log_sum_exp(x: Tensor, axes: Sequence[int]) -> Tensor:
+    """The largest element is taken out first, so that nothing overflows."""
+    x = as_real(x.cheap())
+    shift = pointwise(lambda top: where(maths.is_finite(top), top, 0), largest(x, axes))
+    weights = pointwise(lambda value, top: maths.exp(value - top), x, shift, cost=COSTLY)
+    return pointwise(lambda summed, top: maths.log(summed) + top, total(weights, axes), shift, cost=COSTLY)
+
+
+def positions_along(x: Tensor, axis: int) -> Tensor:
+    """Each element's own index along an axis, as int32."""
+    return computed(x.shape, I32, lambda *indices: Value(indices[axis].op), cost=0, order=x.layout.order)
+
+
+def position_of(extreme: Reducer, x: Tensor, axis: int, last: bool = False) -> Tensor:
+    """Where the maximum or minimum first or last occurs, as int32. NaN beats every number, as in numpy."""
+    x, among_ties = x.cheap(), MAXIMUM if last else MINIMUM
+
+    def candidate(value: Value, best: Value, position: Value) -> Value:
+        found = (value == best) | maths.is_nan(value) if value.type.is_float else value == best
+        return where(found, position, among_ties.identity(I32))
+
+    if x.dtype.is_float:
+        x = x.stored() if x.operands else x  # Both passes must see the same roundings.
+    candidates = pointwise(candidate, x, reduce(x, [axis], extreme), positions_along(x, axis), dtype=I32)
+    return reduce(candidates, [axis], among_ties)
+
+
+def _arg_operator(op_type: str, extreme: Reducer) -> None:
+    @operator(op_type)
+    def apply(x: Tensor, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0) -> Tensor:
+        axis = shapes.axis_of(axis, x.rank)
+        if x.shape[axis] == 0:
+            raise Error(f"axis {axis} of {list(x.shape)} has no elements to choose from")
+        result = convert(position_of(extreme, x, axis, bool(select_last_index)), I64)
+        return result if keepdims else reshape(result, x.shape[:axis] + x.shape[axis + 1 :])
+
+
+_arg_operator("ArgMax", MAXIMUM)
+_arg_operator("ArgMin", MINIMUM)
 
 
 def as_real(x: Tensor) -> Tensor:
