@@ -73,3 +73,19 @@ def gather_nd(x: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Tensor:
         return x[(*place[:batch_dims], *chosen, *place[leading:])]
 
     return computed((*indices.shape[:-1], *x.shape[end:]), x.dtype, element, [x, indices], cost=4, checks=True)
+
+
+@operator("ReverseSequence")
+def reverse_sequence(x: Tensor, lengths: Tensor, *, batch_axis: int = 1, time_axis: int = 0) -> Tensor:
+    if {batch_axis, time_axis} != {0, 1} or x.rank < 2 or lengths.shape != (x.shape[batch_axis],):
+        raise Error(f"lengths of shape {list(lengths.shape)} do not fit axis {batch_axis} of {list(x.shape)}")
+    origin = context().origin
+
+    def element(*place: Index) -> Value:
+        given, time = lengths[place[batch_axis]], place[time_axis]
+        valid = (given >= 0) & (given <= x.shape[time_axis])
+        check(valid, origin, "a sequence's length is out of range")
+        length = Index.of(where(valid, given, 0), 0)
+        return x[replaced(place, time_axis, Index.of(where(time < length, length - 1 - time, time), 0))]
+
+    return computed(x.shape, x.dtype, element, [x, lengths], cost=4, checks=True)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from anygpu.graph import shapes
 from anygpu.graph.errors import Error
 from anygpu.graph.sizes import product
-from anygpu.shaders import F32, F64, I32, I64, Value, cast, maths, where
+from anygpu.shaders import F32, F64, I32, I64, U32, U64, Value, cast, maths, where
 
 from ..constants import from_array
 from ..context import capabilities
@@ -106,16 +106,31 @@ def positions_along(x: Tensor, axis: int) -> Tensor:
 
 def position_of(extreme: Reducer, x: Tensor, axis: int, last: bool = False) -> Tensor:
     """Where the maximum or minimum first or last occurs, as int32. NaN beats every number, as in numpy."""
+    positions = positions_along(x, axis)
+    if x.dtype.bits <= 32 and capabilities().int64:
+        # One pass is enough when a value and its position fit one integer.
+        def key(value: Value, position: Value) -> Value:
+            low = position.to(U32) if last else ~position.to(U32)
+            return _rank(value, extreme).to(U64) << 32 | low.to(U64)
+
+        winner = reduce(pointwise(key, x, positions, dtype=U64, cost=6), [axis], MAXIMUM)
+        return pointwise(lambda best: best.to(I32) if last else ~best.to(I32), winner, dtype=I32)
     x, among_ties = x.cheap(), MAXIMUM if last else MINIMUM
 
     def candidate(value: Value, best: Value, position: Value) -> Value:
-        found = (value == best) | maths.is_nan(value) if value.type.is_float else value == best
-        return where(found, position, among_ties.identity(I32))
+        return where((value == best) | maths.is_nan(value), position, among_ties.identity(I32))
 
-    if x.dtype.is_float:
-        x = x.stored() if x.operands else x  # Both passes must see the same roundings.
-    candidates = pointwise(candidate, x, reduce(x, [axis], extreme), positions_along(x, axis), dtype=I32)
-    return reduce(candidates, [axis], among_ties)
+    return reduce(pointwise(candidate, x, reduce(x, [axis], extreme), positions, dtype=I32), [axis], among_ties)
+
+
+def _rank(value: Value, extreme: Reducer) -> Value:
+    """A uint32 that is larger for values nearer the extreme."""
+    bits = value.bitcast(U32)
+    if value.type.is_float:
+        bits = where(value < 0, ~bits, bits | 1 << 31)
+    elif value.type is I32:
+        bits ^= 1 << 31
+    return where(maths.is_nan(value), U32.highest, bits if extreme is MAXIMUM else ~bits)
 
 
 def _arg_operator(op_type: str, extreme: Reducer) -> None:

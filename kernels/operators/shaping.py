@@ -72,6 +72,16 @@ def sizes_in(shape: Tensor) -> tuple[Dim, ...]:
     return sizes
 
 
+@operator("Tile")
+def tile(x: Tensor, repeats: Tensor) -> Tensor:
+    counts = sizes_in(repeats)
+    if len(counts) != x.rank:
+        raise Error(f"it has {len(counts)} repeats for a tensor of rank {x.rank}")
+    spaced = reshape(x, [each for size in x.shape for each in (1, size)])
+    repeated = broadcast_to(spaced, [each for pair in zip(counts, x.shape) for each in pair])
+    return reshape(repeated, [count * size for count, size in zip(counts, x.shape)])
+
+
 @operator("Slice")
 def slice_of(
     x: Tensor,
