@@ -40,6 +40,7 @@ def launch(
     takes_epilogue: bool = False,
     checks: bool = False,
     flops: Dim = 0,
+    supplies: Storage | None = None,
 ) -> None:
     """Add a kernel that runs body(group number, *writers), with a Writer for each target.
 
@@ -52,7 +53,7 @@ def launch(
     fit(operands, len(targets))
     if checks:
         operands.append(Tensor(targets[0].dtype, Layout.dense(()), checks=True))
-    Anchor(operands, list(map(_view, targets)), name, groups, group_size, body, takes_epilogue, flops)
+    Anchor(operands, list(map(_view, targets)), name, groups, group_size, body, takes_epilogue, flops, supplies)
 
 
 def for_each(
@@ -80,6 +81,13 @@ def update(target: Tensor, indices: Indices, change: Callable[[Value], Value]) -
     writing = context().launch
     assert writing and target.storage
     writing.memory(target.storage).update(target.layout.address(indices), change)
+
+
+def exchange(target: Tensor, indices: Indices, value: Value) -> Value:
+    """Inside a kernel, atomically replace a 32-bit element of one of its targets, and return the old one."""
+    writing = context().launch
+    assert writing and target.storage
+    return writing.memory(target.storage).exchange(target.layout.address(indices), value)
 
 
 def _view(tensor: Tensor) -> View:

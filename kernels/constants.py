@@ -74,9 +74,9 @@ def packed(
     tensor: Tensor, key: Hashable, shape: Sequence[int], type: Scalar, pack: Callable[[np.ndarray], np.ndarray]
 ) -> Tensor:
     """A constant rearranged by `pack` and kept as `type`. It is computed once for all of a session's plans."""
-    array, layout, weight = tensor.array, tensor.layout, tensor.storage and tensor.storage.weight
-    assert weight and array is not None
+    load, layout, weight = tensor.loader(), tensor.layout, tensor.storage and tensor.storage.weight
+    assert weight
     key = (key, type, key_of((*layout.shape, *layout.strides, layout.offset)))
-    form = weight.form(key, lambda: np.ascontiguousarray(pack(array), type.numpy))
+    form = weight.form(key, lambda: np.ascontiguousarray(pack(load()), type.numpy))
     dtype = tensor.dtype if type.register is tensor.dtype.register else type
     return Tensor(dtype, Layout.dense(tuple(shape)), Storage(type, int(np.prod(shape)), form))

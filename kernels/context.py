@@ -8,6 +8,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, TypeVar
 
+from anygpu.graph.sizes import Dim
 from anygpu.shaders import Capabilities
 
 if TYPE_CHECKING:
@@ -28,6 +29,7 @@ class Origin:
 class Context:
     capabilities: Capabilities
     choose: Callable[[str, int], int]  # Given a problem's key and how many candidates it has, picks one.
+    run_number: Callable[[], Dim] = int  # Gives a size that is one larger on each run, for random numbers.
     halves: bool = False  # Whether the present node may keep float32 tensors as float16.
     origin: Origin = Origin("", "")
     choice: str | None = None  # The key of the choice that new steps are timed for.

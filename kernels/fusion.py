@@ -124,6 +124,9 @@ class _Scheduler:
                 for tensor in following.reads:
                     total.add(footprint(tensor, self.known), None if isinstance(following, Anchor) else lambda x: x)
                 total.origins[following.origin] = None
+                if isinstance(following, Anchor) and following.supplies in total.reads:
+                    del total.reads[following.supplies]
+                    total.origins[following.supplies.writers[0].origin] = None
                 for storage in total.reads:
                     self.readers.setdefault(storage, set()).add(following)
                 stack.append((following, self._needs(following)))

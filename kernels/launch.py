@@ -55,6 +55,7 @@ class Launch:
         self.group = group
         self.builder = Builder(name, group_size, capabilities(), self._size)
         self.results: dict[Hashable, Value] = {}  # The values that anchors and reductions have produced.
+        self.supplied: dict[Storage, Value] = {}  # What the anchor's body has put in place of a storage.
         self._focus: Indices = ()
         self._memories: dict[Storage, Memory] = {}
         self._parameters: dict[int, Size] = {}
@@ -129,6 +130,8 @@ class Launch:
         return self._memories[storage]
 
     def read(self, storage: Storage, address: Callable[[], Index]) -> Value:
+        if storage in self.supplied:
+            return self.supplied[storage]
         stage = self.group.producer(storage)
         return self._value(stage) if stage else self.memory(storage)[address()]
 

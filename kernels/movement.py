@@ -4,10 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
+import numpy as np
+
 from anygpu.graph.errors import Error
-from anygpu.graph.sizes import Dim, Shape, product, same, same_shape, typical
+from anygpu.graph.sizes import Dim, Shape, is_symbolic, product, same, same_shape, typical
 from anygpu.shaders import Index, Value, masked, ravel, unravel, where
 
+from .constants import packed
 from .context import capabilities
 from .layout import Indices, Layout
 from .storage import Storage, View
@@ -47,6 +50,8 @@ def reshape(x: Tensor, shape: Sequence[Dim]) -> Tensor:
         return x
     if x.is_empty:
         return empty(wanted, x)
+    if x.is_weight and not x.layout.is_broadcast and not x.layout.reshape(wanted) and not any(map(is_symbolic, wanted)):
+        return packed(x, "dense", list(map(int, wanted)), x.storage_type, lambda array: array)
     result = _moved(x, wanted, lambda layout: layout.reshape(wanted), lambda i: unravel(ravel(i, wanted), x.shape))
     if x.made_as and same_shape(x.shape[-2:], wanted[-2:]):
         result.made_as = x.made_as
@@ -95,7 +100,26 @@ def broadcast_to(x: Tensor, shape: Sequence[Dim]) -> Tensor:
     def source(indices: Indices) -> list[Index]:
         return [Index() if repeats else i for i, repeats in zip(indices[len(wanted) - x.rank :], repeated)]
 
-    return _moved(x, wanted, lambda layout: layout.broadcast(wanted), source)
+    result = _moved(x, wanted, lambda layout: layout.broadcast(wanted), source)
+    result.made_as = x.made_as if same(product(wanted), x.count) else None
+    return result
+
+
+def zero_padded(x: Tensor, axis: int, size: Dim) -> Tensor:
+    """Lengthen an axis to `size` with zeros."""
+    length, shape = x.shape[axis], replaced(x.shape, axis, size)
+    if same(length, size):
+        return x
+    if x.is_weight and isinstance(size, int):
+        widths = replaced([(0, 0)] * x.rank, axis, (0, size - length))
+        return packed(x, ("padded", widths), shape, x.storage_type, lambda array: np.pad(array, widths))
+
+    def element(*indices: Index) -> Value:
+        with masked(indices[axis] < length):
+            value = x[indices]
+        return where(indices[axis] < length, value, 0)
+
+    return computed(shape, x.dtype, element, [x.cheap() if x.tilings else x], order=x.layout.order)
 
 
 def empty(shape: Sequence[Dim], like: Tensor) -> Tensor:

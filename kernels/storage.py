@@ -42,6 +42,7 @@ class Storage:
     weight: Weight | None = None
     writers: list[Step] = field(default_factory=list)
     is_output: bool = False
+    factors: tuple[Tensor, Tensor] | None = None  # If it holds a row-major matrix product.
     age: int = field(default_factory=itertools.count().__next__)
 
     @property
@@ -106,3 +107,4 @@ class Anchor(Step):
     body: Callable[..., None]
     takes_epilogue: bool = True  # It writes each element of its one target exactly once.
     flops: Dim = 0
+    supplies: Storage | None = None  # Its body computes this storage's values for the tensors that read it.

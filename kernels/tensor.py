@@ -60,6 +60,7 @@ class Tensor:
     cost: int = 0
     tilings: Sequence[Tiling] = ()
     checks: bool = False  # It may report bad data.
+    stays_lazy: bool = False  # A matrix product computes it as it goes, to keep packed weights packed.
     width: Width = Width.EITHER
     known: Callable[[], Known] | None = None  # Its values, if planning can see them.
     is_constant: bool = False  # They are constants or sizes, not an input's data.
@@ -112,14 +113,27 @@ class Tensor:
         return [float(value) for value in self.values()]
 
     @property
+    def is_weight(self) -> bool:
+        """Whether this is a constant in memory, or a fixed view of one."""
+        sizes = (*self.shape, *self.layout.strides, self.layout.offset)
+        return bool(self.storage and self.storage.weight) and not any(map(is_symbolic, sizes))
+
+    @property
     def array(self) -> np.ndarray | None:
-        """The data, if this is a constant or a fixed view of one."""
-        layout, weight = self.layout, self.storage and self.storage.weight
-        if not weight or any(map(is_symbolic, (*layout.shape, *layout.strides, layout.offset))):
-            return None
-        flat = np.ascontiguousarray(weight.load()).reshape(-1)[int(layout.offset) :]
-        strides = [int(stride) * flat.itemsize for stride in layout.strides]
-        return np.lib.stride_tricks.as_strided(flat, list(map(int, layout.shape)), strides, writeable=False)
+        """A weight's data."""
+        return self.loader()() if self.is_weight else None
+
+    def loader(self) -> Callable[[], np.ndarray]:
+        """A function that gives a weight's data, and holds on to nothing else."""
+        assert self.storage and self.storage.weight
+        load, shape, offset = self.storage.weight.load, list(map(int, self.shape)), int(self.layout.offset)
+        strides = [int(stride) * self.storage.type.bytes for stride in self.layout.strides]
+
+        def view() -> np.ndarray:
+            flat = np.ascontiguousarray(load()).reshape(-1)[offset:]
+            return np.lib.stride_tricks.as_strided(flat, shape, strides, writeable=False)
+
+        return view
 
     # Inside a kernel
 

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import threading
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import onnx_ir as ir
 
@@ -15,6 +15,7 @@ from anygpu.graph.errors import Error
 from anygpu.kernels.storage import Storage, Weight
 
 from .compiler import compiler_of
+from .frames import Frame
 from .placement import place
 from .runtimes.device import Buffer, Device, Range
 from .transfers import Batch, memory_of
@@ -45,6 +46,7 @@ class Engine:
         self.lock = threading.RLock()  # Held while planning and submitting, never while waiting.
         self.weights: dict[ir.Value, Weight] = {}
         self.plans: weakref.WeakSet[Plan] = weakref.WeakSet()
+        self.observe: Callable[[Any, Frame], None] | None = None  # Told of each plan and host step that has run.
         self.scratch: list[Buffer] = []
         self.chunk_limit = min(LARGEST_CHUNK, device.largest_buffer)
 

@@ -105,7 +105,7 @@ class Plan:
             key = tuple([frame.probe(value, items) for value, items in self.trace.probes])
         except (KeyError, AttributeError):  # A value that was a tensor is something else on this path.
             return None
-        sizes = self._shapes.get(key)
+        sizes = None if self.trace.counts_runs else self._shapes.get(key)
         if sizes is None and self._kinds_in(frame) == self._kinds:
             try:
                 numbers = self._evaluate([number for part in key for number in part])

@@ -20,6 +20,7 @@ from .fallback import CpuNodes
 from .frames import Frame
 from .placer import Placer
 from .plan import Plan, Sizes
+from .progress import track
 from .tracing import Tracer
 
 MOST_PLANS = 64  # For each stretch.
@@ -30,7 +31,7 @@ class Program:
 
     def __init__(self, graph: ir.Graph, opsets: dict[str, int], engine: Engine, placer: Placer) -> None:
         self.graph, self.opsets, self.engine, self.placer = graph, opsets, engine, placer
-        self.number = next(self._numbers)
+        self.number, self.launches = next(self._numbers), 0
         insert_trims(graph, placer.falls_back)
         reads = {node: values_read(node) for node in graph}
         self.nodes = _grouped(reads, placer.falls_back) if placer.reasons else list(reads)
@@ -52,12 +53,15 @@ class Program:
                 if found:
                     finish = found[0].run(frame, found[1], downloads)
                     position = found[0].trace.end
+                    self.launches += 1
                 else:
                     step, position = self._host_step(position)
             if not found:
                 step.run(frame)
             elif finish:
                 finish()
+            if self.engine.observe:
+                self.engine.observe(found[0] if found else step, frame)
             if position < count:
                 for value in [value for value in frame.values if self.last_use.get(value, -1) < position]:
                     frame.drop(value)
@@ -81,10 +85,12 @@ class Program:
     def trace(self, position: int, frame: Frame, choose: Callable[[str], int]) -> Plan | None:
         """Make a plan from this node on, or None if the node needs the host."""
         tracer = Tracer(self, frame, choose)
-        compiling = [self.engine.compiler.start(dispatch.kernel) for dispatch in tracer.run(position)]
+        compiling = [self.engine.compiler.start(each.kernel) for each in track(tracer.run(position), "Writing kernels")]
         if tracer.trace.end == position:
             return None
-        return Plan(self.engine, tracer.trace, [future.result() for future in compiling], frame)
+        return Plan(
+            self.engine, tracer.trace, [future.result() for future in track(compiling, "Compiling kernels")], frame
+        )
 
     def _host_step(self, position: int) -> tuple[Any, int]:
         if position not in self._host_steps:

@@ -48,6 +48,7 @@ class Trace:
     labels: dict[ir.Value, tuple[Label, ...]] = field(default_factory=dict)
     dispatches: list[Dispatch] = field(default_factory=list)
     choices: dict[str, int] = field(default_factory=dict)  # How many candidates each tunable choice has.
+    counts_runs: bool = False  # Its sizes differ on every run, even for the same inputs.
 
 
 class Tracer:
@@ -62,7 +63,11 @@ class Tracer:
             self.trace.choices[key] = count
             return min(choose(key), count - 1)
 
-        self.context = Context(program.engine.device.capabilities, choose_among)
+        def run_number() -> Any:
+            self.trace.counts_runs = True
+            return self.trace.scope.call(lambda: program.launches, [], 0)
+
+        self.context = Context(program.engine.device.capabilities, choose_among, run_number)
 
     def run(self, start: int) -> Iterator[Dispatch]:
         """Trace from node `start`, and yield each kernel as it is written."""

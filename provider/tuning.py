@@ -16,6 +16,7 @@ from . import cache
 from .engine import Engine
 from .frames import Frame
 from .plan import Plan
+from .progress import track
 
 Trace = Callable[[Callable[[str], int]], "Plan | None"]
 
@@ -49,7 +50,7 @@ def time_candidates(
     """
     times: dict[str, dict[int, float]] = defaultdict(dict)
     expected = _outputs(plan, frame)
-    for number in range(max(choices.values())):
+    for number in track(range(max(choices.values())), "Tuning"):
         live = {key for key, count in choices.items() if number < count}
         with contextlib.suppress(Error):
             tried = trace(lambda key: number if key in live else settled(key)) if number else plan  # noqa: B023

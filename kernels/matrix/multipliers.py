@@ -1,0 +1,150 @@
+"""The multipliers: each adds the product of two panels to sums that the group's threads hold."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from anygpu.shaders import Array, Index, Value, fma, loop, thread_id, tiles
+from anygpu.shaders.tree import current
+
+from .panels import Panel
+
+Row = tuple[Index, list[tuple[Index, Value]]]  # A row of the block, and some of its columns with their sums.
+
+
+class Multiplier(ABC):
+    team: int  # The neighbouring threads that hold one row between them, if the group is one team wide.
+
+    @abstractmethod
+    def clear(self) -> None: ...
+
+    @abstractmethod
+    def accumulate(self, stage: Any = 0) -> None: ...
+
+    @abstractmethod
+    def rows(self) -> list[Row]:
+        """All of this thread's sums."""
+
+    @abstractmethod
+    def each_row(self) -> Iterator[Row]:
+        """The same, from a loop on the device, so that an epilogue is traced for only a few sums."""
+
+    @abstractmethod
+    def scale_rows(self, factors: Sequence[Value]) -> None: ...
+
+
+class Registers(Multiplier):
+    """Each thread keeps a small block of sums, and adds outer products to it. Good on any GPU."""
+
+    def __init__(self, a: Panel, b: Panel, down: int, across: int) -> None:
+        """The group's threads form `down` rows of `across`."""
+        self.a, self.b, self.down, self.team = a, b, down, across
+        self.height, self.width = a.outer // down, b.outer // across
+        self.sums = Array(a.type, self.height * self.width)
+        if across > 8 and down % 4 == 0:  # Patches of 4 x 8 threads read the fewest distinct words.
+            patch, lane = divmod(thread_id(), 32)
+            self.y, self.x = patch // (across // 8) * 4 + lane // 8, patch % (across // 8) * 8 + lane % 8
+        else:
+            self.y, self.x = divmod(thread_id(), across)
+
+    @staticmethod
+    def _line(panel: Panel, thread: Index, threads: int, number: Any) -> Index:
+        """A thread takes whole vectors where lines are neighbours in shared memory; otherwise threads alternate."""
+        run = 1 if panel.along_depth else min(panel.lanes, panel.outer // threads)
+        return (number // run * threads + thread) * run + number % run
+
+    def _row(self, number: Any) -> Row:
+        columns = [self._line(self.b, self.x, self.team, j) for j in range(self.width)]
+        sums = [self.sums[number * self.width + j] for j in range(self.width)]
+        return self._line(self.a, self.y, self.down, number), list(zip(columns, sums))
+
+    def clear(self) -> None:
+        for number in loop(self.height * self.width, unroll=True):
+            self.sums[number] = 0
+
+    def accumulate(self, stage: Any = 0) -> None:
+        a, b = self.a, self.b
+        steps = a.lanes if a.along_depth or b.along_depth else 1
+        rows = [self._line(a, self.y, self.down, i) for i in range(self.height)]
+        columns = [self._line(b, self.x, self.team, j) for j in range(self.width)]
+        for turn in loop(a.depth // steps, unroll=True):
+            sums = [self.sums[number] for number in range(self.height * self.width)]
+            for step in range(steps):
+                left = [a.memory[a.position(stage, row, turn * steps + step)] for row in rows]
+                right = [b.memory[b.position(stage, column, turn * steps + step)] for column in columns]
+                sums = [fma(x, y, sums[i * self.width + j]) for i, x in enumerate(left) for j, y in enumerate(right)]
+            for number, value in enumerate(sums):
+                self.sums[number] = value
+
+    def rows(self) -> list[Row]:
+        return [self._row(number) for number in range(self.height)]
+
+    def each_row(self) -> Iterator[Row]:
+        return map(self._row, loop(self.height, unroll=True))
+
+    def scale_rows(self, factors: Sequence[Value]) -> None:
+        for number in range(self.height * self.width):
+            self.sums[number] *= factors[number // self.width]
+
+
+class Tiles(Multiplier):
+    """Each subgroup keeps a block of matrix tiles, for tensor cores."""
+
+    team = 4
+
+    def __init__(self, a: Panel, b: Panel, down: int, across: int) -> None:
+        """The group's subgroups form `down` rows of `across`."""
+        capabilities = current().capabilities
+        assert capabilities.tile
+        self.a, self.b, (self.m, self.n, self.k) = a, b, capabilities.tile
+        self.height, self.width = a.outer // down // self.m, b.outer // across // self.n
+        y, x = divmod(thread_id() // capabilities.subgroup_size, across)
+        self.top, self.left = y * self.height * self.m, x * self.width * self.n
+        self.sums = tiles.TileArray("c", self.height * self.width)
+        # A lane holds pairs of columns, 8 apart. Shuffling b's lines as they load makes that 8 neighbours.
+        self.span = 32 // self.n if b.along_depth and self.width * self.n % 32 == 0 else 1
+        if self.span > 1:
+            b.source_line = lambda line: line // 32 * 32 + line // 2 % 4 * 8 + line // 8 % 4 * 2 + line % 2
+
+    def clear(self) -> None:
+        for number in loop(self.height * self.width, unroll=True):
+            self.sums[number] = tiles.zero_tile()
+
+    def accumulate(self, stage: Any = 0) -> None:
+        a, b = self.a, self.b
+        for turn in loop(a.depth // self.k, unroll=True):
+            starts = [b.position(stage, self.left + j * self.n, turn * self.k) for j in range(self.width)]
+            right = [tiles.load_tile("b", b.memory, start, b.pitch, b.along_depth) for start in starts]
+            for i in range(self.height):
+                start = a.position(stage, self.top + i * self.m, turn * self.k)
+                left = tiles.load_tile("a", a.memory, start, a.pitch, not a.along_depth)
+                for number, tile in enumerate(right, i * self.width):
+                    self.sums[number] = tiles.multiply_tiles(left, tile, self.sums[number])
+
+    def _rows(self, i: Any, first: Any, count: int) -> list[Row]:
+        rows: dict[Any, Row] = {}
+        for j in range(count):
+            for (row, column), value in zip(
+                tiles.positions(), tiles.elements_of(self.sums[i * self.width + first + j])
+            ):
+                line = self.b.source_line(self.left + (first + j) * self.n + column)
+                rows.setdefault(row.key, (self.top + i * self.m + row, []))[1].append((line, value))
+        return list(rows.values())
+
+    def rows(self) -> list[Row]:
+        return [row for i in range(self.height) for row in self._rows(i, 0, self.width)]
+
+    def each_row(self) -> Iterator[Row]:
+        for i in loop(self.height, unroll=True):
+            for j in loop(self.width // self.span, unroll=True):
+                yield from self._rows(i, j * self.span, self.span)
+
+    def scale_rows(self, factors: Sequence[Value]) -> None:
+        keys = [row.key for row, _ in tiles.positions()]
+        distinct = list(dict.fromkeys(keys))
+        for number in range(self.height * self.width):
+            own = factors[number // self.width * len(distinct) :]
+            scaled = [e * own[distinct.index(key)] for key, e in zip(keys, tiles.elements_of(self.sums[number]))]
+            self.sums[number] = tiles.tile_of("c", scaled)

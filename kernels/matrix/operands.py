@@ -1,0 +1,58 @@
+"""Getting the factors of a product into the type and the layout that its kernel reads best."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from anygpu.graph.sizes import same
+from anygpu.shaders import F16, F32, Scalar
+
+from ..constants import packed
+from ..context import capabilities, context
+from ..movement import narrow, permute
+from ..tensor import Tensor, Width
+
+
+def kept_type(x: Tensor) -> Scalar:
+    """The type in which a factor is kept in memory."""
+    return F16 if x.dtype is F32 and context().halves else x.dtype
+
+
+def panel_type(x: Tensor) -> Scalar:
+    """The type in which it is multiplied: float16 on tensor cores, or else a register's."""
+    return F16 if kept_type(x) is F16 and capabilities().tile else x.dtype.register
+
+
+def result_width() -> Width:
+    return Width.HALF if context().halves else Width.WHOLE
+
+
+def swapped(x: Tensor) -> Tensor:
+    return permute(x, [*range(x.rank - 2), x.rank - 1, x.rank - 2])
+
+
+def prepared(x: Tensor, is_right: bool) -> Tensor:
+    """A factor of shape (..., outer, depth), in memory, with one of those two axes contiguous."""
+    if x.stays_lazy:
+        return x
+    type = kept_type(x)
+    if x.is_weight and not x.layout.is_broadcast:
+        by_depth = not is_right or panel_type(x) is F16
+        return _packed_weight(x, type) if by_depth else swapped(_packed_weight(swapped(x), type))
+    inner = [axis for axis in x.layout.order if not same(x.shape[axis], 1)][-1:]
+    is_good = x.layout.is_broadcast or inner in ([x.rank - 1], [x.rank - 2])
+    return x.stored(None if is_good else range(x.rank), type)
+
+
+def _packed_weight(x: Tensor, type: Scalar) -> Tensor:
+    """Row-major, with each row padded to whole vectors."""
+    *others, length = map(int, x.shape)
+    pitch = length + -length % (16 // type.bytes)
+
+    def pack(array: np.ndarray) -> np.ndarray:
+        rows = np.zeros((*others, pitch), type.numpy)
+        with np.errstate(over="ignore"):
+            rows[..., :length] = array
+        return rows
+
+    return narrow(packed(x, "rows", (*others, pitch), type, pack), x.rank - 1, 0, length)

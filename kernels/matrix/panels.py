@@ -1,0 +1,86 @@
+"""The loader: it moves a block of one factor from a tensor, through registers, into shared memory."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from anygpu.graph.sizes import Dim
+from anygpu.shaders import Index, Scalar, Value, masked, shared, thread_id, unravel, when, where
+from anygpu.shaders.tree import current
+
+from ..tensor import Tensor
+
+Fetched = list[tuple[Value, list[tuple[Index, Index, Value]]]]
+
+
+@dataclass(frozen=True)
+class Factor:
+    """A tensor of shape (batch..., outer, depth), where the product sums over depth."""
+
+    tensor: Tensor
+    zero_when_masked: bool = False  # It is nothing but loads, so masking it gives zeros with no more work.
+
+    @property
+    def outer(self) -> Dim:
+        return self.tensor.shape[-2]
+
+    @property
+    def depth(self) -> Dim:
+        return self.tensor.shape[-1]
+
+    @property
+    def along_depth(self) -> bool:
+        """Whether neighbours in memory are neighbours in depth."""
+        order = self.tensor.layout.order
+        return order.index(self.tensor.rank - 1) > order.index(self.tensor.rank - 2)
+
+    def element(self, batch: Index, outer: Index, depth: Index) -> Value:
+        """Zero beyond the tensor's edges."""
+        inside = (outer < self.outer) & (depth < self.depth)
+        with masked(inside):
+            value = self.tensor[(*unravel(batch, self.tensor.shape[:-2]), outer, depth)]
+        return value if self.zero_when_masked or self.tensor.storage else where(inside, value, 0)
+
+
+def panel_bytes(type: Scalar, outer: int, depth: int, along_depth: bool) -> int:
+    lines, length = (outer, depth) if along_depth else (depth, outer)
+    return lines * (length * type.bytes + 16)
+
+
+class Panel:
+    """A block in shared memory, in `stages` copies. Each line has a spare vector, which avoids bank conflicts."""
+
+    def __init__(self, type: Scalar, outer: int, depth: int, along_depth: bool, stages: int = 1) -> None:
+        self.type, self.outer, self.depth, self.along_depth = type, outer, depth, along_depth
+        self.lanes = 16 // type.bytes
+        self.pitch = (depth if along_depth else outer) + self.lanes
+        self.size = panel_bytes(type, outer, depth, along_depth) // type.bytes
+        self.memory = shared(type, stages * self.size)
+        self.source_line: Callable[[Index], Index] = lambda line: line  # Lets a multiplier shuffle the lines.
+
+    def position(self, stage: Any, outer: Any, depth: Any) -> Index:
+        line, place = (outer, depth) if self.along_depth else (depth, outer)
+        return Index() + stage * self.size + line * self.pitch + place
+
+    def fetch(self, factor: Factor, batch: Index, first_outer: Any, first_depth: Any) -> Fetched:
+        """Start loading this thread's share of a block. Threads take neighbouring vectors of the tensor."""
+        threads, lanes, along_depth = current().group_size, self.lanes, factor.along_depth
+        per_line = (self.depth if along_depth else self.outer) // lanes
+        vectors, fetched = self.outer * self.depth // lanes, []
+        for start in range(0, vectors, threads):
+            line, vector = divmod(thread_id() + start, per_line)
+            places = [(line, vector * lanes + lane)[:: 1 if along_depth else -1] for lane in range(lanes)]
+            with masked(exists := thread_id() + start < vectors):
+                values = [
+                    (outer, depth, factor.element(batch, self.source_line(outer) + first_outer, depth + first_depth))
+                    for outer, depth in places
+                ]
+            fetched.append((exists, values))
+        return fetched
+
+    def put(self, stage: Any, fetched: Fetched) -> None:
+        for exists, values in fetched:
+            with when(exists):
+                self.memory.store((self.position(stage, o, d), value.to(self.type)) for o, d, value in values)

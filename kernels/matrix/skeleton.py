@@ -1,0 +1,92 @@
+"""The tiled main loop that MatMul, Gemm and the convolutions share."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from anygpu.graph.sizes import Dim, ceil_div, product, typical
+from anygpu.shaders import F16, Index, Scalar, barrier, loop, masked, unravel
+
+from ..anchors import blank, launch
+from ..context import capabilities, tuned
+from ..movement import reshape
+from ..reduction import SUM, reduce
+from ..storage import Writer
+from ..tensor import Tensor, Width
+from .blocking import Blocking, Problem, candidates
+from .multipliers import Multiplier, Registers, Row, Tiles
+from .panels import Factor, Panel
+
+BAND = 8  # Groups go down this many blocks before they go across, so that those in flight share their inputs.
+
+
+def multiply(a: Factor, b: Factor, type: Scalar, dtype: Scalar, width: Width, order: Sequence[int] | None) -> Tensor:
+    """Sum a[..., m, k] * b[..., n, k] over k. The factors pass through shared memory as `type`."""
+    shape = (*a.tensor.shape[:-1], b.outer)
+    problem = Problem(*map(typical, (product(shape[:-2]), a.outer, b.outer, a.depth)), type)
+    key = f"matrix {tuple(problem)} {a.along_depth} {b.along_depth} {a.tensor.cost} {b.tensor.cost}"
+    with tuned(key, candidates(problem, capabilities())) as blocking:
+        if blocking.splits == 1:
+            result = blank(shape, dtype, order, width)
+        else:
+            inner = [axis + 1 for axis in order or range(len(shape))]
+            result = blank((blocking.splits, *shape), dtype.register, [0, *inner])
+        _launch(a, b, type, blocking, result)
+        if blocking.splits > 1:
+            result = reshape(reduce(result, [0], SUM, dtype), shape)
+            result.width = width
+    return result
+
+
+def write_row(write: Writer, batch: Sequence[Index], row: Row, top: Index, left: Index, size: Sequence[Dim]) -> None:
+    """Write the sums that lie inside the matrix. Neighbours that share a mask go together, as vectors."""
+    runs: dict[object, tuple] = {}
+    for column, value in row[1]:
+        inside = (top + row[0] < size[0]) & (left + column < size[1])
+        runs.setdefault(inside.key, (inside, []))[1].append(((*batch, top + row[0], left + column), value))
+    for inside, elements in runs.values():
+        with masked(inside):
+            write(elements)
+
+
+def _launch(a: Factor, b: Factor, type: Scalar, blocking: Blocking, result: Tensor) -> None:
+    batches, down, across = result.shape[:-2], ceil_div(a.outer, blocking.rows), ceil_div(b.outer, blocking.columns)
+    band = BAND if isinstance(down, int) and down % BAND == 0 and typical(across) > BAND else 1
+    turns = ceil_div(a.depth, blocking.depth * blocking.splits)
+
+    def body(number: Index, write: Writer) -> None:
+        place, band_number, x, y = unravel(number, [product(batches), down // band, across, band])
+        split, batch = unravel(place, [blocking.splits, product(a.tensor.shape[:-2])])
+        top, left, first = (band_number * band + y) * blocking.rows, x * blocking.columns, split * turns
+        along = (a.along_depth, b.along_depth) if type is F16 else (a.along_depth and not blocking.transposes, False)
+        panels = [
+            Panel(type, side, blocking.depth, along_depth, blocking.stages)
+            for side, along_depth in zip((blocking.rows, blocking.columns), along)
+        ]
+        sums: Multiplier = (Tiles if type is F16 else Registers)(panels[0], panels[1], blocking.down, blocking.across)
+
+        def fetch(turn: Index) -> list:
+            depth = (first + turn) * blocking.depth
+            return [panels[0].fetch(a, batch, top, depth), panels[1].fetch(b, batch, left, depth)]
+
+        def put(turn: Index, fetched: list) -> None:
+            for panel, values in zip(panels, fetched):
+                panel.put(turn % blocking.stages, values)
+            barrier()
+
+        sums.clear()
+        put(Index(), fetch(Index()))
+        for turn in loop(turns):
+            is_only = isinstance(turns, int) and turns == 1
+            upcoming = [] if is_only else fetch(turn + 1)  # These loads are in flight during the arithmetic.
+            sums.accumulate(turn % blocking.stages)
+            if upcoming:
+                if blocking.stages == 1:
+                    barrier()
+                put(turn + 1, upcoming)
+        for row in sums.each_row():
+            write_row(write, unravel(place, batches), row, top, left, result.shape[-2:])
+
+    groups, threads = product(batches) * down * across, blocking.threads(type, capabilities())
+    flops = 2 * a.tensor.count * b.outer
+    launch("matrix", [a.tensor, b.tensor], [result], groups, threads, body, takes_epilogue=True, flops=flops)

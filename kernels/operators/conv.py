@@ -1,0 +1,138 @@
+"""Conv and ConvTranspose."""
+
+from __future__ import annotations
+
+import operator as python
+from collections.abc import Sequence
+from functools import reduce
+from typing import Any
+
+import numpy as np
+
+from anygpu.graph.errors import Error
+from anygpu.graph.sizes import Dim, ceil_div
+from anygpu.graph.windows import Window, windows
+from anygpu.shaders import Index, Value, masked, where
+
+from ..constants import packed
+from ..matrix.convolution import convolve
+from ..movement import narrow, permute, reshape
+from ..pointwise import pointwise
+from ..registry import operator
+from ..tensor import Tensor, computed
+from .arithmetic import of_one_type
+
+
+def _check(x: Tensor, weights: Tensor, channels: Dim, group: int, kernel_shape: Sequence[int] | None) -> None:
+    of_one_type(x, weights)
+    if x.rank < 3 or weights.rank != x.rank or group < 1 or x.shape[1] != channels or int(weights.shape[0]) % group:
+        raise Error(f"weights of shape {list(weights.shape)} in {group} groups do not fit the input {list(x.shape)}")
+    if kernel_shape and tuple(kernel_shape) != weights.shape[2:]:
+        raise Error(f"its kernel_shape {list(kernel_shape)} does not fit weights of shape {list(weights.shape)}")
+
+
+def _with_bias(result: Tensor, bias: Tensor | None) -> Tensor:
+    if bias is None:
+        return result
+    if bias.shape != result.shape[1:2]:
+        raise Error(f"a bias of shape {list(bias.shape)} does not fit {result.shape[1]!r} output channels")
+    return pointwise(python.add, *of_one_type(result, reshape(bias, [*bias.shape, *[1] * (result.rank - 2)])))
+
+
+@operator("Conv")
+def conv(
+    x: Tensor,
+    weights: Tensor,
+    bias: Tensor | None = None,
+    *,
+    auto_pad: str = "NOTSET",
+    dilations: Sequence[int] | None = None,
+    group: int = 1,
+    kernel_shape: Sequence[int] | None = None,
+    pads: Sequence[int] | None = None,
+    strides: Sequence[int] | None = None,
+) -> Tensor:
+    _check(x, weights, weights.shape[1] * group if weights.rank > 1 else 0, group, kernel_shape)
+    axes = windows(x.shape[2:], weights.shape[2:], strides, dilations, pads, auto_pad)
+    return _with_bias(convolve(x, weights, axes, group), bias)
+
+
+@operator("ConvTranspose")
+def conv_transpose(
+    x: Tensor,
+    weights: Tensor,
+    bias: Tensor | None = None,
+    *,
+    auto_pad: str = "NOTSET",
+    dilations: Sequence[int] | None = None,
+    group: int = 1,
+    kernel_shape: Sequence[int] | None = None,
+    output_padding: Sequence[int] | None = None,
+    output_shape: Sequence[int] | None = None,
+    pads: Sequence[int] | None = None,
+    strides: Sequence[int] | None = None,
+) -> Tensor:
+    """Outputs with the same remainder modulo the stride are an ordinary convolution, so no zero is multiplied."""
+    _check(x, weights, weights.shape[0] if weights.rank else 0, group, kernel_shape)
+    rank = x.rank - 2
+    strides, dilations, extra = strides or [1] * rank, dilations or [1] * rank, output_padding or [0] * rank
+    pads = pads if pads and auto_pad != "VALID" else [0] * 2 * rank
+    if not len(strides) == len(dilations) == len(extra) == len(pads) / 2 == rank or min(*strides, *dilations) < 1:
+        raise Error(f"its strides, dilations and pads do not all fit {rank} spatial axes")
+    axes, crops = [], []
+    for axis, (size, stride) in enumerate(zip(x.shape[2:], strides)):
+        span = (int(weights.shape[axis + 2]) - 1) * dilations[axis] + 1
+        full = stride * (size - 1) + span + extra[axis]
+        start, length = pads[axis], full - pads[axis] - pads[axis + rank]
+        if output_shape or auto_pad.startswith("SAME"):
+            length = output_shape[axis - rank] if output_shape else size * stride
+            total = max(full - length, 0)
+            start = int(total // 2 if auto_pad == "SAME_UPPER" else total - total // 2)
+        if length < 0:
+            raise Error("its pads are larger than its output")
+        taps, (skipped, phase) = -(-span // stride), divmod(start, stride)
+        outputs, before = ceil_div(phase + length, stride), taps - 1 - skipped
+        axes.append(Window(size, taps, 1, 1, before, outputs + taps - 1 - before - size, outputs))
+        crops.append((phase, length))
+    filters = int(weights.shape[1])
+    phased = convolve(x, _phase_weights(weights, group, axes, strides, dilations), axes, group)
+    outputs_by_axis = [window.outputs for window in axes]
+    phased = reshape(phased, (x.shape[0], group, *strides, filters, *outputs_by_axis))
+    interleaved = [each for axis in range(rank) for each in (rank + 3 + axis, 2 + axis)]
+    whole = [count * stride for count, stride in zip(outputs_by_axis, strides)]
+    result = reshape(permute(phased, [0, *interleaved, 1, rank + 2]), (x.shape[0], *whole, group * filters))
+    for axis, (phase, length) in enumerate(crops, 1):
+        result = narrow(result, axis, phase, length)
+    return _with_bias(permute(result, [0, rank + 1, *range(1, rank + 1)]), bias)
+
+
+def _phase_weights(
+    weights: Tensor, group: int, axes: Sequence[Window], strides: Sequence[int], dilations: Sequence[int]
+) -> Tensor:
+    """Weights of shape (group * phases * filters, channels, taps...) for a convolution that gives every phase."""
+    inputs, filters, *kernel = map(int, weights.shape)
+    rank, channels, taps = len(axes), inputs // group, [window.taps for window in axes]
+    shape = (group, *strides, filters, channels, *taps)
+
+    def source(indices: Sequence[Any]) -> tuple[list[Any], Any]:
+        """Works on numpy's index grids and on a kernel's indices alike."""
+        reach = [(n - 1 - tap) * s + phase for n, tap, s, phase in zip(taps, indices[-rank:], strides, indices[1:])]
+        exists = [(r % d == 0) & (r // d < k) for r, d, k in zip(reach, dilations, kernel)]
+        place = [indices[0] * channels + indices[rank + 2], indices[rank + 1], *map(python.floordiv, reach, dilations)]
+        return place, reduce(python.and_, exists)
+
+    def pack(array: np.ndarray) -> np.ndarray:
+        place, exists = source(np.indices(shape, sparse=True))
+        return np.where(exists, array[tuple(np.minimum(i, n - 1) for i, n in zip(place, array.shape))], 0)
+
+    def element(*indices: Index) -> Value:
+        place, exists = source(indices)
+        with masked(exists):
+            value = weights[place]
+        return where(exists, value, 0)
+
+    if weights.is_weight:
+        phased = packed(weights, ("phases", shape, tuple(dilations)), shape, weights.dtype, pack)
+    else:
+        phased = computed(shape, weights.dtype, element, [weights]).stored()
+    return reshape(phased, (group * int(np.prod(strides)) * filters, channels, *taps))

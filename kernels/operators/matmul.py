@@ -1,0 +1,45 @@
+"""MatMul and Gemm."""
+
+from __future__ import annotations
+
+from anygpu.graph.errors import Error
+from anygpu.shaders import Value, cast
+
+from ..matrix.operands import swapped
+from ..matrix.product import matmul
+from ..movement import broadcast_to
+from ..pointwise import pointwise
+from ..registry import operator
+from ..tensor import Tensor
+from .arithmetic import of_one_type
+from .reducing import as_real
+
+
+@operator("MatMul")
+def matrix_product(a: Tensor, b: Tensor) -> Tensor:
+    return matmul(*of_one_type(a, b))
+
+
+@operator("Gemm")
+def gemm(
+    a: Tensor,
+    b: Tensor,
+    c: Tensor | None = None,
+    *,
+    alpha: float = 1,
+    beta: float = 1,
+    transA: int = 0,
+    transB: int = 0,
+) -> Tensor:
+    if a.rank != 2 or b.rank != 2:
+        raise Error(f"it multiplies matrices, not shapes {list(a.shape)} and {list(b.shape)}")
+    result = matrix_product(swapped(a) if transA else a, swapped(b) if transB else b)
+    terms = [result] if c is None or beta == 0 else of_one_type(result, broadcast_to(c, result.shape))
+    is_whole = a.dtype.is_integer and float(alpha).is_integer() and float(beta).is_integer()
+    first, second = (int(alpha), int(beta)) if is_whole else (alpha, beta)
+
+    def element(value: Value, addend: Value | None = None) -> Value:
+        total = value * first if addend is None else value * first + addend * second
+        return total if a.dtype.is_float else cast(total, a.dtype)
+
+    return pointwise(element, *(terms if is_whole else map(as_real, terms)), dtype=a.dtype)
