@@ -36,7 +36,10 @@ def truncate(x: Value) -> Value:
 
 
 def round_even(x: Value) -> Value:
-    return call("round", x)
+    if x.type is F32:
+        return call("round", x)
+    # lavapipe leaves a float64 above 2**24 as it is, so an addition does the rounding.
+    return where(abs(x) < 2.0**52, copy_sign(abs(x) + 2.0**52 - 2.0**52, x), x)
 
 
 def maximum(a: Any, b: Any) -> Value:
@@ -225,7 +228,8 @@ def power(base: Value, exponent: Value) -> Value:
     # The product exponent * k can be large: split off its whole part exactly before it meets exp.
     product = exponent * k
     whole = where(abs(product) < (250 if base.type is F32 else 2040), round_even(product), 0)
-    rest = exp(fma(fma(exponent, k, -whole), LN2, exponent * m))
+    coarse = round_even(clamp(exponent, -4096, 4096) * 256) * (1 / 256)  # Its product is exact even with no true fma.
+    rest = exp(fma(fma(exponent - coarse, k, coarse * k - whole), LN2, exponent * m))
     half = whole.to(I32) >> 1
     result = rest * power_of_two(half, base) * power_of_two(whole.to(I32) - half, base)
     extreme = (size == 0) | (size == INF) | ~is_finite(product)

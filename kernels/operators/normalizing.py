@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import operator as python
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 
 import numpy as np
 import onnx_ir as ir
@@ -16,6 +15,7 @@ from anygpu.graph.sizes import Dim, product
 from anygpu.shaders import Scalar, Value, fma, maths, where
 
 from ..constants import packed, scalar_type
+from ..matrix.attention import Softmax
 from ..movement import broadcast_to, narrow, reshape
 from ..pointwise import convert, pointwise, widened
 from ..reduction import MAXIMUM, reduce
@@ -31,14 +31,6 @@ def lp_normalization(x: Tensor, *, axis: int = -1, p: int = 2) -> Tensor:
     x = x.cheap()
     norm = (l1_norm if p == 1 else l2_norm)(widened(x), [shapes.axis_of(axis, x.rank)])
     return pointwise(lambda value, length: where(length == 0, 0, maths.divide(value, length)), x, norm, cost=2)
-
-
-@dataclass(frozen=True)
-class Softmax:
-    """Marks a softmax along the last axis, so that a matrix product that reads it can become attention."""
-
-    scores: Tensor
-    zeroes_nan: bool
 
 
 def softmax(x: Tensor, axis: int, zeroes_nan: bool = False) -> Tensor:
@@ -209,7 +201,7 @@ def batch_normalization(
             reshape(each, shape) for each in (*running, convert(average, x.dtype), convert(variance, x.dtype))
         ]
         return [_rescaled(centred, _inverse_root(variance, epsilon), scale, bias, x.dtype), *statistics]
-    if all(each.array is not None for each in parameters):
+    if all(each.is_weight for each in parameters):
         return [pointwise(fma, x, *_slope_and_intercept(parameters, epsilon, x.dtype.register))]
     centred = pointwise(lambda value, centre: value - centre.to(value.type), widened(x), means)
     return [_rescaled(centred, _inverse_root(convert(variances, centred.dtype), epsilon), scale, bias, x.dtype)]

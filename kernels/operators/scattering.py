@@ -32,7 +32,7 @@ from anygpu.shaders import (
 from anygpu.shaders.conversions import wrap
 from anygpu.shaders.index import LIMIT
 
-from ..anchors import for_each, update, writable_copy
+from ..anchors import exchange, for_each, writable_copy
 from ..constants import from_array
 from ..context import context
 from ..launch import check
@@ -124,14 +124,8 @@ def _scatter(
     links = writable_copy(broadcast_to(from_array(0, I32), [targets + product(sources)]))
 
     def link(source: Indices, write: Writer) -> None:
-        entry, old = ravel(source, sources) + targets, Variable(constant(0, I32))
-
-        def swap(seen: Value) -> Value:
-            old.value = seen
-            return Value(entry.op)
-
-        update(links, (ravel(target_of(source), x.shape[:depth]),), swap)
-        write([((entry,), old.value)])
+        entry, target = ravel(source, sources) + targets, ravel(target_of(source), x.shape[:depth])
+        write([((entry,), exchange(links, (target,), entry))])
 
     for_each("scatter", [indices], [links], sources, link, checks=True)
 
