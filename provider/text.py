@@ -1,0 +1,64 @@
+"""Text for people. Names come from models and files, so they are never markup or terminal codes."""
+
+from __future__ import annotations
+
+import io
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict
+from typing import Any
+
+from rich import box
+from rich.console import Console, Group, RenderableType
+from rich.table import Column, Table
+from rich.text import Text
+
+from .runtimes.device import DeviceInfo
+
+UNLIMITED_WIDTH = 10_000
+STYLES = {"ok": "green", "DIFFERS": "bold red"}
+
+
+def printable(text: Any) -> str:
+    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in str(text))
+
+
+def line(text: Any, style: str = "") -> Text:
+    return Text(printable(text), style)
+
+
+def table(headings: Sequence[str], rows: Iterable[Sequence[Any]]) -> Table:
+    """A heading that starts with ">" marks a column of numbers."""
+    columns = [
+        Column(h.lstrip(">"), justify="right" if h.startswith(">") else "left", overflow="fold") for h in headings
+    ]
+    result = Table(*columns, box=box.SIMPLE_HEAD, pad_edge=False)
+    for row in rows:
+        result.add_row(*(line(cell, STYLES.get(str(cell), "")) for cell in row))
+    return result
+
+
+def plain(*parts: RenderableType) -> str:
+    file = io.StringIO()
+    Console(file=file, width=UNLIMITED_WIDTH, color_system=None, force_jupyter=False).print(Group(*parts))
+    return "\n".join(each.rstrip() for each in file.getvalue().splitlines())
+
+
+def device_text(device: DeviceInfo) -> str:
+    return f"{device.id}, {device.name}" + ("" if device.is_gpu else " (a software driver, not a GPU)")
+
+
+def device_data(device: DeviceInfo) -> dict[str, Any]:
+    return asdict(device) | {"is_gpu": device.is_gpu}
+
+
+def shape_text(shape: Iterable[Any]) -> str:
+    return f"[{', '.join('?' if size is None else str(size) for size in shape)}]"
+
+
+def duration(seconds: float) -> str:
+    unit, factor = ("s", 1) if seconds >= 1 else ("ms", 1e3) if seconds >= 1e-3 else ("us", 1e6)
+    return f"{seconds * factor:.{2 if seconds * factor < 10 else 1}f} {unit}"
+
+
+def some(names: Sequence[str], most: int = 6) -> str:
+    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
