@@ -15,6 +15,7 @@ from rich.text import Text
 from .runtimes.device import DeviceInfo
 
 UNLIMITED_WIDTH = 10_000
+WIDEST = {"operators": 44, "nodes": 120}  # Columns that hold lists wrap, even in a pipe.
 STYLES = {"ok": "green", "DIFFERS": "bold red"}
 
 
@@ -29,7 +30,8 @@ def line(text: Any, style: str = "") -> Text:
 def table(headings: Sequence[str], rows: Iterable[Sequence[Any]]) -> Table:
     """A heading that starts with ">" marks a column of numbers."""
     columns = [
-        Column(h.lstrip(">"), justify="right" if h.startswith(">") else "left", overflow="fold") for h in headings
+        Column(h.lstrip(">"), justify="right" if h[:1] == ">" else "left", overflow="fold", max_width=WIDEST.get(h))
+        for h in headings
     ]
     result = Table(*columns, box=box.SIMPLE_HEAD, pad_edge=False)
     for row in rows:

@@ -17,7 +17,7 @@ from ..comparison.pieces import check_vacant
 from ..comparison.report import placement_text
 from ..comparison.tolerances import tolerances_of
 from ..text import device_data, device_text, duration, line, shape_text, table
-from . import benchmarking, files
+from . import benchmarking, files, pages
 from .app import DIFFERS, app, command
 from .job import Job, show
 
@@ -94,8 +94,6 @@ def compare(
     elif save_repro:
         notes.append("No piece was saved, because no node was found to differ.")
     if html:
-        from . import pages
-
         files.write_text(html, pages.comparison_page(job.model, report))
         notes.append(f"Wrote {html}.")
     job.show(report.as_dict(), report, *map(line, notes))
