@@ -17,14 +17,22 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from . import shapes
-from .nodes import attributes_of, opset_of, subgraphs_of
-from .sizes import derive, is_symbolic, product
+from . import arithmetic, shapes
+from .nodes import attributes_of, opset_of
+from .sizes import derive, is_symbolic
 
 LARGEST_GENERATED = 1024  # Larger ranges and fills are cheaper to compute inside a kernel than to read.
-NEVER_FOLDED = frozenset(
-    {"Bernoulli", "Dropout", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}
-)
+# Other operators are left to their kernels: the reference is slow on them, or ignores an attribute or an old opset.
+BY_REFERENCE = frozenset(
+    {
+        "AffineGrid", "ArgMax", "ArgMin", "BitwiseAnd", "BitwiseNot", "BitwiseOr", "BitwiseXor", "BlackmanWindow",
+        "Clip", "Compress", "Cos", "CumSum", "DequantizeLinear", "Einsum", "Exp", "EyeLike", "Flatten",
+        "GatherElements", "GatherND", "HammingWindow", "HannWindow", "IsInf", "IsNaN", "Log", "MatMul",
+        "MelWeightMatrix", "NonZero", "OneHot", "Pad", "QuantizeLinear", "ReduceMax", "ReduceMean", "ReduceMin",
+        "ReduceSum", "Relu", "Round", "ScatterND", "Shape", "Sigmoid", "Sign", "Sin", "Size", "Split", "Sum", "Tanh",
+        "Tile", "Trilu", "Xor",
+    }
+)  # fmt: skip
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,14 +71,14 @@ RULES: dict[str, Rule] = {}
 
 def fold(node: ir.Node, inputs: Sequence[Known | None]) -> list[Known] | None:
     """Return the node's outputs, or None if it is better left to the device."""
-    if node.domain or node.op_type in NEVER_FOLDED or any(subgraphs_of(node)):
+    if node.domain or any(each and each.dtype.kind in "OSU" for each in inputs):
         return None
     try:
         with np.errstate(all="ignore"):
             if node.op_type in RULES:
                 results = RULES[node.op_type](*inputs, **attributes_of(node))
                 return [results] if isinstance(results, Known) else results
-            if not any(each and each.is_symbolic for each in inputs):
+            if node.op_type in BY_REFERENCE and not any(each and each.is_symbolic for each in inputs):
                 return _by_reference(node, inputs)
     except Exception:  # The node's kernel, or onnxruntime, will say what is wrong with it.
         return None
@@ -82,7 +90,7 @@ def _by_reference(node: ir.Node, inputs: Sequence[Known | None]) -> list[Known] 
 
     sizes = [math.prod(v.shape.numpy()) if v.shape is not None and v.shape.is_static() else None for v in node.outputs]
     budget = LARGEST_GENERATED + 8 * sum(each.array.size for each in inputs if each)
-    may_grow = node.op_type in ("Tile", "Resize", "Upsample", "Pad", "OneHot", "AffineGrid")
+    may_grow = node.op_type in ("Tile", "Pad", "OneHot", "AffineGrid")
     if any(may_grow if size is None else size > budget for size in sizes):
         return None
     feeds = {value.name: each.array for value, each in zip(node.inputs, inputs) if value and each}
@@ -90,7 +98,9 @@ def _by_reference(node: ir.Node, inputs: Sequence[Known | None]) -> list[Known] 
     graph = onnx.helper.make_graph(
         [proto], "fold", *([onnx.ValueInfoProto(name=n) for n in names] for names in (feeds, proto.output))
     )
-    results = ReferenceEvaluator(graph, opsets={"": opset_of(node)}).run(None, feeds)
+    # The reference has no DequantizeLinear before opset 19, which only added types.
+    opset = max(opset_of(node), 19) if node.op_type == "DequantizeLinear" else opset_of(node)
+    results = ReferenceEvaluator(graph, opsets={"": opset}).run(None, feeds)
     if not all(isinstance(result, (np.ndarray, np.generic)) for result in results):
         return None
     types = [value.dtype.numpy() if value.dtype else result.dtype for value, result in zip(node.outputs, results)]
@@ -121,20 +131,14 @@ def _elementwise(on_arrays: Callable[..., Any], on_sizes: Callable[..., Any] | N
         if not any(each.is_symbolic for each in inputs):
             return Known.of(on_arrays(*(each.array for each in inputs)), dtype)
         if on_sizes and all(each.dtype.kind == "i" and each.dtype.itemsize >= 4 for each in inputs):
-            return Known.of(_objects(on_sizes, *inputs), dtype)
+            exact = np.asarray(_objects(on_sizes, *inputs), object)
+            if dtype.kind == "b" or all(np.iinfo(dtype).min <= item <= np.iinfo(dtype).max for item in exact.flat):
+                return Known.of(exact, dtype)  # Polynomials do not wrap, so they serve only inside the type's range.
         dtypes = tuple(each.dtype for each in inputs)
         results = _objects(functools.partial(derive, _scalar_call, on_arrays, dtypes, dtype), *inputs)
         return Known.of(np.asarray(results).astype(bool) if dtype.kind == "b" else results, dtype)
 
     return rule
-
-
-def _truncating_divide(a: Any, b: Any) -> Any:
-    return abs(a) // abs(b) * (1 if (a < 0) == (b < 0) else -1)
-
-
-def _divide(a: np.ndarray, b: np.ndarray) -> Any:
-    return (a - np.fmod(a, b)) // b if a.dtype.kind in "iu" else a / b
 
 
 def _unchanged(item: Any) -> Any:
@@ -145,12 +149,12 @@ RULES |= {
     "Add": _elementwise(np.add, operator.add),
     "Sub": _elementwise(np.subtract, operator.sub),
     "Mul": _elementwise(np.multiply, operator.mul),
-    "Div": _elementwise(_divide, _truncating_divide),
+    "Div": _elementwise(arithmetic.divide, arithmetic.truncating_divide),
     "Neg": _elementwise(np.negative, operator.neg),
     "Abs": _elementwise(np.abs, abs),
     "Min": _elementwise(lambda *arrays: functools.reduce(np.minimum, arrays), lambda *sizes: min(sizes)),
     "Max": _elementwise(lambda *arrays: functools.reduce(np.maximum, arrays), lambda *sizes: max(sizes)),
-    "Pow": _elementwise(np.power, None),
+    "Pow": _elementwise(arithmetic.power, None),
     "Sqrt": _elementwise(np.sqrt, None),
     "Floor": _elementwise(np.floor, None),
     "Ceil": _elementwise(np.ceil, None),
@@ -183,11 +187,10 @@ def _cast_like(x: Known, like: Known, **rounding: Any) -> Any:
 
 
 def _convert(x: Known, dtype: np.dtype[Any]) -> Any:
-    if x.dtype.kind in "OSU" or not (
-        dtype.kind in "biu" or dtype.name in ("bfloat16", "float16", "float32", "float64")
-    ):
+    if not (dtype.kind in "biu" or dtype.name in ("bfloat16", "float16", "float32", "float64")):
         return None  # Strings and float8 have rules of their own.
-    return _elementwise(_unchanged, _unchanged if dtype in (np.int32, np.int64) else None, dtype)(x)
+    on_sizes = _unchanged if dtype in (np.int32, np.int64) else None
+    return _elementwise(arithmetic.converter(dtype), on_sizes, dtype)(x)
 
 
 @_rule("Where")
@@ -237,10 +240,11 @@ def _slice(x: Known, *bounds: Known | None, **attributes: Any) -> Known | None:
 
 @_rule("ReduceProd")
 def _reduce_prod(x: Known, *given: Known | None, keepdims: int = 1, **attributes: Any) -> Known | None:
-    if x.array.ndim != 1 or attributes.get("noop_with_empty_axes"):
+    if x.array.ndim != 1 or x.array.size > LARGEST_GENERATED or attributes.get("noop_with_empty_axes"):
         return None
-    total = product(x.items) if x.dtype.kind == "i" else np.prod(x.array)
-    return Known.of([total] if keepdims else total, x.dtype)
+    factors = (Known.of(np.array(item, x.array.dtype), x.dtype) for item in x.array)
+    total = functools.reduce(RULES["Mul"], factors, Known.of(1, x.dtype))  # type: ignore[arg-type]
+    return Known(total.array.reshape([1] * keepdims), x.dtype)
 
 
 def _is_small(shape: Known) -> bool:

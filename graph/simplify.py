@@ -9,6 +9,7 @@ import onnx_ir as ir
 from onnx_ir.passes import common
 
 from .folding import Known, fold
+from .inference import infer_types
 from .nodes import constant_of, is_constant, subgraphs_of
 from .rewrites import rewrite
 
@@ -25,7 +26,7 @@ def simplify(model: ir.Model, should_expand: Callable[[ir.Node], bool]) -> None:
         for node in model.graph.all_nodes():
             node.version = model.opset_imports.get(node.domain)
         common.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
-        common.ShapeInferencePass(check_type=False, strict_mode=False, data_prop=False)(model)
+        infer_types(model)
         _fold_constants(model.graph)
         expanded = [_expand(model, node) for node in list(model.graph.all_nodes()) if should_expand(node)]
         if not any(expanded):

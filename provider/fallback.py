@@ -11,12 +11,14 @@ import onnx
 import onnx_ir as ir
 
 from anygpu.graph.errors import Error
-from anygpu.graph.nodes import constant_of, describe, values_read
+from anygpu.graph.lowering import type_proto_of
+from anygpu.graph.nodes import constant_of, describe, subgraphs_of, values_read
 
 from .frames import Frame
 
 LARGEST_EMBEDDED = 64 << 20  # Larger constants are fed as inputs, so the model stays under protobuf's 2 GB.
 NEWEST_IR_VERSION = 10
+AS_FLOAT = ".anygpu.float32"
 
 
 def cpu_session(model: str | os.PathLike[str] | bytes) -> Any:
@@ -37,38 +39,84 @@ class CpuNodes:
         self.nodes, self.outputs, self._opsets = nodes, outputs, opsets
         made = {value for node in nodes for value in node.outputs}
         self._reads = list(dict.fromkeys(value for node in nodes for value in values_read(node) if value not in made))
-        self._session: Any = None
-        self._fed: list[ir.Value] = []
+        self._opened: tuple[Any, dict[str, ir.Value]] | None = None
 
-    def _open(self, frame: Frame) -> Any:
-        graph = onnx.GraphProto(name="fallback", node=map(ir.serde.serialize_node, self.nodes))
-        graph.output.extend(onnx.ValueInfoProto(name=value.name) for value in self.outputs)
-        self._fed = []
+    def _open(self, frame: Frame) -> tuple[Any, dict[str, ir.Value]]:
+        """Return a session, and the value that each of its inputs takes."""
+        graph, fed = onnx.GraphProto(name="fallback"), {}
         for value in self._reads:
-            array = None if value in frame.values else constant_of(value)
+            name, array = str(value.name), None if value in frame.values else constant_of(value)
             if array is not None and array.nbytes <= LARGEST_EMBEDDED:
-                graph.initializer.append(onnx.numpy_helper.from_array(array, value.name))
+                graph.initializer.append(ir.serde.serialize_tensor(_in_memory(value.const_value, name)))
                 continue
-            self._fed.append(value)
-            given = frame.on_host(value)
-            if isinstance(given, np.ndarray) and not isinstance(value.type, ir.OptionalType):
-                element = onnx.TensorProto.STRING if given.dtype.kind in "OSU" else ir.DataType.from_numpy(given.dtype)
-                graph.input.append(onnx.helper.make_tensor_value_info(str(value.name), element, None))
-            else:
-                graph.input.append(ir.serde.serialize_value(ir.Value(name=value.name, type=value.type)))
+            given, type = frame.on_host(value), type_proto_of(value)
+            if isinstance(given, np.ndarray) and not type.HasField("optional_type"):
+                element = ir.DataType.STRING if given.dtype.kind in "OSU" else ir.DataType.from_numpy(given.dtype)
+                if _is_foreign(given.dtype):
+                    graph.node.append(_cast(f"{name}{AS_FLOAT}", name, element))
+                    name, element = f"{name}{AS_FLOAT}", ir.DataType.FLOAT
+                type = onnx.helper.make_tensor_type_proto(element, None)
+            graph.input.append(onnx.ValueInfoProto(name=name, type=type))
+            fed[name] = value
+        for node in self.nodes:
+            _load_external_data(node)
+            graph.node.append(ir.serde.serialize_node(node))
+        for value in self.outputs:
+            name = str(value.name)
+            if _foreign_type(value) is not None:
+                graph.node.append(_cast(name, f"{name}{AS_FLOAT}", ir.DataType.FLOAT))
+                name += AS_FLOAT
+            graph.output.append(onnx.ValueInfoProto(name=name))
         opsets = [onnx.helper.make_opsetid(domain, version) for domain, version in self._opsets.items()]
-        return cpu_session(
-            onnx.helper.make_model(graph, opset_imports=opsets, ir_version=NEWEST_IR_VERSION).SerializeToString()
-        )
+        model = onnx.helper.make_model(graph, opset_imports=opsets, ir_version=NEWEST_IR_VERSION)
+        return cpu_session(model.SerializeToString()), fed
 
     def run(self, frame: Frame) -> None:
         try:
-            self._session = self._session or self._open(frame)
-            results = self._session.run(None, {value.name: frame.on_host(value) for value in self._fed})
+            session, fed = self._opened = self._opened or self._open(frame)
+            results = session.run(None, {name: _accepted(frame.on_host(value)) for name, value in fed.items()})
         except Error:
             raise
         except Exception as error:
             raise Error(
                 f"onnxruntime cannot run {describe(self.nodes[0])} or its neighbours: {one_line(error)}"
             ) from None
-        frame.values.update(zip(self.outputs, results))
+        for value, result in zip(self.outputs, results):
+            frame.values[value] = result if (dtype := _foreign_type(value)) is None else result.astype(dtype)
+
+
+def _is_foreign(dtype: np.dtype[Any]) -> bool:
+    """onnxruntime's Python interface knows only numpy's own types. float32 holds the others' values exactly."""
+    return dtype.isbuiltin == 2
+
+
+def _foreign_type(value: ir.Value) -> np.dtype[Any] | None:
+    is_tensor = isinstance(value.type, ir.TensorType) and value.dtype != ir.DataType.UNDEFINED
+    return value.dtype.numpy() if is_tensor and value.dtype and _is_foreign(value.dtype.numpy()) else None
+
+
+def _accepted(given: Any) -> Any:
+    return given.astype(np.float32) if isinstance(given, np.ndarray) and _is_foreign(given.dtype) else given
+
+
+def _cast(source: str, target: str, to: ir.DataType) -> onnx.NodeProto:
+    keeps_infinity = {"saturate": 0} if to == ir.DataType.FLOAT8E5M2 else {}
+    return onnx.helper.make_node("Cast", [source], [target], to=int(to), **keeps_infinity)  # type: ignore[arg-type]
+
+
+def _in_memory(tensor: Any, name: str | None) -> Any:
+    tensor = ir.Tensor(np.array(tensor.numpy()), tensor.dtype) if isinstance(tensor, ir.ExternalTensor) else tensor
+    tensor.name = name
+    return tensor
+
+
+def _load_external_data(node: ir.Node) -> None:
+    """A model that is given as bytes has no folder to find the weights of its subgraphs in."""
+    for name, attribute in list(node.attributes.items()):
+        if attribute.type == ir.AttributeType.TENSOR:
+            node.attributes[name] = ir.AttrTensor(name, _in_memory(attribute.value, attribute.value.name))
+    for graph in subgraphs_of(node):
+        for value in graph.initializers.values():
+            value.const_value = _in_memory(value.const_value, value.name)
+        for inner in graph:
+            _load_external_data(inner)

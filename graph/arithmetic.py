@@ -1,0 +1,44 @@
+"""Arithmetic on the host that agrees with the kernels' where numpy's does not."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+
+def truncating_divide(a: Any, b: Any) -> Any:
+    return abs(a) // abs(b) * (1 if (a < 0) == (b < 0) else -1)
+
+
+def divide(a: np.ndarray, b: np.ndarray) -> Any:
+    return (a - np.fmod(a, b)) // b if a.dtype.kind in "iu" else a / b
+
+
+def power(base: np.ndarray, exponent: np.ndarray) -> Any:
+    """Integers wrap, and a negative power of one is truncated."""
+    if base.dtype.kind not in "iu":
+        # Given a lone exponent of 0.5, numpy takes a square root, which differs at -0 and at minus infinity.
+        wide = (np.array(each, np.float64, ndmin=1) for each in np.broadcast_arrays(base, exponent))
+        return np.power(*wide).reshape(np.broadcast_shapes(base.shape, exponent.shape))
+    whole = converted(exponent, np.dtype(np.int64))
+    exact = np.where((whole < 0) & (np.abs(base) != 1), 0, np.power(base.astype(np.int64), np.abs(whole)))
+    rough = converted(np.power(base, exponent, dtype=np.float64), base.dtype)
+    return np.where(whole == exponent, exact.astype(base.dtype), rough)
+
+
+def converted(x: Any, dtype: np.dtype[Any]) -> Any:
+    """As in kernels, floats saturate into integers of 32 or 64 bits, NaN becomes zero, and narrower integers wrap."""
+    x = np.asarray(x)
+    if x.dtype.kind in "biu" or dtype.kind not in "iu":
+        return x.astype(dtype)
+    x, wide = x.astype(np.float64), np.iinfo(dtype if dtype.itemsize >= 4 else np.dtype(np.int32))
+    inside = np.where((x >= wide.min) & (x < wide.max + 1.0), x, 0).astype(wide.dtype)
+    return np.where(x >= wide.max + 1.0, wide.max, np.where(x < wide.min, wide.min, inside)).astype(dtype)
+
+
+@functools.cache  # A scope knows a function by its identity, and computes equal calls once.
+def converter(dtype: np.dtype[Any]) -> Callable[[Any], Any]:
+    return functools.partial(converted, dtype=dtype)

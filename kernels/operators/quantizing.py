@@ -1,0 +1,206 @@
+"""Linear quantisation, and products of quantised tensors. Their sums are exact, in int32."""
+
+from __future__ import annotations
+
+import dataclasses
+import operator as python
+from collections.abc import Sequence
+
+import numpy as np
+import onnx_ir as ir
+
+from anygpu.graph import shapes
+from anygpu.graph.errors import Error
+from anygpu.graph.sizes import ceil_div
+from anygpu.graph.windows import windows
+from anygpu.shaders import F32, I16, I32, U8, Scalar, Value, cast, maths, where
+
+from ..constants import from_array, packed, scalar_type
+from ..matrix.convolution import convolve
+from ..matrix.product import matmul
+from ..movement import broadcast_to, replaced, reshape
+from ..pointwise import pointwise
+from ..reduction import MAXIMUM, MINIMUM, reduce
+from ..registry import operator
+from ..tensor import Tensor, computed
+
+
+def _type_of(code: int) -> Scalar:
+    return scalar_type(ir.DataType(code).numpy())
+
+
+def _spread(parameter: Tensor, x: Tensor, axis: int, block_size: int = 0) -> Tensor:
+    """A scale or a zero point, for the whole tensor, each position of an axis, or each block, in x's shape."""
+    if parameter.count == 1:
+        return broadcast_to(reshape(parameter, []), x.shape)
+    axis = shapes.axis_of(axis, x.rank)
+    if block_size <= 0 and parameter.shape == (x.shape[axis],):
+        return broadcast_to(reshape(parameter, replaced([1] * x.rank, axis, x.shape[axis])), x.shape)
+    if block_size <= 0 or parameter.shape != replaced(x.shape, axis, ceil_div(x.shape[axis], block_size)):
+        raise Error(f"a scale or zero point of shape {list(parameter.shape)} does not fit {list(x.shape)}")
+    blocks = parameter.cheap()
+    return computed(x.shape, blocks.dtype, lambda *i: blocks[replaced(i, axis, i[axis] // block_size)], [blocks])
+
+
+def _saturated(real: Value, zero: Value, dtype: Scalar) -> Value:
+    """Round half to even, then shift."""
+    shifted = maths.round_even(real) + zero.to(real.type)
+    return where(shifted > dtype.lowest, maths.minimum(shifted, dtype.highest), dtype.lowest).to(dtype)
+
+
+@operator("QuantizeLinear")
+def quantize(
+    x: Tensor,
+    scale: Tensor,
+    zero: Tensor | None = None,
+    *,
+    axis: int = 1,
+    block_size: int = 0,
+    output_dtype: int = 0,
+    precision: int = 0,
+    saturate: int = 1,
+) -> Tensor:
+    dtype = zero.dtype if zero else _type_of(output_dtype) if output_dtype else U8
+    real = _type_of(precision) if precision else scale.dtype if scale.dtype.is_float else F32
+
+    def element(value: Value, step: Value, shift: Value) -> Value:
+        return _saturated(cast(maths.divide(cast(value, real), cast(step, real)), real), shift, dtype)
+
+    parameters = (_spread(each, x, axis, block_size) for each in (scale, zero or from_array(0, dtype)))
+    return pointwise(element, x, *parameters, dtype=dtype, cost=6)
+
+
+@operator("DequantizeLinear")
+def dequantize(
+    x: Tensor, scale: Tensor, zero: Tensor | None = None, *, axis: int = 1, block_size: int = 0, output_dtype: int = 0
+) -> Tensor:
+    dtype = _type_of(output_dtype) if output_dtype else scale.dtype
+
+    def element(value: Value, step: Value, shift: Value) -> Value:
+        return (value.to(I32) - shift.to(I32)).to(dtype) * step.to(dtype)
+
+    parameters = (_spread(each, x, axis, block_size) for each in (scale, zero or from_array(0, x.dtype)))
+    return pointwise(element, x, *parameters, dtype=dtype, cost=2)
+
+
+@operator("DynamicQuantizeLinear")
+def dynamic_quantize(x: Tensor) -> list[Tensor]:
+    def step_of(low: Value, high: Value) -> Value:
+        span = maths.maximum(high, 0) - maths.minimum(low, 0)
+        return where(span == 0, 1, maths.divide(span, 255))
+
+    def zero_of(low: Value, step: Value) -> Value:
+        return maths.round_even(maths.clamp(maths.divide(-low, step), 0, 255)).to(U8)
+
+    x = x.cheap()
+    low, high = (reduce(x, range(x.rank), reducer) for reducer in (MINIMUM, MAXIMUM))
+    scale = pointwise(step_of, low, high).stored()
+    zero = pointwise(zero_of, low, scale, dtype=U8).stored()
+    return [quantize(x, scale, zero), reshape(scale, []), reshape(zero, [])]
+
+
+def _centred(x: Tensor, zero: Tensor | None) -> Tensor:
+    """x less its zero point, which fits in 16 bits. For weights, that is done once."""
+    if zero is None:
+        return x
+    spread = broadcast_to(zero, x.shape)
+    shift = zero.known().array if zero.known and zero.is_constant and not zero.known().is_symbolic else zero.array
+    if shift is not None and not shift.any():
+        return x
+    if shift is not None and x.is_weight:
+        key = "centred", shift.shape, shift.tobytes()
+        centred = packed(x, key, list(map(int, x.shape)), I16, lambda array: array.astype(np.int16) - shift)
+        return dataclasses.replace(centred, dtype=I16)
+    return pointwise(lambda value, shift: value.to(I32) - shift.to(I32), x, spread, dtype=I16)
+
+
+def _by_row(parameter: Tensor) -> Tensor:
+    """A left factor's vector of scales or zero points has one for each row."""
+    return reshape(parameter, [parameter.count, 1]) if parameter.rank == 1 and parameter.count != 1 else parameter
+
+
+def _by_filter(parameter: Tensor, trailing: int) -> Tensor:
+    return parameter if parameter.count == 1 else reshape(parameter, [parameter.count, *[1] * trailing])
+
+
+def _requantized(sums: Tensor, left: Tensor, right: Tensor, scale: Tensor, zero: Tensor) -> Tensor:
+    def factor_of(a: Value, b: Value, y: Value) -> Value:
+        return maths.divide(a * b, y)
+
+    def element(value: Value, factor: Value, shift: Value) -> Value:
+        return _saturated(value.to(F32) * factor, shift, zero.dtype)
+
+    left, right, scale, zero = (reshape(x, []) if x.count == 1 else x for x in (left, right, scale, zero))
+    factors = broadcast_to(pointwise(factor_of, left, right, scale, dtype=F32), sums.shape)
+    return pointwise(element, sums, factors, broadcast_to(zero, sums.shape), dtype=zero.dtype, cost=4)
+
+
+@operator("MatMulInteger")
+def matmul_integer(a: Tensor, b: Tensor, a_zero: Tensor | None = None, b_zero: Tensor | None = None) -> Tensor:
+    return matmul(_centred(a, a_zero and _by_row(a_zero)), _centred(b, b_zero))
+
+
+@operator("QLinearMatMul")
+def qlinear_matmul(
+    a: Tensor, a_scale: Tensor, a_zero: Tensor, b: Tensor, b_scale: Tensor, b_zero: Tensor, scale: Tensor, zero: Tensor
+) -> Tensor:
+    sums = matmul_integer(a, b, a_zero, b_zero)
+    return _requantized(sums, _by_row(a_scale), b_scale, _by_row(scale), _by_row(zero))
+
+
+@operator("ConvInteger")
+def conv_integer(
+    x: Tensor,
+    weights: Tensor,
+    x_zero: Tensor | None = None,
+    weights_zero: Tensor | None = None,
+    *,
+    auto_pad: str = "NOTSET",
+    dilations: Sequence[int] | None = None,
+    group: int = 1,
+    kernel_shape: Sequence[int] | None = None,
+    pads: Sequence[int] | None = None,
+    strides: Sequence[int] | None = None,
+) -> Tensor:
+    fits = x.rank >= 3 and weights.rank == x.rank and group >= 1 and x.shape[1] == weights.shape[1] * group
+    if not fits or int(weights.shape[0]) % group or tuple(kernel_shape or weights.shape[2:]) != weights.shape[2:]:
+        raise Error(f"weights of shape {list(weights.shape)} in {group} groups do not fit the input {list(x.shape)}")
+    axes = windows(x.shape[2:], weights.shape[2:], strides, dilations, pads, auto_pad)
+    weights = _centred(weights, weights_zero and _by_filter(weights_zero, x.rank - 1))
+    return convolve(_centred(x, x_zero), weights, axes, group)
+
+
+@operator("QLinearConv")
+def qlinear_conv(
+    x: Tensor,
+    x_scale: Tensor,
+    x_zero: Tensor,
+    weights: Tensor,
+    weights_scale: Tensor,
+    weights_zero: Tensor,
+    scale: Tensor,
+    zero: Tensor,
+    bias: Tensor | None = None,
+    *,
+    auto_pad: str = "NOTSET",
+    dilations: Sequence[int] | None = None,
+    group: int = 1,
+    kernel_shape: Sequence[int] | None = None,
+    pads: Sequence[int] | None = None,
+    strides: Sequence[int] | None = None,
+) -> Tensor:
+    sums = conv_integer(
+        x,
+        weights,
+        x_zero,
+        weights_zero,
+        auto_pad=auto_pad,
+        dilations=dilations,
+        group=group,
+        kernel_shape=kernel_shape,
+        pads=pads,
+        strides=strides,
+    )
+    if bias:
+        sums = pointwise(python.add, sums, broadcast_to(_by_filter(bias, x.rank - 2), sums.shape))
+    return _requantized(sums, x_scale, _by_filter(weights_scale, x.rank - 2), scale, zero)

@@ -1,0 +1,115 @@
+"""Quantisation, products of integers, and weights of a few bits."""
+
+import numpy as np
+import pytest
+from support import build, check, node, normal, on_reference, plans_of, single
+
+import anygpu
+
+
+def integers(*shape, dtype=np.uint8, seed=0):
+    limits = np.iinfo(dtype)
+    return np.asarray(np.random.default_rng(seed).integers(limits.min, limits.max, shape, dtype, endpoint=True))
+
+
+def with_weights(op_type, x, arrays, as_constants, **attributes):
+    """The model and the feeds, with all inputs but the first as constants or not."""
+    named = {f"w{number}": np.asarray(array) for number, array in enumerate(arrays) if array is not None}
+    inputs = ["x", *("" if array is None else f"w{number}" for number, array in enumerate(arrays))]
+    feeds = {"x": x} if as_constants else {"x": x, **named}
+    return build([node(op_type, inputs, **attributes)], feeds, named if as_constants else None), feeds
+
+
+def test_ties_round_to_even_before_the_zero_point_and_extremes_saturate(device):
+    x = np.float32([0.5, 1.5, 2.5, -0.5, -1.5, 1e10, -1e10, np.inf, -np.inf]) * 7
+    expected = np.int8([1, 3, 3, 1, -1, 127, -128, 127, -128])
+    model, feeds = with_weights("QuantizeLinear", x, [np.float32(7), np.int8(1)], False)
+    check(device, model, feeds, reference=lambda *_: [expected])
+
+
+@pytest.mark.parametrize("shape, options", [((4,), {"axis": 0}), ((4, 3), {"axis": -1, "block_size": 4})])
+def test_there_and_back_by_axis_and_by_block(device, shape, options):
+    nodes = [
+        node("QuantizeLinear", "x scale zero", "q", **options),
+        node("DequantizeLinear", "q scale zero", **options),
+    ]
+    feeds = {
+        "x": normal(4, 10),
+        "scale": 0.01 + abs(normal(*shape, seed=1)) / 50,
+        "zero": integers(*shape, dtype=np.int16),
+    }
+    check(device, build(nodes, feeds, outputs=["q", "y"]), feeds)
+
+
+def test_dynamic_quantisation(device):
+    feeds = {"x": normal(37, 5)}
+    model = build([node("DynamicQuantizeLinear", "x", "y scale zero")], feeds)
+    for x in (feeds["x"], abs(feeds["x"]) + 1, -abs(feeds["x"]), feeds["x"] * 0):
+        check(device, model, {"x": x}, tolerance=1e-7)
+
+
+@pytest.mark.parametrize("as_constants", [False, True])
+def test_sums_beyond_float32s_whole_numbers_are_exact(device, as_constants):
+    a, b = integers(2, 9, 1000) | 0xC0, integers(1000, 7, dtype=np.int8, seed=1) | 0x40
+    zeros = [np.uint8(3), integers(7, dtype=np.int8, seed=2)]
+    model, feeds = with_weights("MatMulInteger", a, [b, *zeros], as_constants)
+    assert abs(on_reference(model, feeds)[0]).max() > 2**24
+    check(device, model, feeds, reference=on_reference)
+
+
+def test_a_zero_point_for_each_row(device):
+    a, b, zero = integers(3, 3), integers(3, 2, seed=1), integers(3, seed=2)
+    expected = (a.astype(np.int32) - zero[:, None]) @ b
+    check(device, *single("MatMulInteger", a, b, zero), reference=lambda *_: [expected])
+
+
+def test_qlinear_matmul_with_a_scale_for_each_column(device):
+    scales = 0.01 + abs(normal(6)) / 100
+    arrays = [
+        np.float32(0.02),
+        np.uint8(120),
+        integers(20, 6),
+        scales,
+        integers(6, seed=3),
+        np.float32(0.2),
+        np.uint8(127),
+    ]
+    check(device, *with_weights("QLinearMatMul", integers(2, 5, 20, seed=1), arrays, True))
+
+
+@pytest.mark.parametrize("group, as_constants", [(1, True), (2, False), (6, True)])
+def test_quantised_convolutions_pad_with_the_zero_point(device, group, as_constants):
+    x, weights, zeros = integers(2, 6, 7, 5), integers(6, 6 // group, 3, 2, seed=1), integers(6, seed=2)
+    options = {"group": group, "pads": [1, 0, 2, 1], "strides": [2, 1]}
+    model, feeds = with_weights("ConvInteger", x, [weights, np.uint8(99), zeros], as_constants, **options)
+    check(device, model, feeds, reference=on_reference)
+    scales, bias = 0.01 + abs(normal(6)) / 100, np.int32([5, -700, 0, 9000, 1, 2])
+    arrays = [np.float32(0.02), np.uint8(99), weights, scales, np.uint8(130), np.float32(0.3), np.uint8(101), bias]
+    check(device, *with_weights("QLinearConv", x, arrays, as_constants, **options))
+
+
+@pytest.mark.parametrize(
+    "bits, block, rows, zeros, as_constants",
+    [(4, 32, 9, None, True), (4, 16, 1, "packed", True), (4, 32, 9, "floats", False), (8, 32, 9, "packed", True)],
+)
+def test_weights_of_a_few_bits(device, bits, block, rows, zeros, as_constants):
+    depth, columns = 72, 37
+    blocks = -(-depth // block)
+    points = {"packed": integers(columns, -(-blocks * bits // 8), seed=2), "floats": 8 + normal(columns, blocks)}
+    scales = normal(columns, blocks, seed=1) / 2**bits
+    arrays = [integers(columns, blocks, block * bits // 8), scales, points.get(zeros), None, normal(columns)]
+    options = {"domain": "com.microsoft", "K": depth, "N": columns, "bits": bits, "block_size": block}
+    model, feeds = with_weights("MatMulNBits", normal(2, rows, depth), arrays, as_constants, **options)
+    (plan,) = plans_of(check(device, model, feeds))
+    assert all(storage.count < depth * columns for storage in [*plan.weights, *plan.scratch] if storage.type.is_float)
+
+
+def test_two_bit_weights_and_a_refused_group_index(device):
+    packed, scales, x = integers(5, 2, 4), normal(5, 2), normal(3, 32)
+    fields = (packed[..., None] >> np.uint8([0, 2, 4, 6]) & 3).reshape(5, 2, 16)
+    expected = x @ ((fields - np.float32(2)) * scales[..., None]).reshape(5, 32).T
+    options = {"domain": "com.microsoft", "K": 32, "N": 5, "bits": 2, "block_size": 16}
+    check(device, *with_weights("MatMulNBits", x, [packed, scales], True, **options), reference=lambda *_: [expected])
+    model, _ = with_weights("MatMulNBits", x, [packed, scales, None, np.zeros(32, np.int32)], True, **options)
+    with pytest.raises(anygpu.Error, match="input 4 is not supported"):
+        anygpu.InferenceSession(model, device, fallback=False)
