@@ -1,11 +1,19 @@
-"""Tests that take `device` run on the best device of each API, under Vulkan's validation layers if installed."""
+"""Tests that take `device` run on the best device of each API.
+
+Every test also runs under Vulkan's validation layers, and its SPIR-V goes through spirv-val, if those are installed.
+test_spirv.py shows that both are at work.
+"""
 
 import os
+import shutil
+import subprocess
 import tempfile
 from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
+
+from anygpu.shaders import spirv
 
 SCRATCH = tempfile.TemporaryDirectory(prefix="anygpu-tests-")
 VALIDATION_LOG = Path(SCRATCH.name, "validation.log")
@@ -35,8 +43,41 @@ def device(request):
     return request.param
 
 
+class Checkers:
+    """Each method returns what its checker has found since the last call."""
+
+    def __init__(self):
+        self.modules, self.seen, self.log_position = [], set(), 0
+
+    def note(self, module):
+        if hash(module) not in self.seen:
+            self.seen.add(hash(module))
+            self.modules.append(module)
+        return module
+
+    def spirv_complaints(self):
+        modules, self.modules = self.modules, []
+        if not shutil.which("spirv-val"):
+            return ""
+        command = ["spirv-val", "--target-env", "vulkan1.1", "-"]
+        results = [subprocess.run(command, input=module, capture_output=True) for module in modules]
+        return "".join(f"spirv-val: {each.stderr.decode()}" for each in results if each.returncode)
+
+    def layer_complaints(self):
+        log = VALIDATION_LOG.read_bytes() if VALIDATION_LOG.exists() else b""
+        start, self.log_position = self.log_position, len(log)
+        return log[start:].decode()
+
+
+@pytest.fixture(autouse=True, scope="session")
+def checkers():
+    checkers, emit = Checkers(), spirv.emit
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(spirv, "emit", lambda *arguments: checkers.note(emit(*arguments)))
+        yield checkers
+
+
 @pytest.fixture(autouse=True)
-def validation_layers_are_silent():
-    before = VALIDATION_LOG.stat().st_size if VALIDATION_LOG.exists() else 0
+def checkers_are_silent(checkers):
     yield
-    assert not VALIDATION_LOG.exists() or not VALIDATION_LOG.read_bytes()[before:].decode()
+    assert not checkers.spirv_complaints() + checkers.layer_complaints()

@@ -95,7 +95,8 @@ class Reader:
         return ir.Graph(inputs, outputs, nodes=nodes, initializers=constants, name="body")
 
     def _define(self, info: int, scope: Scope) -> ir.Value:
-        value = scope[name] = ir.Value(name=(name := _name(info)))
+        name = _name(info)
+        value = scope[name] = ir.Value(name=name)
         value.type, value.shape = _type_and_shape(info)
         return value
 

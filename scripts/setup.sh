@@ -1,0 +1,37 @@
+# What scripts/demo and scripts/test share. They source it from the repository's root.
+
+say() { printf '\n== %s\n' "$*"; }
+
+# Install Debian's packages, or say what to install and return false.
+install_packages() {
+    local purpose=$1 as_root=()
+    shift
+    if ! command -v apt-get >/dev/null; then
+        say "For $purpose, install your system's equivalents of these Debian packages: $*"
+        return 1
+    fi
+    say "Installing with apt-get, for $purpose: $*"
+    ((EUID == 0)) || as_root=(sudo)
+    "${as_root[@]}" apt-get update -qq &&
+        "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends "$@"
+}
+
+# Install the project into .venv, with these extras if any, and put .venv on the PATH.
+install_project() {
+    if [[ ! -x .venv/bin/pip ]]; then
+        say "Making a virtual environment in .venv"
+        "${PYTHON:-python3}" -m venv .venv
+    fi
+    export PATH="$PWD/.venv/bin:$PATH"
+    say "Installing anygpu into .venv"
+    # Strict mode lays the folders out as the one package that mypy and import-linter need to see.
+    pip install --quiet --disable-pip-version-check --editable ".${1:+[$1]}" --config-settings editable_mode=strict
+}
+
+# Whether there is a device of this API, or with no argument, of any.
+has_device() {
+    python -P -c 'import sys, anygpu; sys.exit(not anygpu.devices(*sys.argv[1:]))' "$@"
+}
+
+VULKAN_DRIVER=(libvulkan1 mesa-vulkan-drivers)
+OPENCL_DRIVER=(ocl-icd-libopencl1 pocl-opencl-icd)
