@@ -2,7 +2,8 @@
 
 The model runs again on both sides with every node's result as an output. A node's own error is then the
 distance between what it gave on the device and what the reference makes of the very same inputs. If that
-run comes out right, the fault needs nodes to be fused, and is found by running ever smaller pieces.
+run comes out right, or the node is right when it runs alone, the fault needs nodes to be fused, and is
+found by running ever smaller pieces.
 """
 
 from __future__ import annotations
@@ -66,9 +67,11 @@ class Search:
         if self.options["precision"] == "fp16" and (overflow := self._overflow()):
             return overflow
         if not self._worst(self.wrong, found, self.expected).problem:
-            return self._fused()
+            return self._fused(self._last_wrong())
         for node, each in own.items():
             if each and each.problem:
+                if not self._is_wrong_alone(node):  # Making a result an output does not keep it from fusing.
+                    return self._fused(node if self._fails(self.cutter.ancestors([node])) else self._last_wrong())
                 text = f"The error is made here: given the same inputs as the reference, {each.problem}."
                 return self._finding([node], "made here", text, found)
         return self._inherited(next(node for node in self.nodes if total[node].problem), found)
@@ -94,6 +97,11 @@ class Search:
                 ]
                 return max(each, key=lambda one: (bool(one.problem), one.error), default=None)
         return None
+
+    def _is_wrong_alone(self, node: ir.Node) -> bool:
+        alone = self._on_device(self.cutter.cut([node], outputs_of([node]), self.found))
+        apart = self._own_distance(node, self.found | alone)
+        return bool(apart and apart.problem)
 
     def _own(self, found: Any, expected: Any, name: str) -> Distance:
         """With equal inputs, quantising explains one step of an 8-bit result, and nothing in any other."""
@@ -144,8 +152,11 @@ class Search:
         fewest = bisect.bisect_left(range(count), True, count // 2 + 1, key=lambda n: self._fails(nodes[-n:]))
         return nodes[-fewest:]
 
-    def _fused(self) -> Finding:
-        last = next(node for node in self.nodes if node in self.last)
+    def _last_wrong(self) -> ir.Node:
+        return next(node for node in self.nodes if node in self.last)
+
+    def _fused(self, last: ir.Node) -> Finding:
+        """Bisect for the earliest node whose result is wrong when it is the only output."""
         suspects = self.cutter.ancestors([last])[:-1]
         for _ in track(iter(lambda: bool(suspects), False), "Narrowing down"):
             before = self.cutter.ancestors([suspects[len(suspects) // 2]])
@@ -184,6 +195,9 @@ class Search:
         # Large values are often harmless, as in masks, so drop those from both ends that need no keeping.
         large = large[bisect.bisect_left(range(len(large)), True, 1, key=lambda n: not mends(large[n:])) - 1 :]
         large = large[: bisect.bisect_left(range(len(large)), True, 1, key=lambda n: mends(large[:n]))]
+        # The node that needs keeping may only read the large values. The one that makes them is to be named.
+        while sources := [v.producer() for v in values_read(large[0]) if self._peak(v) > LARGEST_HALF and v.producer()]:
+            large.insert(0, sources[0])
         first, names = large[0], [str(node.name) for node in large]
         text = (
             f"It overflows: values here reach {peaks[first]:.3g}, and float16 ends at {LARGEST_HALF}. "
