@@ -11,6 +11,7 @@ import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
 from .errors import Error
+from .lowering import lowered
 from .nodes import ORIGIN, describe, values_read
 
 ModelSource: TypeAlias = "str | os.PathLike[str] | bytes | onnx.ModelProto"
@@ -38,7 +39,7 @@ def read_proto(source: ModelSource) -> onnx.ModelProto:
 def load(source: ModelSource) -> ir.Model:
     """Return the model with its nodes named and in order."""
     try:
-        model = ir.from_proto(read_proto(source))
+        model = ir.from_proto(lowered(read_proto(source)))
     except (ValueError, ir.serde.SerdeError) as error:
         raise Error(f"the model is malformed: {error.__cause__ or error}") from None
     assert isinstance(model, ir.Model)

@@ -39,7 +39,9 @@ def is_constant(value: ir.Value) -> bool:
 def constant_of(value: ir.Value | None) -> np.ndarray | None:
     if value is None or value.const_value is None or value.is_graph_input():
         return None
-    return value.const_value.numpy()
+    array = value.const_value.numpy()
+    is_text = value.const_value.dtype == ir.DataType.STRING  # onnx-ir gives bytes, where onnxruntime gives str.
+    return np.char.decode(array.astype(bytes), "utf-8").astype(object) if is_text else array
 
 
 def subgraphs_of(node: ir.Node) -> Iterator[ir.Graph]:

@@ -7,14 +7,18 @@ from typing import Any
 
 import onnx_ir as ir
 
-from .nodes import INTERNAL, constant_of
+from .nodes import INTERNAL, constant_of, subgraphs_of
 
 Rewrite = Callable[[ir.Node], None]
 REWRITES: dict[str, list[Rewrite]] = {}
 
 
-def rewrite(model: ir.Model) -> None:
-    for node in list(model.graph.all_nodes()):
+def rewrite(graph: ir.Graph, falls_back: Callable[[ir.Node], bool]) -> None:
+    """The subgraphs of a node that falls back are left alone: onnxruntime knows no internal operators."""
+    for node in list(graph):
+        for subgraph in subgraphs_of(node):
+            if not falls_back(node):
+                rewrite(subgraph, falls_back)
         for apply in REWRITES.get(node.op_type, ()):
             if not node.domain:
                 apply(node)

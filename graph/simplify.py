@@ -14,7 +14,9 @@ from .nodes import constant_of, is_constant, subgraphs_of
 from .rewrites import rewrite
 
 
-def simplify(model: ir.Model, should_expand: Callable[[ir.Node], bool]) -> None:
+def simplify(
+    model: ir.Model, should_expand: Callable[[ir.Node], bool], falls_back: Callable[[ir.Node], bool] = lambda _: False
+) -> None:
     """Inline functions, fold constants, infer types and rewrite patterns, in place.
 
     ONNX defines some operators by functions; those for which `should_expand` holds are inlined too.
@@ -31,7 +33,7 @@ def simplify(model: ir.Model, should_expand: Callable[[ir.Node], bool]) -> None:
         expanded = [_expand(model, node) for node in list(model.graph.all_nodes()) if should_expand(node)]
         if not any(expanded):
             break
-    rewrite(model)
+    rewrite(model.graph, falls_back)
     _remove_unused(model.graph)
 
 

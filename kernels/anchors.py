@@ -83,11 +83,11 @@ def update(target: Tensor, indices: Indices, change: Callable[[Value], Value]) -
     writing.memory(target.storage).update(target.layout.address(indices), change)
 
 
-def exchange(target: Tensor, indices: Indices, value: Value) -> Value:
+def exchange(target: Tensor, indices: Indices, value: Value, if_larger: bool = False) -> Value:
     """Inside a kernel, atomically replace a 32-bit element of one of its targets, and return the old one."""
     writing = context().launch
     assert writing and target.storage
-    return writing.memory(target.storage).exchange(target.layout.address(indices), value)
+    return writing.memory(target.storage).exchange(target.layout.address(indices), value, if_larger)
 
 
 def _view(tensor: Tensor) -> View:

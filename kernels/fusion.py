@@ -44,7 +44,7 @@ def footprint(tensor: Tensor, known: dict[Tensor, Footprint]) -> Footprint:
             result.reads[tensor.storage] = tensor.layout
         for operand in tensor.operands:
             result.add(footprint(operand, known), tensor.move)
-        if tensor.operands:
+        if tensor.element and not tensor.is_constant:
             result.origins[tensor.origin] = None
         known[tensor] = result
     return known[tensor]

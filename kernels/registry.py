@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 import onnx_ir as ir
 
 from anygpu.graph.errors import Error
-from anygpu.graph.nodes import INTERNAL, attributes_of, opset_of
+from anygpu.graph.nodes import INTERNAL, attributes_of, opset_of, subgraphs_of
 from anygpu.shaders import F64, SCALARS, Capabilities
 
 from .movement import narrow
@@ -96,6 +96,8 @@ def apply(node: ir.Node, inputs: Sequence[Tensor | None]) -> Sequence[Tensor | N
 def insert_trims(graph: ir.Graph, falls_back: Callable[[ir.Node], bool]) -> None:
     """Follow each node whose output size depends on data by one that cuts the output to that size."""
     for node in list(graph):
+        for subgraph in () if falls_back(node) else subgraphs_of(node):  # A branch may be traced in line.
+            insert_trims(subgraph, falls_back)
         found = OPERATORS.get((node.domain, node.op_type))
         if found and found.trims is not None and len(node.outputs) == 1 and not falls_back(node):
             node.resize_outputs(2)

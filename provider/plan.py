@@ -223,6 +223,7 @@ class Plan:
             if type(given) is Tensor:
                 buffers.append(given._lease.buffer)
             else:
+                given = given.array if type(given) is Known else given
                 staged_inputs.append(lease := memory.buffers.take(given.nbytes))
                 batch.upload(given, lease.buffer)
                 buffers.append(lease.buffer)

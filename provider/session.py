@@ -22,7 +22,7 @@ from anygpu.kernels.constants import scalar_type
 from .engine import Engine, Options
 from .fallback import cpu_session, one_line
 from .frames import Frame
-from .placer import CpuNode, FallbackWarning, Placer, should_expand
+from .placer import CpuNode, FallbackWarning, Placer, refusal, should_expand
 from .program import Program
 from .runtimes import NoDevice, open_device
 from .runtimes.device import DeviceInfo
@@ -33,7 +33,7 @@ from .transfers import Outcome, Tensor
 def build_program(model: ir.Model, engine: Engine) -> Program:
     """Simplify a model in place, and decide where each of its nodes runs."""
     capabilities = engine.device.capabilities
-    simplify(model, lambda node: should_expand(node, capabilities))
+    simplify(model, lambda node: should_expand(node, capabilities), lambda node: bool(refusal(node, capabilities)))
     return Program(model.graph, dict(model.opset_imports), engine, Placer(model.graph, capabilities, engine.options))
 
 

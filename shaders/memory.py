@@ -69,6 +69,14 @@ class Memory:
                     seen.value = self._atomic("exchange_if", region, place, old, old & keep | new << shift)
                     break_if(seen.value == old)
 
+    def exchange(self, position: Any, value: Value, if_larger: bool = False) -> Value:
+        """Atomically replace a 32-bit element, and return what it held. `if_larger` compares without sign."""
+        old = Variable(constant(0, U32))
+        for region, place, here in self._windows(as_index(position), 4):
+            with when(active() & here):
+                old.value = self._atomic("max" if if_larger else "exchange", region, place, value.bitcast(U32))
+        return old.value.bitcast(self.type)
+
     def _windows(self, slot: Index, size: int) -> list[tuple[Region, Index, Value | bool]]:
         if len(self.regions) == 1:
             return [(self.regions[0], slot, True)]

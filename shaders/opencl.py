@@ -19,7 +19,13 @@ FUNCTIONS = {
     "sqrt": "sqrt", "rsqrt": "rsqrt", "exp2": "exp2", "min": "fmin", "max": "fmax", "fma": "fma",
     "pack_halves": "pack_halves", "tile_multiply": "tile_multiply",
 }  # fmt: skip
-ATOMICS = {"and": "atomic_and", "or": "atomic_or", "exchange_if": "atomic_cmpxchg"}
+ATOMICS = {
+    "and": "atomic_and",
+    "or": "atomic_or",
+    "max": "atomic_max",
+    "exchange": "atomic_xchg",
+    "exchange_if": "atomic_cmpxchg",
+}
 
 PORTABLE_HALVES = """
 uint pack_halves(float a, float b) { uint w; vstore_half2_rte((float2)(a, b), 0, (half*)&w); return w; }
@@ -27,26 +33,26 @@ float unpack_half(uint w, int i) { return vload_half(i, (const half*)&w); }
 """
 PTX_HALVES = """
 inline uint pack_halves(float a, float b) {
-  uint w; asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(w) : "f"(a), "f"(b)); return w;
+  uint w; __asm__("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(w) : "f"(a), "f"(b)); return w;
 }
 inline float unpack_half(uint w, int i) {
-  float x; asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"((ushort)(w >> 16 * i))); return x;
+  float x; __asm__("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"((ushort)(w >> 16 * i))); return x;
 }
 """
 PTX_SHUFFLE = """
 inline uint shuffle_xor(uint w, int distance) {
-  uint r; asm volatile("shfl.sync.bfly.b32 %0, %1, %2, 31, -1;" : "=r"(r) : "r"(w), "r"(distance)); return r;
+  uint r; __asm__ volatile("shfl.sync.bfly.b32 %0, %1, %2, 31, -1;" : "=r"(r) : "r"(w), "r"(distance)); return r;
 }
 """
 PTX_TILES = """
 #define TILE_LOAD(name, modifier) inline uint4 name(__local const uint4* row) { uint a, b, c, d; \\
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4" modifier ".shared.b16 {%0, %1, %2, %3}, [%4];" \\
+  __asm__ volatile("ldmatrix.sync.aligned.m8n8.x4" modifier ".shared.b16 {%0, %1, %2, %3}, [%4];" \\
     : "=r"(a), "=r"(b), "=r"(c), "=r"(d) : "r"((uint)(size_t)row) : "memory"); return (uint4)(a, b, c, d); }
 TILE_LOAD(tile_load, "")
 TILE_LOAD(tile_load_transposed, ".trans")
 inline float4 half_tile_multiply(uint4 a, uint2 b, float4 c) {
   float x = c.x, y = c.y, z = c.z, w = c.w;
-  asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+  __asm__("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
     : "+f"(x), "+f"(y), "+f"(z), "+f"(w) : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b.x), "r"(b.y));
   return (float4)(x, y, z, w);
 }
@@ -72,7 +78,13 @@ def _literal(number: Any, type: Scalar) -> str:
         return "true" if number else "false"
     if type.is_integer:
         digits = f"{number % (1 << type.bits)}u{'l' if type.bits == 64 else ''}"
-        return str(number) if type is I32 and number >= 0 else f"({NAMES[type]}){digits}"
+        return (
+            f"({number})"
+            if type is I32 and -(1 << 31) < number < 0
+            else str(number)
+            if type is I32 and number >= 0
+            else f"({NAMES[type]}){digits}"
+        )
     if not math.isfinite(number):
         return f"({NAMES[type]})({'NAN' if math.isnan(number) else 'INFINITY' if number > 0 else '-INFINITY'})"
     return f"({number!r}{'f' if type is F32 else ''})"

@@ -32,7 +32,10 @@ GLSL = {
     "round": 2, "trunc": 3, "abs": 4, "floor": 8, "ceil": 9, "exp2": 29, "sqrt": 31, "rsqrt": 32,
     "fma": 50, "pack_halves": 58, "unpack_half": 62, "min": 79, "max": 80,
 }  # fmt: skip
-ATOMICS = {"and": Code.AtomicAnd, "or": Code.AtomicOr, "exchange_if": Code.AtomicCompareExchange}
+ATOMICS = {
+    "and": Code.AtomicAnd, "or": Code.AtomicOr, "max": Code.AtomicUMax,
+    "exchange": Code.AtomicExchange, "exchange_if": Code.AtomicCompareExchange,
+}  # fmt: skip
 BUILT_INS = {"group": 26, "thread": 29, "subgroup": 40, "lane": 41}
 ACQUIRE_RELEASE_SHARED, MAKE_AVAILABLE_AND_VISIBLE, NON_PRIVATE_POINTER = 0x108, 0x6000, 0x20
 UNROLL, DONT_UNROLL = 1, 2

@@ -26,7 +26,8 @@ class Code(IntEnum):
     ULessThan, SLessThan, ULessThanEqual, SLessThanEqual, FOrdEqual = range(176, 181)
     FUnordNotEqual, FOrdLessThan, FOrdLessThanEqual = 183, 184, 188
     ShiftRightLogical, ShiftRightArithmetic, ShiftLeftLogical, BitwiseOr, BitwiseXor, BitwiseAnd = range(194, 200)
-    ControlBarrier, AtomicCompareExchange, AtomicAnd, AtomicOr = 224, 230, 240, 241
+    AtomicUMax = 239
+    ControlBarrier, AtomicExchange, AtomicCompareExchange, AtomicAnd, AtomicOr = 224, 229, 230, 240, 241
     Phi, LoopMerge, SelectionMerge, Label, Branch, BranchConditional, Return = *range(245, 251), 253
     GroupNonUniformShuffleXor = 346
     TypeCooperativeMatrix, CooperativeMatrixLoad, CooperativeMatrixStore, CooperativeMatrixMulAdd = range(4456, 4460)
