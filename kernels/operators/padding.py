@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 from anygpu.graph import shapes
 from anygpu.graph.errors import Error
@@ -27,6 +28,12 @@ def scalar(x: Tensor, name: str) -> Tensor:
     if x.count != 1:
         raise Error(f"its {name} must be one number, but has the shape {list(x.shape)}")
     return reshape(x, ())
+
+
+def scalar_value(x: Tensor, name: str) -> Any:
+    """The one number, perhaps symbolic, of an input that decides a shape."""
+    scalar(x, name)
+    return x.values()[0]
 
 
 def _padded_shape(x: Tensor, margins: Margins) -> list[Dim]:

@@ -38,7 +38,7 @@ def fold_last(terms: Tensor, reducer: Reducer) -> Tensor:
     return computed(shape, terms.dtype, element, [terms], cost=count * (terms.cost + 1), order=order)
 
 
-def _spatial(x: Tensor) -> tuple[Dim, ...]:
+def spatial_sizes(x: Tensor) -> tuple[Dim, ...]:
     if x.rank < 3:
         raise Error(f"its input needs a batch, channels and a spatial axis, but has the shape {list(x.shape)}")
     return x.shape[2:]
@@ -86,7 +86,7 @@ def max_pool(
     ceil_mode: int = 0,
     storage_order: int = 0,
 ) -> list[Tensor]:
-    axes = windows(_spatial(x), kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
+    axes = windows(spatial_sizes(x), kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
     x = x.cheap()
     largest = _pool(x, axes, MAXIMUM)
     if not any(outputs[1:]):
@@ -125,7 +125,7 @@ def average_pool(
     ceil_mode: int = 0,
     count_include_pad: int = 0,
 ) -> Tensor:
-    axes = windows(_spatial(x), kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
+    axes = windows(spatial_sizes(x), kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
     total = _pool(widened(x.cheap()), axes, SUM)
 
     def counted(axis: Window, output: Index) -> Index:
@@ -163,7 +163,7 @@ def lp_pool(
     ceil_mode: int = 0,
     p: float = 2,
 ) -> Tensor:
-    axes = windows(_spatial(x), kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
+    axes = windows(spatial_sizes(x), kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
     return _lp_norm(x, p, lambda powers: _pool(powers.cheap(), axes, SUM))
 
 
