@@ -22,6 +22,8 @@ from .movement import narrow
 from .tensor import Tensor
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+Trims = Callable[[ir.Node], Sequence[int | None]]
+TRIMMED = "anygpu.trimmed"
 
 
 @dataclass(frozen=True)
@@ -29,19 +31,19 @@ class Operator:
     function: Callable[..., Any]
     signature: inspect.Signature
     refuses: Callable[[ir.Node], str | None] | None
-    trims: int | None
+    trims: Trims | None
 
 
 OPERATORS: dict[tuple[str, str], Operator] = {}
 
 
 def operator(
-    *op_types: str, domain: str = "", refuses: Callable[[ir.Node], str | None] | None = None, trims: int | None = None
+    *op_types: str, domain: str = "", refuses: Callable[[ir.Node], str | None] | None = None, trims: Trims | None = None
 ) -> Callable[[Function], Function]:
     """Register a function that returns a tensor, or a sequence of them.
 
     `refuses` gives the reason, if any, why a node must fall back. An operator whose output size depends
-    on data names that axis in `trims`, and returns the largest possible output and the true size.
+    on data gives that axis of each output through `trims`, and returns the largest possible outputs, then the true size.
     """
 
     def register(function: Function) -> Function:
@@ -94,23 +96,31 @@ def apply(node: ir.Node, inputs: Sequence[Tensor | None]) -> Sequence[Tensor | N
 
 
 def insert_trims(graph: ir.Graph, falls_back: Callable[[ir.Node], bool]) -> None:
-    """Follow each node whose output size depends on data by one that cuts the output to that size."""
+    """Follow each node whose output sizes depend on data by nodes that cut its outputs to size."""
     for node in list(graph):
         for subgraph in () if falls_back(node) else subgraphs_of(node):  # A branch may be traced in line.
             insert_trims(subgraph, falls_back)
         found = OPERATORS.get((node.domain, node.op_type))
-        if found and found.trims is not None and len(node.outputs) == 1 and not falls_back(node):
-            node.resize_outputs(2)
-            padded, size = node.outputs
-            trim = ir.node("Trim", [], {"axis": found.trims}, domain=INTERNAL, metadata_props=dict(node.metadata_props))
-            name, trimmed = padded.name, trim.outputs[0]
-            padded.replace_all_uses_with(trimmed, replace_graph_outputs=True)
-            padded.name, size.name, trimmed.name, trimmed.type = f"{name}.padded", f"{name}.size", name, padded.type
-            padded.shape, trimmed.shape = None, padded.shape
-            trim.resize_inputs(2)
-            trim.replace_input_with(0, padded)
-            trim.replace_input_with(1, size)
-            graph.insert_after(node, trim)
+        if found and found.trims and TRIMMED not in node.meta and not falls_back(node):
+            node.meta[TRIMMED] = True
+            node.resize_outputs(len(node.outputs) + 1)
+            *results, size = node.outputs
+            size.name = f"{results[0].name}.size"
+            for padded, axis in zip(results, found.trims(node)):
+                if padded.name and axis is not None:
+                    graph.insert_after(node, _trimming(padded, size, axis, dict(node.metadata_props)))
+
+
+def _trimming(padded: ir.Value, size: ir.Value, axis: int, metadata: dict[str, str]) -> ir.Node:
+    trim = ir.node("Trim", [], {"axis": axis}, domain=INTERNAL, metadata_props=metadata)
+    name, trimmed = padded.name, trim.outputs[0]
+    padded.replace_all_uses_with(trimmed, replace_graph_outputs=True)
+    padded.name, trimmed.name, trimmed.type = f"{name}.padded", name, padded.type
+    padded.shape, trimmed.shape = None, padded.shape
+    trim.resize_inputs(2)
+    trim.replace_input_with(0, padded)
+    trim.replace_input_with(1, size)
+    return trim
 
 
 @operator("Trim", domain=INTERNAL)
