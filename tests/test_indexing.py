@@ -45,10 +45,20 @@ def test_scatter_nd_of_slices_at_changing_sizes(device):
         assert_same(session.run(None, given), on_onnxruntime(model, given))
 
 
-def test_every_update_may_meet_in_one_element(device):
-    count = 20_000
-    arrays = np.zeros(2, np.float16), np.ones(count, np.int32), np.ones(count, np.float16)
-    assert_same(run(device, *single("ScatterElements", *arrays, reduction="add")), [np.float16([0, count])])
+@pytest.mark.parametrize(("reduction", "expected"), [("add", 2**14), ("none", 2**-4)])
+def test_every_update_may_meet_in_one_element(device, reduction, expected):
+    arrays = np.zeros(2, np.float16), np.ones(2**18, np.int32), np.full(2**18, 2**-4, np.float16)
+    assert_same(run(device, *single("ScatterElements", *arrays, reduction=reduction)), [np.float16([0, expected])])
+
+
+def test_a_chain_that_the_driver_cuts_short_is_never_a_wrong_sum(device):
+    ones = np.ones(70_000, np.int32)
+    try:
+        (found,) = run(device, *single("ScatterElements", ones, ones, ones, reduction="add"))
+    except anygpu.Error as error:
+        assert device.startswith("vulkan") and "more updates meet in one element" in str(error)
+    else:
+        assert found[:3].tolist() == [1, 70_001, 1]
 
 
 @pytest.mark.parametrize(

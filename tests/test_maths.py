@@ -115,6 +115,8 @@ def test_functions_of_two_arguments(device, dtype):
     special = np.array([*SPECIAL, *np.negative(SPECIAL)], dtype)
     a = np.concatenate([np.repeat(special, len(special)), samples(dtype)])
     b = np.concatenate([np.tile(special, len(special)), np.random.default_rng(1).permutation(samples(dtype, 1))])
+    # Residuals and remainders are as small as an operand's last bit, which must not be flushed to zero.
+    a, b = (np.where(np.abs(each) < np.finfo(dtype).tiny * 2.0**55, each * 2.0**55, each) for each in (a, b))
     nodes = [node(name, "a b", name) for name in ("Div", "Pow", "Max", "Min")]
     nodes += [node("Mod", "a b", "fmod", fmod=1), node("Mod", "a b", "mod")]
     quotient, power, larger, smaller, fmod, mod = run(device, build(nodes, {"a": a, "b": b}), {"a": a, "b": b})

@@ -63,6 +63,12 @@ def test_softmax_kin(device, op_type, opset):
     assert len(kernels_of(check(device, *single(op_type, x, opset=opset, axis=1)))) == 1
 
 
+def test_a_near_certain_class_keeps_its_log_probability(device):
+    x = np.float32([[0, -18, -18], [7, 7, -np.inf], [0, -np.inf, -np.inf]])
+    (found,) = run(device, *single("LogSoftmax", x))
+    np.testing.assert_allclose(found[:, 0], [-2 * np.exp(-18), -np.log(2), 0], rtol=1e-5)
+
+
 NORMALISATIONS = {
     "LayerNormalization": ([(7,), (7,)], {}),
     "RMSNormalization": ([(5, 7)], {"axis": 2}),

@@ -76,6 +76,8 @@ def mean_of(first: Tensor, *others: Tensor) -> Tensor:
 
 @operator("Mod")
 def mod(a: Tensor, b: Tensor, *, fmod: int = 0) -> Tensor:
+    if fmod not in (0, 1):
+        raise Error(f"fmod must be 0 or 1, not {fmod}")
     return pointwise(maths.remainder if fmod else maths.modulo, *of_one_type(a, b), cost=2 * COSTLY)
 
 

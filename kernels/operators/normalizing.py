@@ -20,8 +20,11 @@ from ..movement import broadcast_to, narrow, reshape
 from ..pointwise import convert, pointwise, widened
 from ..reduction import MAXIMUM, reduce
 from ..registry import operator
+from ..storage import Reducer
 from ..tensor import Tensor
 from .reducing import l1_norm, l2_norm, mean, position_of, positions_along, total
+
+TINY = 2.0**-126  # Carries a sign where -0 might lose it.
 
 
 @operator("LpNormalization")
@@ -47,10 +50,19 @@ def softmax(x: Tensor, axis: int, zeroes_nan: bool = False) -> Tensor:
     return result
 
 
+def _add_weights(a: Value, b: Value) -> Value:
+    """Add sums in which a minus sign stands for a 1 that has been kept apart."""
+    size = abs(a) + abs(b)
+    return where((a < 0) & (b < 0), -1 - size, where((a < 0) | (b < 0), -size, size))
+
+
 def _log_softmax(x: Tensor, axis: int) -> Tensor:
+    """The largest weight, 1, stays out of the sum, so that a near-certain class keeps its tiny logarithm."""
     x = x.cheap()
     shifted = pointwise(python.sub, widened(x), reduce(x, [axis], MAXIMUM))
-    logarithm = pointwise(maths.log, total(pointwise(maths.exp_nonpositive, shifted, cost=2), [axis]))
+    weights = pointwise(lambda value: where(value == 0, -TINY, maths.exp_nonpositive(value)), shifted, cost=2)
+    rest = reduce(weights, [axis], Reducer("weights", lambda type: 0, _add_weights))
+    logarithm = pointwise(lambda value: maths.log1p(-value - TINY), rest)
     return pointwise(python.sub, shifted, logarithm, dtype=x.dtype)
 
 

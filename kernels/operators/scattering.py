@@ -1,22 +1,24 @@
 """Writing updates at positions that are data.
 
-One small kernel chains together the updates that share a target. The result is then a lazy tensor, each
-element of which walks its own chain. So any type and any reduction work with one 32-bit atomic, sums
-are kept in float32, and of several plain updates the last always wins.
+One small kernel notes, for each target, its last update or a chain of all its updates. The result is then
+a lazy tensor, each element of which fetches its own. So every type and reduction works with 32-bit atomics
+that never retry, sums are kept in float32, and of several plain updates the last always wins.
 """
 
 from __future__ import annotations
 
-import operator as python
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 from anygpu.graph import shapes
-from anygpu.graph.errors import Error
-from anygpu.graph.sizes import Dim, product
+from anygpu.graph.errors import Error, Unsupported
+from anygpu.graph.sizes import Shape, product, typical
 from anygpu.shaders import (
     BOOL,
     I32,
+    I64,
     Index,
+    Scalar,
     Value,
     Variable,
     as_index,
@@ -29,121 +31,145 @@ from anygpu.shaders import (
     unravel,
     where,
 )
-from anygpu.shaders.conversions import wrap
 from anygpu.shaders.index import LIMIT
 
 from ..anchors import exchange, for_each, writable_copy
 from ..constants import from_array
-from ..context import context
+from ..context import capabilities, context
 from ..launch import check
 from ..layout import Indices
-from ..movement import broadcast_to, replaced
-from ..pointwise import COSTLY
+from ..movement import broadcast_to, replaced, reshape
+from ..pointwise import COSTLY, pointwise
+from ..reduction import MAXIMUM, MINIMUM, PRODUCT, SUM, reduce
 from ..registry import operator
-from ..storage import Writer
+from ..storage import Reducer, Writer
 from ..tensor import Tensor, computed
 from .arithmetic import of_one_type
 from .gathering import checked_position, require_fit
 
-Walk = Callable[[], Iterator[Index]]  # Makes a loop over the numbers of the updates to one target.
-Read = Callable[[Index], Value]
+REDUCERS = {"add": SUM, "mul": PRODUCT, "max": MAXIMUM, "min": MINIMUM}
+BOOL_REDUCERS = REDUCERS | {"add": MAXIMUM, "mul": MINIMUM}
+CHAIN_LENGTH = 64  # Where targets average more updates than this, each has several chains, walked side by side.
 
 
-def _last(original: Value, walk: Walk, read: Read) -> Value:
-    latest = Variable(constant(-1, I32))
-    for number in walk():
-        latest.value = maths.maximum(latest.value, number)
-    found = latest.value
-    with masked(found >= 0):
-        return where(found >= 0, read(Index.of(found, 0)), original)
+@dataclass(frozen=True)
+class Scatter:
+    """Each position in `sources`, the updates' leading axes, gives a slice at a position in x's first `depth` axes."""
+
+    x: Tensor
+    indices: Tensor
+    updates: Tensor
+    sources: Shape
+    depth: int
+    target_of: Callable[[Indices], Sequence[Index]]
+
+    def slot(self, place: Sequence[Index]) -> Index:
+        return ravel(place[: self.depth], self.x.shape[: self.depth])
+
+    def update(self, number: Index, place: Indices) -> Value:
+        return self.updates[(*unravel(number, self.sources), *place[self.depth :])]
+
+    def result(self, reduction: str) -> Tensor:
+        x, reducers = of_one_type(self.x, self.updates)[0], BOOL_REDUCERS if self.x.dtype is BOOL else REDUCERS
+        if reduction not in ("none", "mean", *reducers) or (reduction == "mean" and x.dtype is BOOL):
+            raise Error(f"{x.dtype} has no reduction {reduction!r}")
+        if self.updates.is_empty:
+            return x
+        if x.is_empty:
+            raise Error("an index is out of range")
+        if reduction == "none":
+            return _overwritten(self)
+        if reduction == "mean":
+            return _averaged(x, Chains(self))
+        return pointwise(reducers[reduction].combine, x, Chains(self).fold(reducers[reduction], x.dtype.register))
 
 
-def _folding(on_numbers: Callable[..., Value], on_bools: Callable[..., Value]) -> Callable[[Value, Walk, Read], Value]:
-    def fold(original: Value, walk: Walk, read: Read) -> Value:
-        result = Variable(original)
-        for number in walk():
-            result.value = (on_bools if original.type is BOOL else on_numbers)(result.value, read(number))
-        return result.value
-
-    return fold
+def _zeros(shape: Shape) -> Tensor:
+    return writable_copy(broadcast_to(from_array(0, I32), shape))
 
 
-def _mean(original: Value, walk: Walk, read: Read) -> Value:
-    """Right even where the sum overflows. Integers round down."""
-    counter = Variable(constant(1, original.type))
-    for _ in walk():
-        counter.value += 1
-    count = counter.value
+def _overwritten(scatter: Scatter) -> Tensor:
+    x = scatter.x
+    latest = _zeros((product(x.shape[: scatter.depth]),))  # One more than the number of each target's last update.
 
-    def parts(value: Value) -> tuple[Value, Value]:
-        if value.type.is_float:
-            return value, value * 2.0**-32
-        left = maths.modulo(value, count)
-        return maths.divide(value, count) - ((value < 0) & (left != 0)).to(value.type), left
-
-    whole, small = map(Variable, parts(original))
-    for number in walk():
-        first, second = map(python.add, parts(read(number)), (whole.value, small.value))
-        if original.type.is_integer:
-            first, second = first + (second >= count).to(first.type), where(second >= count, second - count, second)
-        whole.value, small.value = first, second
-    if original.type.is_integer:
-        return whole.value
-    return where(maths.is_finite(whole.value), maths.divide(whole.value, count), small.value / count * 2.0**32)
-
-
-REDUCTIONS = {
-    "none": _last,
-    "add": _folding(python.add, python.or_),
-    "mul": _folding(python.mul, python.and_),
-    "max": _folding(maths.maximum, python.or_),
-    "min": _folding(maths.minimum, python.and_),
-    "mean": _mean,
-}
-
-
-def _scatter(
-    x: Tensor,
-    indices: Tensor,
-    updates: Tensor,
-    reduction: str,
-    depth: int,
-    sources: Sequence[Dim],
-    target_of: Callable[[Indices], Sequence[Index]],
-) -> Tensor:
-    """The updates' leading axes, of sizes `sources`, each give a slice at a position in x's first `depth` axes."""
-    if reduction not in REDUCTIONS or (reduction == "mean" and x.dtype is BOOL):
-        raise Error(f"{x.dtype} has no reduction {reduction!r}")
-    of_one_type(x, updates)
-    if updates.is_empty:
-        return x
-    if x.is_empty:
-        raise Error("an index is out of range")
-    targets, updates = product(x.shape[:depth]), updates.cheap()
-    # An entry for each target, then one for each update. Each holds the entry that follows it, or 0.
-    links = writable_copy(broadcast_to(from_array(0, I32), [targets + product(sources)]))
-
-    def link(source: Indices, write: Writer) -> None:
-        entry, target = ravel(source, sources) + targets, ravel(target_of(source), x.shape[:depth])
-        write([((entry,), exchange(links, (target,), entry))])
-
-    for_each("scatter", [indices], [links], sources, link, checks=True)
+    def claim(source: Indices, _: Writer) -> None:
+        exchange(latest, (scatter.slot(scatter.target_of(source)),), ravel(source, scatter.sources) + 1, if_larger=True)
 
     def element(*place: Index) -> Value:
-        def walk() -> Iterator[Index]:
-            following = Variable(links[ravel(place[:depth], x.shape[:depth])])
+        claimed = latest[scatter.slot(place)]
+        with masked(claimed > 0):
+            new = scatter.update(Index.of(claimed - 1, 0), place)
+        return where(claimed > 0, new, x[place])
+
+    for_each("scatter", [scatter.indices], [latest], scatter.sources, claim, checks=True)
+    return computed(x.shape, x.dtype, element, [x, latest, scatter.updates], cost=COSTLY)
+
+
+class Chains:
+    """Linked lists of the updates that share a target."""
+
+    def __init__(self, scatter: Scatter) -> None:
+        targets, updates = product(scatter.x.shape[: scatter.depth]), product(scatter.sources)
+        self.scatter, self.ways = scatter, max(typical(updates) // (CHAIN_LENGTH * typical(targets)), 1)
+        # An entry for each chain, then one for each update. Each holds the entry that follows it, or 0.
+        self.first_update = self.ways * targets
+        self.links = _zeros((self.first_update + updates,))
+
+        def link(source: Indices, write: Writer) -> None:
+            number = ravel(source, scatter.sources)
+            chain = scatter.slot(scatter.target_of(source)) * self.ways + number % self.ways
+            entry = number + self.first_update
+            write([((entry,), exchange(self.links, (chain,), entry))])
+
+        for_each("scatter", [scatter.indices], [self.links], scatter.sources, link, checks=True)
+
+    def fold(
+        self, reducer: Reducer, dtype: Scalar, term: Callable[..., Value] = lambda x: x, *per_element: Tensor
+    ) -> Tensor:
+        """For each element of the data, reduce term(update, its own element of each other tensor) over its updates."""
+        scatter, links, origin = self.scatter, self.links, context().origin
+
+        def element(way: Index, *place: Index) -> Value:
+            total = Variable(constant(reducer.identity(dtype), dtype))
+            following = Variable(links[scatter.slot(place) * self.ways + way])
+            others = [tensor[place] for tensor in per_element]
             for _ in loop(LIMIT):
                 break_if(following.value == 0)
-                number = Index.of(following.value - as_index(targets), 0)
-                yield number
-                following.value = links[number + targets]
+                number = Index.of(following.value - self.first_update, 0)
+                total.value = reducer.combine(total.value, term(scatter.update(number, place), *others))
+                following.value = links[number + self.first_update]
+            # lavapipe ends a thread's loops, silently, after 65,535 turns.
+            check(following.value == 0, origin, "more updates meet in one element than this driver can add up")
+            return total.value
 
-        def read(number: Index) -> Value:
-            return updates[(*unravel(number, sources), *place[depth:])]
+        shape, reads = scatter.x.shape, [links, scatter.updates, *per_element]
+        partial = computed((self.ways, *shape), dtype, element, reads, cost=2 * COSTLY, checks=True)
+        return reshape(reduce(partial, [0], reducer), shape)
 
-        return wrap(REDUCTIONS[reduction](x[place], walk, read), x.dtype)
 
-    return computed(x.shape, x.dtype, element, [x, links, updates], cost=2 * COSTLY)
+def _averaged(x: Tensor, chains: Chains) -> Tensor:
+    """Right even where the sum overflows. Integers round down."""
+    type = x.dtype.register
+    count = pointwise(
+        lambda n: (n + 1).to(type), chains.fold(SUM, I32, lambda _: constant(1, I32)), dtype=type
+    ).stored()
+
+    def summed(term: Callable[[Value, Value], Value], dtype: Scalar) -> Tensor:
+        return pointwise(SUM.combine, chains.fold(SUM, dtype, term, count), pointwise(term, x, count, dtype=dtype))
+
+    if type.is_float:
+        plain = pointwise(maths.divide, summed(lambda value, _: value, type), count)
+        safe = summed(lambda value, n: value / n, type)
+        return pointwise(lambda a, b: where(maths.is_finite(a), a, b), plain, safe, dtype=x.dtype)
+    if not capabilities().int64:
+        raise Unsupported("the mean of integers needs int64, which the device lacks")
+
+    def quotient(value: Value, n: Value) -> Value:
+        return maths.divide(value, n) - (maths.remainder(value, n) < 0).to(type)
+
+    left = summed(lambda value, n: maths.modulo(value, n).to(I64), I64)
+    carried = pointwise(lambda rest, n: (rest / n.to(I64)).to(type), left, count, dtype=type)
+    return pointwise(SUM.combine, summed(quotient, type), carried, dtype=x.dtype)
 
 
 @operator("ScatterElements", "Scatter")
@@ -156,7 +182,7 @@ def scatter_elements(x: Tensor, indices: Tensor, updates: Tensor, *, axis: int =
     def target_of(source: Indices) -> Indices:
         return replaced(source, axis, checked_position(indices[source], x.shape[axis], origin))
 
-    return _scatter(x, indices, updates, reduction, x.rank, indices.shape, target_of)
+    return Scatter(x, indices, updates.cheap(), indices.shape, x.rank, target_of).result(reduction)
 
 
 @operator("ScatterND")
@@ -169,7 +195,7 @@ def scatter_nd(x: Tensor, indices: Tensor, updates: Tensor, *, reduction: str = 
     def target_of(source: Indices) -> list[Index]:
         return [checked_position(indices[(*source, axis)], x.shape[axis], origin) for axis in range(depth)]
 
-    return _scatter(x, indices, updates, reduction, depth, sources, target_of)
+    return Scatter(x, indices, updates.cheap(), sources, depth, target_of).result(reduction)
 
 
 @operator("TensorScatter")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 from anygpu.graph import shapes
 from anygpu.graph.errors import Error
@@ -90,8 +91,8 @@ def slice_of(
     ends: Sequence[int] = (),
     axes: Sequence[int] | None = None,
 ) -> Tensor:
-    given = [bound and bound.values() for bound in bounds] or [starts, ends, axes]
-    for axis, start, count, step in shapes.slices(x.shape, *given):  # type: ignore[arg-type]
+    given: list[Any] = [bound and bound.values() for bound in bounds] or [starts, ends, axes]
+    for axis, start, count, step in shapes.slices(x.shape, *given):
         x = narrow(x, axis, start, count, step)
     return x
 
@@ -120,7 +121,8 @@ def split_up(
         sizes = [each] * (count - 1) + [length - each * (count - 1) if opset >= 18 else each]
     if len(sizes) != count or num_outputs not in (None, count) or any(s < 0 for s in sizes) or sum(sizes) != length:
         raise Error(f"cannot split {length!r} elements into {count} parts of sizes {sizes}")
-    parts, start = [], 0
+    parts = []
+    start: Dim = 0
     for size in sizes:
         parts.append(narrow(x, axis, start, size))
         start += size
