@@ -4,6 +4,7 @@ import onnx
 import onnxruntime
 
 import anygpu
+from anygpu.plugin import provider
 
 
 def session_options(fallback=True):
@@ -39,3 +40,8 @@ def plugin_session(model, device, on_cpu=(), **options):
     assert groups
     assert set(left) == set(on_cpu)
     return session
+
+
+def newest_partitions():
+    """What runs each group of nodes, in the session that was opened last."""
+    return list(provider._providers.values())[-1].partitions

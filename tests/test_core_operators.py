@@ -1,9 +1,11 @@
 """Seeded properties of the core operators, against onnxruntime, and the values that onnxruntime gets wrong."""
 
+import os
+
 import ml_dtypes
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import assert_same, build, check, i64, kernels_of, node, normal, on_onnxruntime, on_reference, single
 
@@ -15,6 +17,7 @@ FLOATS = [np.float32, np.float16, np.float64, BFLOAT16]
 INTEGERS = [np.int8, np.uint8, np.int16, np.uint16, np.int32, np.uint32, np.int64, np.uint64]
 
 seeds = st.integers(0, 1000)
+costly = settings(max_examples=40 if os.environ.get("ANYGPU_TEST_ALL") else 7)  # Each example compiles kernels.
 
 
 def shapes(least_rank=0):
@@ -29,7 +32,8 @@ def check_in_type(device, make, dtype, arrays):
     """onnxruntime lacks many 16-bit kernels, so it gets the same values as float32, and its results are rounded."""
     arrays = [array.astype(dtype) for array in arrays]
     wide = np.float32 if dtype in (np.float16, BFLOAT16) else dtype
-    expected = [y.astype(dtype) for y in on_onnxruntime(*make(*(array.astype(wide) for array in arrays)))]
+    with np.errstate(over="ignore"):
+        expected = [y.astype(dtype) for y in on_onnxruntime(*make(*(array.astype(wide) for array in arrays)))]
     return check(device, *make(*arrays), reference=lambda *_: expected)
 
 
@@ -140,6 +144,7 @@ def scaled_norm(x, axis, opset):
 
 
 @pytest.mark.parametrize("form", [clipped_norm, scaled_norm])
+@costly
 @given(st.data(), shapes(2), seeds, st.sampled_from(FLOATS[:3]), st.sampled_from([12, 13, 18]), st.booleans())
 def test_exported_normalization_is_one_kernel(device, form, data, shape, seed, dtype, opset, is_dynamic):
     axis = data.draw(st.integers(0, len(shape) - 1))
@@ -157,6 +162,7 @@ def test_exported_normalization_is_one_kernel(device, form, data, shape, seed, d
 
 
 @pytest.mark.parametrize("way", ["attribute", "constant", "input", "equal", "num_outputs"])
+@costly
 @given(st.data(), shapes(1), st.sampled_from([*FLOATS[:3], *INTEGERS, np.bool_]))
 def test_split(device, way, data, shape, dtype):
     axis = data.draw(st.integers(-len(shape), len(shape) - 1))
@@ -184,6 +190,7 @@ def test_split(device, way, data, shape, dtype):
 
 
 @pytest.mark.parametrize("mode", ["linear", "nearest", "cubic"])
+@costly
 @given(
     st.data(),
     st.sampled_from(["zeros", "border", "reflection"]),

@@ -9,6 +9,7 @@ import _thread
 import atexit
 import ctypes
 import logging
+import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -65,6 +66,7 @@ _API = {
     "GetTensorSizeInBytes": (318, "! p*"),
     "CreateMemoryInfo_V2": (320, "! siiiipi*"),
     "ValueInfo_GetInitializerValue": (326, "! p*"),
+    "ValueInfo_GetExternalInitializerInfo": (327, "! p*"),
     "ValueInfo_IsConstantInitializer": (331, "! p*"),
     "Graph_GetNumOperatorSets": (336, "! p*"),
     "Graph_GetOperatorSets": (337, "! p**p"),
@@ -95,6 +97,9 @@ _API = {
     "Node_GetNumSubgraphs": (365, "! p*"),
     "Node_GetSubgraphs": (366, "! p*p*"),
     "Node_GetEpName": (368, "! p*"),
+    "ReleaseExternalInitializerInfo": (369, "v p"),
+    "ExternalInitializerInfo_GetFilePath": (370, "p p"),
+    "ExternalInitializerInfo_GetFileOffset": (371, "p p"),
     "GetTensorData": (378, "! p*"),
     "GetSessionOptionsConfigEntries": (379, "! p*"),
     "TensorTypeAndShape_HasShape": (390, "b p"),
@@ -138,7 +143,13 @@ PROVIDER: Layout = {
     "GetDefaultMemoryDevice": (23, "! p*"),
 }
 COMPUTE_INFO: Layout = {"CreateState": (1, "! pp*"), "Compute": (2, "! ppp"), "ReleaseState": (3, "v pp")}
-ALLOCATOR: Layout = {"Alloc": (1, "p pp"), "Free": (2, "v pp"), "Info": (3, "p p"), "Reserve": (4, "p pp")}
+ALLOCATOR: Layout = {
+    "Alloc": (1, "p pp"),
+    "Free": (2, "v pp"),
+    "Info": (3, "p p"),
+    "Reserve": (4, "p pp"),
+    "Shrink": (7, "! p"),
+}
 DATA_TRANSFER: Layout = {"Release": (1, "v p"), "CanCopy": (2, "b ppp"), "CopyTensors": (3, "! p***p")}
 STRUCT_SLOTS = 64  # More than any struct has. Those that we leave out are null.
 DROP_CONSTANTS = ffi.new("uint32_t[2]", [VERSION, True])  # OrtNodeFusionOptions
@@ -213,6 +224,12 @@ def get_all(kind: str, items: str, owner: int) -> list[int]:
 
 def text(address: int) -> str:
     return ffi.string(ffi.cast(_TEXT, address)).decode(errors="backslashreplace") if address else ""
+
+
+def path_text(address: int) -> str:
+    if sys.platform == "win32":
+        return ffi.string(ffi.cast("wchar_t*", address))
+    return text(address)
 
 
 def address_of(pointer: Any) -> int:

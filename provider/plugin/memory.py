@@ -40,6 +40,10 @@ class Stored:
     ) -> None:
         self.tensor, self.array, self.on_fetch, self.was_read = tensor, array, on_fetch, False
 
+    def viewed_as(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Stored:
+        tensor = self.tensor and Tensor(self.tensor._memory, shape, dtype, self.tensor._lease)
+        return Stored(tensor, None if self.array is None else np.ndarray(shape, dtype, self.array), self.on_fetch)
+
 
 _numbers = itertools.count()
 _blocks: dict[int, tuple[Allocators, dict[int, Stored]]] = abi.immortal({})  # onnxruntime may subdivide a block.
@@ -66,7 +70,7 @@ class Allocators:
         self.for_pinned = _allocator(self.pinned_info, self._new_pinned, _new_plain, self._free_host)
         # A session's results come from its CPU allocator. If that pins them, the device writes straight into them.
         cpu_info = _memory_info("Cpu", abi.CPU, 0, 0, abi.DEFAULT_MEMORY)
-        self.for_results = _allocator(cpu_info, self._new_pinned, _new_plain, self._free_host)
+        self.for_results = _allocator(cpu_info, self._new_pinned, _new_plain, self._free_host, Shrink=self._shrink)
 
     @functools.cached_property
     def memory(self) -> Memory:
@@ -89,6 +93,10 @@ class Allocators:
         self.pinned[address] = lease
         return address
 
+    def _shrink(self, struct: int) -> None:
+        """Libraries ask this of the CPU's allocator through a run option, and the run fails if it cannot."""
+        self.memory.pinned.trim(0)
+
     def _free_host(self, struct: int, address: int) -> None:
         if _host_blocks.pop(address, None) is None:
             self.pinned.pop(address, None)
@@ -98,8 +106,10 @@ def _memory_info(name: str, kind: int, vendor: int, number: int, memory_type: in
     return get(api.CreateMemoryInfo_V2, name.encode(), kind, vendor, number, memory_type, 0, 0)
 
 
-def _allocator(info: int, allocate: Any, reserve: Any, free: Any) -> int:
-    return abi.Struct(abi.ALLOCATOR, Alloc=allocate, Reserve=reserve, Free=free, Info=lambda struct: info).address
+def _allocator(info: int, allocate: Any, reserve: Any, free: Any, **others: Any) -> int:
+    return abi.Struct(
+        abi.ALLOCATOR, Alloc=allocate, Reserve=reserve, Free=free, Info=lambda struct: info, **others
+    ).address
 
 
 def _free_block(struct: int, address: int) -> None:
@@ -135,17 +145,13 @@ def read(value: int) -> tuple[Stored, bool]:
             raise Error("a tensor on the device must start where one was written, not at an offset into it")
         return Stored(None, np.zeros(shape, dtype)), False
     content: Any = stored.tensor or stored.array
-    return stored if content.shape == shape and content.dtype == dtype else _reshaped(stored, shape, dtype), False
-
-
-def _reshaped(stored: Stored, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Stored:
-    """The same bytes, bound by their address with another shape or type."""
-    content: Any = stored.tensor or stored.array
-    if math.prod(shape) * dtype.itemsize > content.nbytes:
-        raise Error(f"a tensor of shape {list(shape)} is larger than what was written at its address on the device")
-    if stored.tensor:
-        return Stored(Tensor(content._memory, shape, dtype, content._lease), None)
-    return Stored(None, np.ndarray(shape, dtype, content))
+    if content.shape != shape or content.dtype != dtype:  # OrtValues are filled from numpy, and read, as plain bytes.
+        if (size := math.prod(shape) * dtype.itemsize) > content.nbytes:
+            raise Error(f"a tensor of shape {list(shape)} is larger than what was written at its address")
+        stored = stored.viewed_as(shape, dtype)
+        if size == content.nbytes:
+            contents[address] = stored
+    return stored, False
 
 
 class Writer:

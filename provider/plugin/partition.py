@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -17,8 +18,8 @@ from .memory import SMALL, Stored, Writer, read
 
 
 class Partition:
-    def __init__(self, program: Program) -> None:
-        self.program = program
+    def __init__(self, program: Program, struct: Any) -> None:
+        self.program, self._struct, self.address = program, struct, abi.address_of(struct)
         self._inputs, self._outputs = list(program.graph.inputs), list(program.graph.outputs)
         # Only later do we learn which outputs go to the host. The small ones that did last time come with the run.
         self._fetched: set[ir.Value] = set()

@@ -24,7 +24,7 @@ from .abi import api, check, get, get_all
 from .claiming import groups_of, refusals
 from .options import read_options
 from .partition import Partition
-from .reading import HANDLE, TAKEN, Reader
+from .reading import HANDLE, PLACE, TAKEN, Reader
 
 # By the address of their struct, which they keep alive.
 _providers: dict[int, Provider] = abi.immortal({})
@@ -43,8 +43,9 @@ class Provider:
         self._left: list[CpuNode] = []
         self._names: set[str] = set()
         self._weights: dict[Any, Weight] = {}
-        self._structs = [_provider_struct().copy()]
-        self.address = abi.address_of(self._structs[0])
+        self.partitions: list[Partition] = []
+        self._struct = _provider_struct().copy()
+        self.address = abi.address_of(self._struct)
         _providers[self.address] = self
         try:
             device, options = read_options(config)
@@ -91,17 +92,17 @@ class Provider:
             engine.options = dataclasses.replace(options, keep_fp32=options.keep_fp32 & names)
             program = build_program(model, engine)
             self._share_weights(model.graph)
-            self._structs.append(struct := _compute_struct().copy())
-            infos[number] = abi.address_of(struct)
-            _partitions[infos[number]] = Partition(program)
+            self.partitions.append(partition := Partition(program, _compute_struct().copy()))
+            _partitions[partition.address] = partition
+            infos[number] = partition.address
 
     def _share_weights(self, graph: ir.Graph) -> None:
         """A weight that several groups read goes to the device once."""
         for value in graph.initializers.values():
-            if isinstance(tensor := value.const_value, ir.Tensor):
-                array = tensor.numpy()
-                key = array.ctypes.data, array.shape, array.strides, array.dtype
-                self.engine.weights[value] = self._weights.setdefault(key, Weight(tensor.numpy))
+            if PLACE in value.meta and value.const_value is not None:
+                self.engine.weights[value] = self._weights.setdefault(
+                    value.meta[PLACE], Weight(value.const_value.numpy)
+                )
 
     def finish(self) -> None:
         if self.problem:
@@ -134,8 +135,8 @@ class Provider:
 
 def release(factory: int, address: int) -> None:
     if provider := _providers.pop(address, None):
-        for struct in provider._structs:
-            _partitions.pop(abi.address_of(struct), None)
+        for partition in provider.partitions:
+            _partitions.pop(partition.address, None)
 
 
 @functools.cache

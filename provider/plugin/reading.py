@@ -18,6 +18,7 @@ from . import abi
 from .abi import api, check, ffi, get, get_all, text
 
 HANDLE, TAKEN = "onnxruntime.node", "onnxruntime.provider"  # Keys of a node's `meta`.
+PLACE = "onnxruntime.place"  # In the `meta` of a constant: its type, its shape and where its data is.
 IR_VERSION = 10
 
 Scope = ChainMap[str, ir.Value]
@@ -137,7 +138,12 @@ def _type_and_shape(info: int) -> tuple[Any, ir.Shape | None]:
 
 
 def _with_data(value: ir.Value, info: int) -> ir.Value:
-    value.const_value = _tensor(get(api.ValueInfo_GetInitializerValue, info), value.name)
+    loaded = get(api.ValueInfo_GetInitializerValue, info)
+    value.const_value, value.meta[PLACE] = _tensor(loaded, value.name), abi.describe_tensor(loaded)
+    if external := get(api.ValueInfo_GetExternalInitializerInfo, info):  # Each request maps the file anew.
+        path = abi.path_text(api.ExternalInitializerInfo_GetFilePath(external))
+        value.meta[PLACE] = (*value.meta[PLACE][:2], path, api.ExternalInitializerInfo_GetFileOffset(external))
+        api.ReleaseExternalInitializerInfo(external)
     return value
 
 

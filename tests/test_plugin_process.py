@@ -1,0 +1,98 @@
+"""The plugin and its process: registering, Ctrl-C, exit, and machines that lack something."""
+
+import importlib.util
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import anygpu
+
+PRELUDE = """
+import sys, numpy as np, onnxruntime, anygpu
+from support import single
+x = np.arange(12, dtype=np.float32).reshape(3, 4)
+large = np.ones((600, 500), np.float32)
+def open_session(x):
+    model = single("Neg", x)[0].SerializeToString()
+    return onnxruntime.InferenceSession(model, providers=[(anygpu.get_ep_name(), {"device": sys.argv[1]})])
+"""
+
+
+def run_script(script, device, **environment):
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(Path(__file__).parent), *sys.path])} | environment
+    command = [sys.executable, "-P", "-c", PRELUDE + script, device]
+    return subprocess.run(command, env=environment, capture_output=True, text=True, timeout=120)
+
+
+def test_registering_by_hand_and_exiting_with_everything_alive(device):
+    script = """
+import ctypes
+onnxruntime.register_execution_provider_library("mine", anygpu.get_library_path())
+anygpu.register()
+open_session(x).run(None, {"x0": x})
+onnxruntime.unregister_execution_provider_library("mine")
+anygpu.register()
+plain, cyclic, leaked = open_session(x), open_session(large), open_session(large)
+cyclic.itself, results = cyclic, [plain.run(None, {"x0": x}), cyclic.run(None, {"x0": large})]
+ctypes.pythonapi.Py_IncRef(ctypes.py_object(leaked))
+info = onnxruntime.get_ep_devices()[-1].memory_info(onnxruntime.OrtDeviceMemoryType.DEFAULT)
+sys.late = open_session(x), results, onnxruntime.OrtValue.ortvalue_from_numpy(large, "gpu", info.device_id, info.device_vendor_id)
+print(plain.get_providers()[0], results[0][0].sum())
+"""
+    done = run_script(script, device)
+    assert (done.returncode, done.stdout, done.stderr) == (0, "AnyGpuExecutionProvider -66.0\n", "")
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="it needs an interval timer")
+def test_ctrl_c_never_yields_a_wrong_result(device):
+    script = """
+import random, signal, time
+anygpu.register()
+random.seed(0)
+signal.signal(signal.SIGALRM, signal.default_int_handler)
+for array in x, large:
+    session, inside = open_session(array), 0
+    session.run(None, {"x0": array})
+    start = time.perf_counter()
+    session.run(None, {"x0": array})
+    seconds = time.perf_counter() - start
+    for turn in range(100):
+        given, result = array + turn, None
+        try:
+            signal.setitimer(signal.ITIMER_REAL, random.uniform(1e-6, seconds))
+            result = session.run(None, {"x0": given})
+            for _ in range(10_000):
+                time.sleep(0.001)
+            sys.exit("an interrupt was lost")
+        except KeyboardInterrupt:
+            pass
+        except Exception as error:
+            assert "KeyboardInterrupt" in str(error), error
+            inside += 1
+        assert result is None or np.array_equal(result[0], -given)
+        assert np.array_equal(session.run(None, {"x0": -given})[0], given)
+    assert inside
+"""
+    done = run_script(script, device)
+    assert done.returncode == 0, done.stderr[-3000:]
+
+
+def test_with_no_device_a_session_says_what_to_install(tmp_path):
+    nothing = {
+        "VK_DRIVER_FILES": str(tmp_path / "none.json"),
+        "OCL_ICD_VENDORS": str(tmp_path),
+        "OCL_ICD_FILENAMES": "",
+    }
+    done = run_script("anygpu.register()\nopen_session(x)", "auto", **nothing)
+    assert done.returncode == 1
+    assert "no Vulkan or OpenCL device was found: install" in done.stderr
+
+
+def test_without_the_shim_the_error_says_why(monkeypatch):
+    get_library_path = anygpu.get_library_path
+    monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
+    with pytest.raises(anygpu.Error, match="no C compiler"):
+        get_library_path()
