@@ -63,8 +63,8 @@ def _in_groups(x: Tensor) -> Tensor:
     def body(matrix: Index, amend: Writer, write: Writer) -> None:
         column = shared(real, min(upper_bound(size), capabilities().shared_bytes // real.bytes))
         total, done = Variable(constant(1, real)), Variable(constant(0, I32))
+        barrier()
         for step in loop(size):
-            barrier()
             with when(thread_id() == step % threads):
                 for row in loop(size - step):
                     column[step + row] = work[matrix, step + row, step]
@@ -84,6 +84,8 @@ def _in_groups(x: Tensor) -> Tensor:
                         source = Index.of(where(row == best.value, step, row), 0)
                         amend([((matrix, row, own), fma(-factor, column[source], work[matrix, source, own]))])
             done.value = step + 1
+            barrier()
+        barrier()
         check(done.value == size, origin, "the driver cut a long loop short")  # Mesa's software driver does.
         with when(thread_id() < 1):
             write([((matrix,), total.value)])

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from operator import add
 
-from anygpu.graph.sizes import Dim, upper_bound
+from anygpu.graph.sizes import upper_bound
 from anygpu.shaders import (
     Index,
     Memory,
@@ -67,7 +67,7 @@ class Recurrence:
         return vectors * (self.units + 4) * self.real.bytes <= capabilities().shared_bytes
 
     def _time(self, direction: Index, step: Index) -> Index:
-        backward = self.steps - 1 - step
+        backward = -step + self.steps - 1
         return backward if self.is_reverse else Index.of(where(direction < 1, step, backward), 0)
 
     def _unit(self, start: Tensor, place: Sequence[Index], time: Index, sums: list[Value], state: list[Value]) -> Unit:
@@ -147,13 +147,12 @@ class Recurrence:
                 with when((item := turn * threads + thread_id()) < count):
                     yield item
 
-        def body(first: int, count: Dim, group: Index, carry: Writer, record: Writer | None = None) -> None:
+        def body(first: int, group: Index, carry: Writer, record: Writer | None = None) -> None:
             direction, batch = divmod(group, self.batches)
             state, gated = [shared(real, units) for _ in range(self.states)], shared(real, units)
             partial = shared(real, slices * width)
 
             def multiply(vector: Memory, start: int, gates: int) -> None:
-                barrier()
                 for item in each(slices * gates * units // lanes):
                     part, column = divmod(item * lanes, gates * units)
                     column, totals = column + start * units, [Variable(constant(0, real)) for _ in range(lanes)]
@@ -173,12 +172,14 @@ class Recurrence:
             for unit in each(units):
                 for slot, memory in enumerate(state):
                     memory[unit] = carried[slot, direction, batch, unit]
-            for step in loop(as_index(count - first).clamp(0, chunk)):
+            barrier()
+            for step in loop(as_index(self.steps - first).clamp(0, chunk)):
                 time = self._time(direction, step + first)
                 multiply(state[0], 0, cell.early_gates)
                 if cell.gated:
                     for unit in each(units):
                         gated[unit] = cell.gated(view(unit, time, cell.early_gates))
+                    barrier()
                     multiply(gated, cell.early_gates, 1)
                 for unit in each(units):
                     new = cell.advance(view(unit, time, cell.gates))
@@ -187,6 +188,8 @@ class Recurrence:
                             memory[unit] = value
                     if record:
                         record([((time, direction, batch, unit), where(running, new[0], 0))])
+                barrier()
+            barrier()  # Without one on each side of a loop that has barriers, PoCL's compiler may abort.
             for unit in each(units):
                 carry([((Index() + slot, direction, batch, unit), memory[unit]) for slot, memory in enumerate(state)])
 
@@ -194,9 +197,7 @@ class Recurrence:
         chunk = max(TURNS_IN_A_LAUNCH // turns, 1)
         targets, groups = [carried, *filter(None, [history])], self.directions * self.batches
         for first in range(0, upper_bound(self.steps), chunk):
-            launch(
-                "recur", [self.inputs, weights], targets, groups, threads, functools.partial(body, first, self.steps)
-            )
+            launch("recur", [self.inputs, weights], targets, groups, threads, functools.partial(body, first))
         return history, self._states(carried)
 
     def _by_columns(self) -> Tensor:

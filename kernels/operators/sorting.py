@@ -82,9 +82,9 @@ def _sort_runs(x: Tensor, span: int, most: int, threads: int, largest: bool) -> 
                 key = _key(x[row, position], largest)
             for memory, word in zip(memories, [*(where(inside, word, -1) for word in key), position.to(U32)]):
                 memory[slot] = word
+        barrier()
         for level in loop(span.bit_length() - 1):
             for step in loop(level + 1):
-                barrier()
                 distance = constant(1, I32) << level - step
                 low = thread_id() + (thread_id() & -distance)
                 # A level first compares mirror images, which spares its runs from alternating in direction.
@@ -93,6 +93,7 @@ def _sort_runs(x: Tensor, span: int, most: int, threads: int, largest: bool) -> 
                 with when(_precedes(b, a)):
                     for memory, first, second in zip(memories, a, b):
                         memory.store([(Index.of(low, 0), second), (Index.of(high, 0), first)])
+                barrier()
         barrier()
         for slot in slots:
             row, run, rank = locate(slot)
