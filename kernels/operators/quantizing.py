@@ -13,14 +13,14 @@ from anygpu.graph import shapes
 from anygpu.graph.errors import Error
 from anygpu.graph.sizes import ceil_div
 from anygpu.graph.windows import windows
-from anygpu.shaders import F32, I16, I32, U8, Scalar, Value, cast, maths, where
+from anygpu.shaders import F32, I16, I32, U8, Index, Scalar, Value, cast, maths, where
 
 from ..constants import from_array, packed, scalar_type
 from ..matrix.convolution import convolve
 from ..matrix.product import matmul
-from ..movement import broadcast_to, replaced, reshape
+from ..movement import broadcast_to, narrow, replaced, reshape
 from ..pointwise import pointwise
-from ..reduction import MAXIMUM, MINIMUM, reduce
+from ..reduction import MAXIMUM, reduce
 from ..registry import operator
 from ..tensor import Tensor, computed
 
@@ -85,18 +85,23 @@ def dequantize(
 
 @operator("DynamicQuantizeLinear")
 def dynamic_quantize(x: Tensor) -> list[Tensor]:
-    def step_of(low: Value, high: Value) -> Value:
-        span = maths.maximum(high, 0) - maths.minimum(low, 0)
-        return where(span == 0, 1, maths.divide(span, 255))
+    def signed(side: Index, *indices: Index) -> Value:
+        return maths.maximum(where(side < 1, -x[indices], x[indices]), 0)
 
-    def zero_of(low: Value, step: Value) -> Value:
-        return maths.round_even(maths.clamp(maths.divide(-low, step), 0, 255)).to(U8)
+    def step_of(below: Value, above: Value) -> Value:
+        return where(below + above > 0, maths.divide(below + above, 255), 1)
 
+    def zero_of(below: Value, step: Value) -> Value:
+        return maths.round_even(maths.clamp(maths.divide(below, step), 0, 255)).to(U8)
+
+    # One reduction finds how far the values reach on both sides of zero.
     x = x.cheap()
-    low, high = (reduce(x, range(x.rank), reducer) for reducer in (MINIMUM, MAXIMUM))
-    scale = pointwise(step_of, low, high).stored()
-    zero = pointwise(zero_of, low, scale, dtype=U8).stored()
-    return [quantize(x, scale, zero), reshape(scale, []), reshape(zero, [])]
+    sides = computed([2, *x.shape], x.dtype, signed, [x], order=[0, *(axis + 1 for axis in x.layout.order)])
+    reach = reduce(sides, range(1, sides.rank), MAXIMUM)
+    below, above = (reshape(narrow(reach, 0, side, 1), []) for side in (0, 1))
+    scale = pointwise(step_of, below, above)
+    zero = pointwise(zero_of, below, scale, dtype=U8)
+    return [quantize(x, scale, zero), scale, zero]
 
 
 def _centred(x: Tensor, zero: Tensor | None) -> Tensor:
