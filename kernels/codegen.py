@@ -40,11 +40,11 @@ def generate(outputs: Sequence[Storage]) -> Iterator[Dispatch]:
 def _anchored(group: Group, anchor: Anchor) -> Dispatch:
     launch = Launch(group, anchor.name, anchor.group_size)
 
-    def write_with_epilogue(elements: Sequence[tuple[Indices, Value]]) -> None:
+    def write_with_epilogue(elements: Sequence[tuple[Indices, Value]], masks: Sequence[Value] | None = None) -> None:
         placed = [(tuple(map(as_index, indices)), value) for indices, value in elements]
         for indices, value in placed:
             launch.provide(group.stages[0], indices, value)
-        launch.write(group.stages, [(indices, True) for indices, _ in placed])
+        launch.write(group.stages, [(indices, masks[n] if masks else True) for n, (indices, _) in enumerate(placed)])
 
     def write(target: View, elements: Sequence[tuple[Indices, Value]]) -> None:
         pairs = [(target.layout.address(tuple(map(as_index, indices))), value) for indices, value in elements]

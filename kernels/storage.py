@@ -18,7 +18,7 @@ from .layout import Indices, Layout
 if TYPE_CHECKING:
     from .tensor import Tensor
 
-Writer = Callable[[Sequence[tuple[Indices, Value]]], None]
+Writer = Callable[..., None]  # Takes a list of (indices, value); with an epilogue, also a mask for each.
 
 
 @dataclass(eq=False)
