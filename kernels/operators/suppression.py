@@ -117,7 +117,8 @@ def non_max_suppression(
             is_last = (last.value == NONE) | (turn + 1 >= limit)
             finished.value = is_last & (seen.value >= count)
             barrier()
-            break_if(is_last)
+            if turn.number is None:  # A loop of one turn is written out, and has nothing to leave.
+                break_if(is_last)
         barrier()
         check(finished.value, origin, "the driver cut a long loop short")  # Mesa's software driver does.
 
