@@ -28,7 +28,7 @@ BY_REFERENCE = frozenset(
         "AffineGrid", "ArgMax", "ArgMin", "BitwiseAnd", "BitwiseNot", "BitwiseOr", "BitwiseXor", "BlackmanWindow",
         "Clip", "Compress", "Cos", "CumSum", "DequantizeLinear", "Einsum", "Exp", "EyeLike", "Flatten",
         "GatherElements", "GatherND", "HammingWindow", "HannWindow", "IsInf", "IsNaN", "Log", "MatMul",
-        "MelWeightMatrix", "NonZero", "OneHot", "Pad", "QuantizeLinear", "ReduceMax", "ReduceMean", "ReduceMin",
+        "MelWeightMatrix", "NonZero", "Pad", "QuantizeLinear", "ReduceMax", "ReduceMean", "ReduceMin",
         "ReduceSum", "Relu", "Round", "ScatterND", "Shape", "Sigmoid", "Sign", "Sin", "Size", "Split", "Sum", "Tanh",
         "Tile", "Trilu", "Xor",
     }
@@ -90,17 +90,17 @@ def _by_reference(node: ir.Node, inputs: Sequence[Known | None]) -> list[Known] 
 
     sizes = [math.prod(v.shape.numpy()) if v.shape is not None and v.shape.is_static() else None for v in node.outputs]
     budget = LARGEST_GENERATED + 8 * sum(each.array.size for each in inputs if each)
-    may_grow = node.op_type in ("Tile", "Pad", "OneHot", "AffineGrid")
+    may_grow = node.op_type in ("Tile", "Pad", "AffineGrid")
     if any(may_grow if size is None else size > budget for size in sizes):
         return None
-    feeds = {value.name: each.array for value, each in zip(node.inputs, inputs) if value and each}
+    feeds = {str(value.name): each.array for value, each in zip(node.inputs, inputs) if value and each}
     proto = ir.serde.serialize_node(node)
-    graph = onnx.helper.make_graph(
-        [proto], "fold", *([onnx.ValueInfoProto(name=n) for n in names] for names in (feeds, proto.output))
-    )
+    taken, given = ([onnx.ValueInfoProto(name=name) for name in names] for names in (feeds, proto.output))
+    graph = onnx.helper.make_graph([proto], "fold", taken, given)
     # The reference has no DequantizeLinear before opset 19, which only added types.
     opset = max(opset_of(node), 19) if node.op_type == "DequantizeLinear" else opset_of(node)
-    results = ReferenceEvaluator(graph, opsets={"": opset}).run(None, feeds)
+    with np.errstate(invalid="raise"):  # Its casts to integers do not saturate.
+        results: Any = ReferenceEvaluator(graph, opsets={"": opset}).run(None, feeds)
     if not all(isinstance(result, (np.ndarray, np.generic)) for result in results):
         return None
     types = [value.dtype.numpy() if value.dtype else result.dtype for value, result in zip(node.outputs, results)]
@@ -233,7 +233,8 @@ def _slice(x: Known, *bounds: Known | None, **attributes: Any) -> Known | None:
     if any(each and each.is_symbolic for each in bounds):
         return None
     array = x.array
-    for axis, start, count, step in shapes.slices(array.shape, *(b and b.items for b in bounds), **attributes):
+    given: list[Any] = [bound and bound.items for bound in bounds]
+    for axis, start, count, step in shapes.slices(array.shape, *given, **attributes):
         array = array[(slice(None),) * axis + (slice(start, None, step),)][(slice(None),) * axis + (slice(count),)]
     return Known.of(array, x.dtype)
 

@@ -57,7 +57,8 @@ def _replace_by_constants(graph: ir.Graph, node: ir.Node, results: list[Known]) 
     for old, result in zip(node.outputs, results):
         if old.name:
             tensor = ir.tensor(result.array, name=old.name)
-            new = ir.Value(name=old.name, type=ir.TensorType(tensor.dtype), shape=tensor.shape, const_value=tensor)
+            shape = ir.Shape(result.shape)
+            new = ir.Value(name=old.name, type=ir.TensorType(tensor.dtype), shape=shape, const_value=tensor)
             old.replace_all_uses_with(new, replace_graph_outputs=True)
             graph.register_initializer(new)
     graph.remove(node, safe=True)

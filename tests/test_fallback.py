@@ -34,7 +34,7 @@ def test_strings(device):
         parsed = Cast<to = 1>(digits)
         y = Neg(parsed)
     }""")
-    feeds = {"words": np.array(["a", "βγ"], object), "n": i64(2, 30)}  # noqa: RUF001
+    feeds = {"words": np.array(["a", "βγ"], object), "n": i64(2, 30)}
     session = opened(model, device, "Cast", "Cast", *["StringConcat"] * 3)
     assert_same(session.run(None, feeds), on_onnxruntime(model, feeds))
 

@@ -1,6 +1,6 @@
 """Whole real models, with fallback off.
 
-By default the quick ones run. ANYGPU_TEST_ALL=1 runs every model on every device, and ANYGPU_TEST_MODELS=a,b those named.
+By default the quick ones run. ANYGPU_TEST_ALL=1 runs every model, and ANYGPU_TEST_MODELS=a,b those named.
 """
 
 import os

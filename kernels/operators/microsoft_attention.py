@@ -9,7 +9,7 @@ from anygpu.graph.errors import Error, Unsupported
 from anygpu.graph.sizes import Dim
 from anygpu.shaders import BOOL, F32, I32, Index, Value, constant, masked, where
 
-from ..context import context
+from ..context import capabilities, context
 from ..launch import check
 from ..matrix.product import matmul
 from ..movement import concat, narrow, reshape
@@ -126,25 +126,39 @@ def multi_head_attention(
     return _padded_attention(qkv, past, mask, attention_bias, mask_filter_value, scale, unidirectional)
 
 
+def _checked(starts: Tensor, pasts: Sequence[Tensor | None], latest: Dim) -> Tensor:
+    """Where each sequence's new tokens go. A start outside the caches becomes zero, and fails the run."""
+    origin, limits = context().origin, [latest, *(past.shape[2] if past and past.rank == 4 else 0 for past in pasts)]
+
+    def element(batch: Index) -> Value:
+        valid = starts[batch] >= 0
+        for limit in limits:
+            valid &= starts[batch] <= limit
+        check(valid, origin, "seqlens_k does not fit the cache")
+        return where(valid, starts[batch], 0)
+
+    result = computed(starts.shape, I32, element, [starts], checks=True)
+    return (
+        result if capabilities().bindings > 4 else result.stored()
+    )  # A cache's kernel has no room for the error word.
+
+
 def _cache(past: Tensor | None, new: Tensor, starts: Tensor, total: Dim) -> Tensor:
     """Each sequence's past up to its start, then its new tokens, then zeros."""
     if past and (past.rank != 4 or past.shape[:2] != new.shape[:2] or past.shape[3] != new.shape[3]):
         raise Error(f"a cache of shape {list(past.shape)} does not fit new entries of shape {list(new.shape)}")
-    held, tokens, origin = past.shape[2] if past else 0, new.shape[2], context().origin
-    new = new.cheap()
+    tokens, new = new.shape[2], new.cheap()
 
     def element(batch: Index, head: Index, token: Index, channel: Index) -> Value:
-        valid = (starts[batch] >= 0) & (starts[batch] <= held) & (starts[batch] <= total - tokens)
-        check(valid, origin, "seqlens_k does not fit the cache")
-        start = Index.of(where(valid, starts[batch], 0), 0)
+        start = Index.of(starts[batch], 0)
         with masked(is_new := (token - start).within(tokens)):
             value = new[batch, head, token - start, channel]
         with masked(is_old := token < start):
             old = past[batch, head, token, channel] if past else value
         return where(is_new, value, where(is_old, old, 0))
 
-    shape = [*new.shape[:2], max(total, held), new.shape[3]]
-    return computed(shape, new.dtype, element, [past, new, starts], cost=4, checks=True).stored()
+    shape = [*new.shape[:2], max(total, past.shape[2] if past else 0), new.shape[3]]
+    return computed(shape, new.dtype, element, [past, new, starts], cost=4).stored()
 
 
 PLAIN_GROUPS = beyond(
@@ -212,7 +226,7 @@ def group_query_attention(
         # Padding attends to itself, so that its rows, which nothing reads, stay finite.
         return (behind == 0) | ((behind > 0) & recent & (key < length))
 
-    starts = pointwise(start_of, lengths)
+    starts = _checked(pointwise(start_of, lengths), [past_key, past_value], total - tokens)
     if do_rotary:
         if cos is None or sin is None:
             raise Error("do_rotary needs tables of cosines and sines")
