@@ -1,6 +1,7 @@
 """The plugin's tensors: where they live, what is copied, and that all is given back."""
 
 import gc
+import itertools
 
 import numpy as np
 import onnxruntime
@@ -85,7 +86,7 @@ def test_binding_memory_of_every_kind(device, shape):
     elsewhere = on_device(anygpu.devices()[-1].id, x)
     values = [OrtValue.ortvalue_from_numpy(x), in_pinned, elsewhere, on_device(device, x)]
     values.append(OrtValue.ortvalue_from_numpy(np.zeros_like(x)))
-    for turn, pair in enumerate(zip(values, values[1:], strict=False), 1):
+    for turn, pair in enumerate(itertools.pairwise(values), 1):
         run_bound(session, *pair)
         np.testing.assert_array_equal(pair[1].numpy(), x / 2**turn)
 

@@ -39,7 +39,8 @@ plain, cyclic, leaked = open_session(x), open_session(large), open_session(large
 cyclic.itself, results = cyclic, [plain.run(None, {"x0": x}), cyclic.run(None, {"x0": large})]
 ctypes.pythonapi.Py_IncRef(ctypes.py_object(leaked))
 info = onnxruntime.get_ep_devices()[-1].memory_info(onnxruntime.OrtDeviceMemoryType.DEFAULT)
-sys.late = open_session(x), results, onnxruntime.OrtValue.ortvalue_from_numpy(large, "gpu", info.device_id, info.device_vendor_id)
+on_device = onnxruntime.OrtValue.ortvalue_from_numpy(large, "gpu", info.device_id, info.device_vendor_id)
+sys.late = open_session(x), results, on_device
 print(plain.get_providers()[0], results[0][0].sum())
 """
     done = run_script(script, device)

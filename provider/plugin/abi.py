@@ -13,15 +13,16 @@ import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from types import SimpleNamespace
 from typing import Any, TypeVar
 
+import _cffi_backend
 import cffi
 
 from anygpu.graph.errors import Error
 
 T = TypeVar("T")
-ffi = cffi.FFI()
-ffi.cdef("extern void *anygpu_create_factories; void *anygpu_do_nothing(void);")
+ffi = _cffi_backend.FFI()  # The one that compiled modules use: cffi.FFI wraps each call in Python.
 
 VERSION = 28
 FAIL = 1  # With EP_FAIL, onnxruntime's Python wrapper would run the model again on the CPU.
@@ -35,6 +36,7 @@ _TYPES = {
     "!": "size_t",
     "p": "size_t",
     "*": "size_t*",
+    "#": "int64_t*",
     "i": "int",
     "s": "char*",
     "b": "bool",
@@ -48,11 +50,11 @@ _API = {
     "GetOnnxTypeFromTypeInfo": (56, "! p*"),
     "GetTensorElementType": (60, "! p*"),
     "GetDimensionsCount": (61, "! p*"),
-    "GetDimensions": (62, "! p?p"),
+    "GetDimensions": (62, "! p#p"),
     "GetSymbolicDimensions": (63, "! p*p"),
     "CreateValue": (82, "! *pi*"),
     "KernelContext_GetInput": (90, "! pp*"),
-    "KernelContext_GetOutput": (91, "! pp?p*"),
+    "KernelContext_GetOutput": (91, "! pp#p*"),
     "ReleaseStatus": (93, "v p"),
     "ReleaseValue": (96, "v p"),
     "ReadOpAttr": (272, "! pi?p*"),
@@ -103,7 +105,7 @@ _API = {
     "GetTensorData": (378, "! p*"),
     "GetSessionOptionsConfigEntries": (379, "! p*"),
     "TensorTypeAndShape_HasShape": (390, "b p"),
-    "GetTensorElementTypeAndShapeDataReference": (414, "! p***"),
+    "GetTensorElementTypeAndShapeDataReference": (414, "! p*?*"),
 }
 _EP_API = {
     "CreateEpDevice": (0, "! pppp*"),
@@ -155,7 +157,7 @@ STRUCT_SLOTS = 64  # More than any struct has. Those that we leave out are null.
 DROP_CONSTANTS = ffi.new("uint32_t[2]", [VERSION, True])  # OrtNodeFusionOptions
 
 WORDS, SIZES = ffi.typeof("size_t[]"), ffi.typeof("int64_t[]")
-_FOUR_WORDS, _SIZE_POINTER, _TEXT = ffi.typeof("size_t[4]"), ffi.typeof("int64_t*"), ffi.typeof("char*")
+_FOUR_WORDS, _SIZES_OUT, _TEXT = ffi.typeof("size_t[4]"), ffi.typeof("int64_t**"), ffi.typeof("char*")
 
 
 def immortal(value: T) -> T:
@@ -164,14 +166,7 @@ def immortal(value: T) -> T:
     return value
 
 
-class _Functions:
-    """Functions by name. The tables can be read only once onnxruntime has called the library."""
-
-    def __getattr__(self, name: str) -> Any:
-        raise AttributeError(name)
-
-
-api = immortal(_Functions())
+api = immortal(SimpleNamespace())  # The functions by name, once onnxruntime has called the library.
 
 
 def _function_type(signature: str) -> str:
@@ -192,8 +187,10 @@ def open_shim(path: str, create_factory: Callable[[], int]) -> None:
         _bind(api.GetEpApi(), _EP_API)
         factories[0], count[0] = create_factory(), 1
 
-    shim = immortal(ffi.dlopen(path))
-    Struct.do_nothing = address_of(ffi.addressof(shim, "anygpu_do_nothing"))
+    loader = cffi.FFI()
+    loader.cdef("extern void *anygpu_create_factories; void *anygpu_do_nothing(void);")
+    shim = immortal(loader.dlopen(path))
+    Struct.do_nothing = address_of(loader.addressof(shim, "anygpu_do_nothing"))
     shim.anygpu_create_factories = _callback("! p**", create_factories)
 
 
@@ -242,12 +239,12 @@ def bytes_at(address: int, size: int) -> Any:
 
 def describe_tensor(value: int) -> tuple[int, tuple[int, ...], int]:
     """An OrtValue's element type, shape and address."""
-    out = ffi.new(_FOUR_WORDS)
-    status = api.GetTensorElementTypeAndShapeDataReference(value, out, out + 1, out + 2)
-    if status := status or api.GetTensorData(value, out + 3):
+    out, sizes = ffi.new(_FOUR_WORDS), ffi.new(_SIZES_OUT)
+    status = api.GetTensorElementTypeAndShapeDataReference(value, out, sizes, out + 1)
+    if status := status or api.GetTensorData(value, out + 2):
         check(status)
-    element, sizes, rank, address = out
-    return element, tuple(ffi.unpack(ffi.cast(_SIZE_POINTER, sizes), rank)) if rank else (), address
+    element, rank, address, _ = out
+    return element, tuple(sizes[0][0:rank]) if rank else (), address
 
 
 def read_pairs(pairs: int) -> dict[str, str]:
@@ -304,7 +301,7 @@ def _callback(signature: str, body: Callable[..., Any]) -> Any:
         return immortal(ffi.callback(_function_type(signature), call, onerror=repeat))
     # Should a second Ctrl-C strike inside `report`, cffi's default result, null, would mean success.
     last_resort = _failure("KeyboardInterrupt") if vars(api) else 0
-    return immortal(ffi.callback(_function_type(signature), call_for_status, last_resort, report))
+    return immortal(ffi.callback(_function_type(signature), call_for_status, error=last_resort, onerror=report))
 
 
 class Struct:

@@ -192,6 +192,8 @@ class Writer:
             self._staged.append((address, batch.download(buffer, size), size))
 
     def finish(self) -> None:
+        if not self._batches:
+            return
         for memory, batch in self._batches.items():
             memory.device.wait(batch.submit())
         for address, lease, size in self._staged:

@@ -13,7 +13,7 @@ from anygpu.program import Program
 from anygpu.transfers import Tensor
 
 from . import abi
-from .abi import api, ffi, get
+from .abi import api, get
 from .memory import SMALL, Stored, Writer, read
 
 
@@ -46,8 +46,6 @@ class Partition:
                 stored = Stored(result, frame.copies.get(value), on_fetch)
             else:
                 stored = Stored(None, result := np.asarray(frame.on_host(value)))
-            output = get(
-                api.KernelContext_GetOutput, context, number, ffi.new(abi.SIZES, result.shape), len(result.shape)
-            )
+            output = get(api.KernelContext_GetOutput, context, number, result.shape, len(result.shape))
             writer.write(get(api.GetTensorData, output), stored, not is_tensor)
         writer.finish()
