@@ -126,7 +126,7 @@ def asin(x: Value) -> Value:
 
 
 def acos(x: Value) -> Value:
-    return 2 * atan(sqrt((1 - x) / (1 + x)))
+    return 2 * atan(sqrt(divide(1 - x, 1 + x)))
 
 
 def _half_exponentials(x: Value) -> tuple[Value, Value]:
