@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -73,3 +74,44 @@ def _safe_softmax(node: ir.Node) -> None:
     if is_nan and softmax and is_nan.inputs[0] is probabilities and _is_scalar(zero, 0):
         if (softmax.version or 1) >= 13 and _is_single(node.outputs[0]):
             _become(node, "SafeSoftmax", softmax.inputs, axis=softmax.attributes.get_int("axis", -1))
+
+
+@_rewrites("Reshape")
+def _flattened_softmax(node: ir.Node) -> None:
+    """onnx's version converter spells out the flattening that Softmax did by itself before opset 13."""
+    softmax, shape = _made_by(node.inputs[0], "Softmax"), _made_by(node.inputs[-1], "Shape")
+    flatten = _made_by(softmax.inputs[0], "Flatten") if softmax else None
+    if softmax and shape and flatten and shape.inputs[0] is flatten.inputs[0] and not shape.attributes:
+        along_rows = softmax.attributes.get_int("axis", -1) in (-1, 1)
+        if along_rows and _is_single(node.outputs[0]):
+            _become(node, "FlatSoftmax", flatten.inputs, axis=flatten.attributes.get_int("axis", 1))
+
+
+def _scaling(value: ir.Value | None) -> tuple[ir.Value | None, float]:
+    """See through a multiplication or a division by a constant number: return the operand and the factor."""
+    node = _made_by(value, "Mul") or _made_by(value, "Div")
+    if node is not None:
+        for position in (1, 0) if node.op_type == "Mul" else (1,):
+            array, operand = constant_of(node.inputs[position]), node.inputs[1 - position]
+            rank = len(operand.shape) if operand and operand.shape is not None else 0
+            if array is not None and array.size == 1 and array.ndim <= rank and 1e-4 < abs(array.item()) < 1e4:
+                return operand, float(array.item() if node.op_type == "Mul" else 1 / array.item())
+    return value, 1.0
+
+
+@_rewrites("Add")
+def _gelu_gate(node: ir.Node) -> None:
+    """1 + Erf(x / sqrt 2), the heart of every spelling of GELU, takes half the work of its parts."""
+    for first, second in (node.inputs, node.inputs[::-1]):
+        if (erf := _made_by(first, "Erf")) and _is_scalar(second, 1) and _is_single(node.outputs[0]):
+            x, factor = _scaling(erf.inputs[0])
+            if math.isclose(factor, math.sqrt(0.5), rel_tol=1e-6):
+                return _become(node, "GeluGate", [x])
+
+
+@_rewrites("MatMul")
+def _scaled_factors(node: ir.Node) -> None:
+    """Attention's queries and keys are often views until they are scaled. Scaling the product keeps them so."""
+    (a, left), (b, right) = map(_scaling, node.inputs)
+    if (left, right) != (1, 1) and _is_single(node.outputs[0]) and all(constant_of(x) is None for x in (a, b)):
+        _become(node, "ScaledMatMul", [a, b], scale=left * right)

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
+import gc
 import heapq
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Iterator
 from typing import Any
 
 import onnx_ir as ir
@@ -85,7 +87,10 @@ class Program:
     def trace(self, position: int, frame: Frame, choose: Callable[[str], int]) -> Plan | None:
         """Make a plan from this node on, or None if the node needs the host."""
         tracer = Tracer(self, frame, choose)
-        compiling = [self.engine.compiler.start(each.kernel) for each in track(tracer.run(position), "Writing kernels")]
+        with _no_cycle_collection():
+            compiling = [
+                self.engine.compiler.start(each.kernel) for each in track(tracer.run(position), "Writing kernels")
+            ]
         if tracer.trace.end == position:
             return None
         return Plan(
@@ -101,6 +106,18 @@ class Program:
             step = CpuNodes(nodes, outputs, self.opsets) if nodes else CONTROL_FLOW[first.op_type](first, self)
             self._host_steps[position] = step, end
         return self._host_steps[position]
+
+
+@contextlib.contextmanager
+def _no_cycle_collection() -> Iterator[None]:
+    """Writing kernels makes a great many small objects, and collecting as it goes would double its time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _grouped(reads: dict[ir.Node, list[ir.Value]], on_cpu: Callable[[ir.Node], bool]) -> list[ir.Node]:

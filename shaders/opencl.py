@@ -57,7 +57,8 @@ inline float4 half_tile_multiply(uint4 a, uint2 b, float4 c) {
   return (float4)(x, y, z, w);
 }
 inline float8 tile_multiply(uint4 a, uint4 b, float8 c) {
-  return (float8)(half_tile_multiply(a, b.lo, c.lo), half_tile_multiply(a, b.hi, c.hi));
+  float4 left = half_tile_multiply(a, b.lo, c.s0145), right = half_tile_multiply(a, b.hi, c.s2367);
+  return (float8)(left.lo, right.lo, left.hi, right.hi);
 }
 """
 
@@ -112,7 +113,7 @@ class _Printer:
         prelude = ["#pragma OPENCL FP_CONTRACT OFF\n"]
         if kernel.capabilities.float64:
             prelude.append("#pragma OPENCL EXTENSION cl_khr_fp64 : enable\n")
-        if kernel.codes & {"pack_halves", "unpack_half", "tile_make"}:
+        if kernel.codes & {"pack_halves", "unpack_half"}:
             prelude.append(PTX_HALVES if has_ptx else PORTABLE_HALVES)
         prelude += [PTX_SHUFFLE] * ("shuffle" in kernel.codes) + [PTX_TILES] * ("tile_load" in kernel.codes)
         attribute = f"__attribute__((reqd_work_group_size({kernel.group_size}, 1, 1)))"
@@ -201,8 +202,7 @@ class _Printer:
             case "tile_zero":
                 return "(float8)(0.0f)"
             case "tile_make":
-                pairs = [f"pack_halves({low}, {high})" for low, high in zip(args[::2], args[1::2])]
-                return f"({type})({', '.join(args if op.type.use == 'c' else pairs)})"
+                return f"(float8)({', '.join(args)})"
             case "tile_load":
                 return self.tile_load(op, args[0])
         raise NotImplementedError(code)

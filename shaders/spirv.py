@@ -6,7 +6,7 @@ from typing import Any
 
 from .spirv_module import Capability, Code, Decoration, Module, Scope, Storage, text, write
 from .tree import Kernel, Op, Region
-from .types import BOOL, F16, F32, F64, I32, U8, U16, U32, U64, Scalar, Words
+from .types import BOOL, F32, F64, I32, U8, U16, U32, U64, Scalar, Words
 
 UNITS = {1: U8, 2: U16, 4: U32, 8: Words(2), 16: Words(4)}
 KINDS = ("float", "int", "uint", "bool")
@@ -57,7 +57,7 @@ class _Printer:
         self.loop_exits: list[int] = []
         self.label = self.module.new_id()
         # Cooperative matrices need the Vulkan memory model, where shared accesses must say that they are shared.
-        self.has_tiles = "tile_multiply" in kernel.codes
+        self.has_tiles = "tile_load" in kernel.codes
         if self.has_tiles:
             self.module.capabilities |= {Capability.CooperativeMatrix, Capability.VulkanMemoryModel}
 
@@ -258,8 +258,8 @@ class _Printer:
         module.decorate(id, Decoration.Binding, self.kernel.bindings.index(region))
         if region.space == "buffer" and not region.written:
             write(module.decorations, Code.MemberDecorate, block, 0, Decoration.NonWritable)
-        elif region.written and region.loaded:
-            module.decorate(id, Decoration.Aliased)
+        if region.space == "buffer":  # Restrict lets the driver start an epilogue's loads before its stores.
+            module.decorate(id, Decoration.Aliased if region.written and region.loaded else Decoration.Restrict)
         return id
 
     def places(self, region: Region, size: int, slot: int) -> list[int]:
@@ -338,8 +338,6 @@ class _Printer:
     on_tile_element = on_lane
 
     def on_tile_make(self, op: Op, *elements: int) -> int:
-        if op.type.use != "c":
-            elements = tuple(self.make(Code.FConvert, F16, element) for element in elements)
         tile = self.make(Code.CompositeConstruct, op.type, elements[0])
         for position, element in enumerate(elements[1:], 1):
             tile = self.make(Code.CompositeInsert, op.type, element, tile, position)

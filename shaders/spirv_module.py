@@ -45,7 +45,7 @@ class Storage(IntEnum):
 
 class Decoration(IntEnum):
     Block, ArrayStride, BuiltIn, Aliased, NonWritable, Binding, DescriptorSet, Offset = 2, 6, 11, 20, 24, 33, 34, 35
-    NoContraction = 42
+    Restrict, NoContraction = 19, 42
 
 
 class Scope(IntEnum):

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import reduce
+from operator import and_
 from typing import Any, Literal
 
 from .control import barrier, thread_id
 from .index import Index, as_index
-from .memory import Memory, scratch
+from .memory import Memory, scratch, shared
 from .tree import Op, Region, current
-from .types import F16, F32, TileType
+from .types import F32, I32, TileType
 from .values import Value
 
 Use = Literal["a", "b", "c"]
@@ -22,14 +24,14 @@ def tile_type(use: Use) -> TileType:
     return TileType(use, *{"a": (m, k), "b": (k, n), "c": (m, n)}[use])
 
 
-def positions(use: Use = "c") -> list[tuple[Index, Index]]:
-    """The row and column of each element that this thread holds. Four neighbouring lanes share a row."""
-    type, width = tile_type(use), current().capabilities.subgroup_size
+def positions() -> list[tuple[Index, Index]]:
+    """The row and column of each element of a sum that this thread holds. Four neighbouring lanes share a row."""
+    type, width = tile_type("c"), current().capabilities.subgroup_size
     row, pair = divmod(thread_id() % width, 4)
     return [
         (row + down, pair * 2 + across + lane)
-        for across in range(0, type.columns, 8)
         for down in range(0, type.rows, width // 4)
+        for across in range(0, type.columns, 8)
         for lane in range(2)
     ]
 
@@ -61,24 +63,34 @@ def elements_of(tile: Op) -> list[Value]:
     return [memory[start + row * tile.type.columns + column] for row, column in places]
 
 
-def tile_of(use: Literal["a", "c"], elements: Sequence[Value]) -> Op:
-    """The inverse of `elements_of`. It makes left factors too."""
-    builder, type = current(), tile_type(use)
+def tile_of(elements: Sequence[Value]) -> Op:
+    """The inverse of `elements_of`."""
+    builder, type = current(), tile_type("c")
     if builder.capabilities.tile_layout_known:
         return builder.pure("tile_make", type, *(element.op for element in elements))
     memory, start = _exchange(type)
     barrier(subgroup=True)
-    memory.store((start + row * type.columns + column, e) for (row, column), e in zip(positions(use), elements))
+    memory.store((start + row * type.columns + column, e) for (row, column), e in zip(positions(), elements))
     barrier(subgroup=True)
-    return load_tile(use, memory, start, type.columns)
+    return load_tile("c", memory, start, type.columns)
 
 
 def _exchange(type: TileType) -> tuple[Memory, Index]:
     """Shared memory for one tile of each subgroup, for devices that hide which lane holds what."""
     builder = current()
     width, size = builder.capabilities.subgroup_size, type.rows * type.columns
-    memory = scratch("tile", F32 if type.use == "c" else F16, builder.group_size // width * size)
+    memory = scratch("tile", F32, builder.group_size // width * size)
     return memory, thread_id() // width * size
+
+
+def layout_probe(verdicts: Memory) -> None:
+    """A kernel for one subgroup: each lane writes 1 if it holds the elements that `positions` says."""
+    type = tile_type("c")
+    memory, places = shared(F32, type.rows * type.columns), [row * type.columns + column for row, column in positions()]
+    memory.store((place, place.to(F32)) for place in places)
+    barrier()
+    held = elements_of(load_tile("c", memory, 0, type.columns))
+    verdicts[thread_id()] = reduce(and_, (element == place.to(F32) for element, place in zip(held, places))).to(I32)
 
 
 class TileArray:

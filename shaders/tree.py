@@ -51,7 +51,7 @@ class Kernel:
 
     @property
     def uses_subgroups(self) -> bool:
-        return "shuffle" in self.codes or "tile_multiply" in self.codes
+        return "shuffle" in self.codes or "tile_load" in self.codes
 
 
 @dataclass

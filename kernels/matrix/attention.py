@@ -37,7 +37,7 @@ from ..tensor import Tensor
 from .multipliers import Multiplier, Registers, Row, Tiles
 from .operands import panel_type, prepared, result_width
 from .panels import Factor, Panel, panel_bytes
-from .skeleton import write_row
+from .skeleton import write_rows
 
 FEWEST_QUERIES = 8  # With fewer, as in generating text, reductions spread the work better.
 TEAM = 8  # Threads across a block, without tensor cores.
@@ -68,11 +68,12 @@ def attend(weights: Tensor, values: Tensor, batch: Shape) -> Tensor | None:
         return None
     queries, keys = found.factors
     type = panel_type(weights)
-    bound = (scores.leaves - {found}) | queries.leaves | keys.leaves
+    _store_masks(scores, found)
+    bound = footprint(scores, {}).reads.keys() - {found} | queries.leaves | keys.leaves
     if len(bound) + 3 > capabilities().bindings or typical(queries.shape[-2]) < FEWEST_QUERIES:
         return None
     depth, width = queries.shape[-1], values.shape[-2]
-    if not (isinstance(depth, int) and isinstance(width, int)) or (type is F16 and queries.storage_type is not F16):
+    if not (isinstance(depth, int) and isinstance(width, int)) or panel_type(queries) is not type:
         return None
     depth, width = depth + -depth % 16, width + -width % (16 if type is F16 else 32)
     fitting = _candidates(type, depth, width, typical(product(scores.shape[:-1])))
@@ -111,6 +112,15 @@ def _product_under(scores: Tensor) -> Storage | None:
             if same_shape(sides, scores.shape[-2:]) and same(storage.count, scores.count):
                 return storage
     return None
+
+
+def _store_masks(scores: Tensor, products: Storage) -> None:
+    """Masks take work to build, and every head and layer reads them."""
+    for operand in scores.operands:
+        if products in operand.leaves:
+            _store_masks(operand, products)
+        elif operand.leaves and operand.cost and operand.layout.is_broadcast:
+            operand.stored()
 
 
 def _threads(type: Scalar, blocks: Blocks) -> int:
@@ -203,8 +213,8 @@ class _Kernel:
             scaled = [(column, value * (1 / total)) for column, value in elements]
             if self.softmax.zeroes_nan:
                 scaled = [(column, where(total > 0, value, 0)) for column, value in scaled]
-            write_row(
-                write, unravel(batch, self.result.shape[:-2]), (row, scaled), top, Index(), self.result.shape[-2:]
+            write_rows(
+                write, unravel(batch, self.result.shape[:-2]), [(row, scaled)], top, Index(), self.result.shape[-2:]
             )
 
     def scores(self, row: Row, batch: Index, top: Index, left: Index) -> Row:

@@ -12,6 +12,7 @@ from anygpu.shaders.tree import current
 from .panels import Panel
 
 Row = tuple[Index, list[tuple[Index, Value]]]  # A row of the block, and some of its columns with their sums.
+ROWS_TOGETHER = 2  # An epilogue loads for this many rows before it stores.
 
 
 class Multiplier(ABC):
@@ -28,7 +29,7 @@ class Multiplier(ABC):
         """All of this thread's sums."""
 
     @abstractmethod
-    def each_row(self) -> Iterator[Row]:
+    def batches(self) -> Iterator[list[Row]]:
         """The same, from a loop on the device, so that an epilogue is traced for only a few sums."""
 
     @abstractmethod
@@ -81,8 +82,10 @@ class Registers(Multiplier):
     def rows(self) -> list[Row]:
         return [self._row(number) for number in range(self.height)]
 
-    def each_row(self) -> Iterator[Row]:
-        return map(self._row, loop(self.height, unroll=True))
+    def batches(self) -> Iterator[list[Row]]:
+        count = min(self.height, ROWS_TOGETHER)
+        for turn in loop(self.height // count, unroll=True):
+            yield [self._row(turn * count + number) for number in range(count)]
 
     def scale_rows(self, factors: Sequence[Value]) -> None:
         for number in range(self.height * self.width):
@@ -136,10 +139,10 @@ class Tiles(Multiplier):
     def rows(self) -> list[Row]:
         return [row for i in range(self.height) for row in self._rows(i, 0, self.width)]
 
-    def each_row(self) -> Iterator[Row]:
+    def batches(self) -> Iterator[list[Row]]:
         for i in loop(self.height, unroll=True):
             for j in loop(self.width // self.span, unroll=True):
-                yield from self._rows(i, j * self.span, self.span)
+                yield self._rows(i, j * self.span, self.span)
 
     def scale_rows(self, factors: Sequence[Value]) -> None:
         keys = [row.key for row, _ in tiles.positions()]
@@ -147,4 +150,4 @@ class Tiles(Multiplier):
         for number in range(self.height * self.width):
             own = factors[number // self.width * len(distinct) :]
             scaled = [e * own[distinct.index(key)] for key, e in zip(keys, tiles.elements_of(self.sums[number]))]
-            self.sums[number] = tiles.tile_of("c", scaled)
+            self.sums[number] = tiles.tile_of(scaled)

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
+
 import numpy as np
 
-from anygpu.graph.sizes import same
+from anygpu.graph.sizes import divides, same, typical
 from anygpu.shaders import F16, F32, Scalar
 
 from ..constants import packed
@@ -41,7 +43,32 @@ def prepared(x: Tensor, is_right: bool) -> Tensor:
         return _packed_weight(x, type) if by_depth else swapped(_packed_weight(swapped(x), type))
     inner = [axis for axis in x.layout.order if not same(x.shape[axis], 1)][-1:]
     is_good = x.layout.is_broadcast or inner in ([x.rank - 1], [x.rank - 2])
+    if is_good and _reads_vectors(x, type):
+        return x
     return x.stored(None if is_good else range(x.rank), type)
+
+
+def is_movement(x: Tensor) -> bool:
+    return bool(x.store and x.move)
+
+
+def _reads_vectors(x: Tensor, type: Scalar) -> bool:
+    """Whether x only rearranges whole vectors of a stored tensor. Then it needs no copy, even if it is no view."""
+    chain = [x]
+    while is_movement(chain[-1]):
+        chain.append(chain[-1].operands[0])
+    base = chain[-1]
+    if len(chain) == 1 or base.storage_type is not type or 4 * typical(x.count) < typical(base.count):
+        return False
+    lazily_seen = base.layout.order
+    if base.stored().layout.order != lazily_seen:
+        return False
+    for moved, source in itertools.pairwise(chain):
+        assert moved.move
+        inner_is_last = source.layout.order[-1] == source.rank - 1 and divides(8, source.shape[-1])
+        if moved.move(source.layout) is None and not (inner_is_last and divides(8, moved.shape[-1])):
+            return False
+    return True
 
 
 def _packed_weight(x: Tensor, type: Scalar) -> Tensor:

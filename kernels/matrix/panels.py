@@ -11,6 +11,7 @@ from anygpu.shaders import Index, Scalar, Value, masked, shared, thread_id, unra
 from anygpu.shaders.tree import current
 
 from ..tensor import Tensor
+from .operands import is_movement
 
 Fetched = list[tuple[Value, list[tuple[Index, Index, Value]]]]
 
@@ -41,7 +42,11 @@ class Factor:
         inside = (outer < self.outer) & (depth < self.depth)
         with masked(inside):
             value = self.tensor[(*unravel(batch, self.tensor.shape[:-2]), outer, depth)]
-        return value if self.zero_when_masked or self.tensor.storage else where(inside, value, 0)
+        return value if self.zero_when_masked or _is_only_loads(self.tensor) else where(inside, value, 0)
+
+
+def _is_only_loads(x: Tensor) -> bool:
+    return bool(x.storage) or (is_movement(x) and _is_only_loads(x.operands[0]))
 
 
 def panel_bytes(type: Scalar, outer: int, depth: int, along_depth: bool) -> int:

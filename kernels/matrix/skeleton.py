@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from anygpu.graph.sizes import Dim, ceil_div, product, typical
-from anygpu.shaders import F16, Index, Scalar, barrier, loop, masked, unravel
+from anygpu.graph.sizes import Shape, ceil_div, product, typical
+from anygpu.shaders import F16, Index, Scalar, barrier, loop, unravel
 
 from ..anchors import blank, launch
 from ..context import capabilities, tuned
@@ -38,15 +38,10 @@ def multiply(a: Factor, b: Factor, type: Scalar, dtype: Scalar, width: Width, or
     return result
 
 
-def write_row(write: Writer, batch: Sequence[Index], row: Row, top: Index, left: Index, size: Sequence[Dim]) -> None:
-    """Write the sums that lie inside the matrix. Neighbours that share a mask go together, as vectors."""
-    runs: dict[object, tuple] = {}
-    for column, value in row[1]:
-        inside = (top + row[0] < size[0]) & (left + column < size[1])
-        runs.setdefault(inside.key, (inside, []))[1].append(((*batch, top + row[0], left + column), value))
-    for inside, elements in runs.values():
-        with masked(inside):
-            write(elements)
+def write_rows(write: Writer, batch: Sequence[Index], rows: list[Row], top: Index, left: Index, size: Shape) -> None:
+    """Write the sums that lie inside the matrix."""
+    elements = [((*batch, top + row, left + column), value) for row, sums in rows for column, value in sums]
+    write(elements, [(indices[-2] < size[0]) & (indices[-1] < size[1]) for indices, _ in elements])
 
 
 def _launch(a: Factor, b: Factor, type: Scalar, blocking: Blocking, result: Tensor) -> None:
@@ -84,8 +79,8 @@ def _launch(a: Factor, b: Factor, type: Scalar, blocking: Blocking, result: Tens
                 if blocking.stages == 1:
                     barrier()
                 put(turn + 1, upcoming)
-        for row in sums.each_row():
-            write_row(write, unravel(place, batches), row, top, left, result.shape[-2:])
+        for rows in sums.batches():
+            write_rows(write, unravel(place, batches), rows, top, left, result.shape[-2:])
 
     groups, threads = product(batches) * down * across, blocking.threads(type, capabilities())
     flops = 2 * a.tensor.count * b.outer

@@ -5,6 +5,7 @@ Calls go straight to the C library: the binding's wrappers cost tens of microsec
 
 from __future__ import annotations
 
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -30,6 +31,7 @@ EVERY_USE = (
 )
 MAPPABLE = vk.VK_MEMORY_PROPERTY_HOST_VISIBLE_BIT | vk.VK_MEMORY_PROPERTY_HOST_COHERENT_BIT
 REQUIRE_FULL_SUBGROUPS = 2
+SPIN_SECONDS = 1e-3  # Waking from a sleep takes 40 microseconds, so short runs are polled for.
 WAIT_NANOSECONDS = 100_000_000  # Waits are cut into pieces, so that Ctrl-C gets through.
 PROBLEMS = {
     vk.VK_ERROR_OUT_OF_HOST_MEMORY: "the host is out of memory",
@@ -89,6 +91,10 @@ class Submission(Ticket):
         return _check(lib.vkGetFenceStatus(self.device.handle, self.fence[0]), "run") == vk.VK_SUCCESS
 
     def wait(self) -> None:
+        deadline = time.perf_counter() + SPIN_SECONDS * self.device.info.is_gpu
+        while time.perf_counter() < deadline:
+            if self.is_done():
+                return
         while _check(lib.vkWaitForFences(self.device.handle, 1, self.fence, 1, WAIT_NANOSECONDS), "run"):
             pass
 

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from typing import Any
 
 import vulkan as vk
 from vulkan import ffi
 
-from anygpu.shaders import Capabilities
+from anygpu.shaders import I32, Capabilities, Memory, tiles
+from anygpu.shaders.tree import Builder, Region, building
 
-from .device import Device, DeviceInfo
+from .device import Command, Copy, Device, DeviceInfo, Range
 from .vulkan import VulkanDevice
 
 VULKAN_1_1, VULKAN_1_2, VULKAN_1_3 = (vk.VK_MAKE_VERSION(1, minor, 0) for minor in (1, 2, 3))
@@ -161,7 +163,7 @@ def _open(instance: Any, physical: Any, info: DeviceInfo) -> Device:
         binding_bytes=1 << limits.maxStorageBufferRange.bit_length() - 1,
         subgroup_size=subgroup_size,
         tile=tile,
-        tile_layout_known=tile == (16, 16, 16) and info.vendor_id == NVIDIA,
+        tile_layout_known=tile is not None,
         narrow_stores=adapter.enable(
             vk.VkPhysicalDevice16BitStorageFeatures, "storageBuffer16BitAccess", core=VULKAN_1_1
         )
@@ -172,7 +174,9 @@ def _open(instance: Any, physical: Any, info: DeviceInfo) -> Device:
         rounds_halves=info.vendor_id == NVIDIA,
     )
     families = vk.vkGetPhysicalDeviceQueueFamilyProperties(physical)
-    family = next(number for number, each in enumerate(families) if each.queueFlags & vk.VK_QUEUE_COMPUTE_BIT)
+    computing = [number for number, each in enumerate(families) if each.queueFlags & vk.VK_QUEUE_COMPUTE_BIT]
+    # A queue with no graphics state to set up takes half as long between submissions, and leaves the desktop alone.
+    family = min(computing, key=lambda number: families[number].queueFlags & vk.VK_QUEUE_GRAPHICS_BIT)
     queue = vk.VkDeviceQueueCreateInfo(queueFamilyIndex=family, queueCount=1, pQueuePriorities=[1.0])
     request = vk.VkDeviceCreateInfo(
         pNext=adapter.features[-1] if adapter.features else None,
@@ -182,4 +186,18 @@ def _open(instance: Any, physical: Any, info: DeviceInfo) -> Device:
     )
     device = VulkanDevice(info, capabilities, physical, request, family, asks_for_size)
     device.largest_buffer = adapter.query(vk.VkPhysicalDeviceMaintenance3Properties).maxMemoryAllocationSize
+    if tile and not _tile_layout_holds(device):
+        device.capabilities = dataclasses.replace(capabilities, tile_layout_known=False)
     return device
+
+
+def _tile_layout_holds(device: Device) -> bool:
+    """Vulkan does not say which lane holds which element of a tile, so ask the device."""
+    lanes, region = device.capabilities.subgroup_size, Region("buffer")
+    with building(Builder("tile_layout", lanes, device.capabilities)) as builder:
+        tiles.layout_probe(Memory(I32, [region]))
+    kernel, pinned = builder.finish(), device.allocate_pinned(4 * lanes)
+    verdicts = Range(device.allocate(pinned.size), 0, pinned.size)
+    recording = device.record([Command(device.compile(kernel, device.emit(kernel), None)[0], [verdicts], (1, 1), True)])
+    device.wait(device.submit(recording=recording, downloads=[Copy(verdicts, pinned)]))
+    return bool(pinned.array.view("i4").all())

@@ -1,0 +1,30 @@
+"""The internal operators that graph rewrites put in place of several nodes."""
+
+from __future__ import annotations
+
+from anygpu.graph.nodes import INTERNAL
+from anygpu.shaders import special
+
+from ..movement import reshape
+from ..pointwise import COSTLY, pointwise
+from ..registry import operator
+from ..tensor import Tensor
+from .matmul import matrix_product
+from .normalizing import softmax
+from .shaping import flatten
+
+
+@operator("GeluGate", domain=INTERNAL)
+def gelu_gate(x: Tensor) -> Tensor:
+    return pointwise(lambda value: 2 * special.normal_cdf(value), x, cost=COSTLY)
+
+
+@operator("ScaledMatMul", domain=INTERNAL)
+def scaled_product(a: Tensor, b: Tensor, *, scale: float) -> Tensor:
+    return pointwise(lambda value: value * scale, matrix_product(a, b))
+
+
+@operator("FlatSoftmax", domain=INTERNAL)
+def flat_softmax(x: Tensor, *, axis: int) -> Tensor:
+    rows = x if axis in (-1, x.rank - 1) else flatten(x, axis=axis)
+    return reshape(softmax(rows, rows.rank - 1), x.shape)
