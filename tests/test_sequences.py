@@ -49,7 +49,7 @@ NETWORKS = {
 }
 
 
-@pytest.mark.parametrize(("name", "units"), zip(NETWORKS, [20, 7, 36, 9, 131]))
+@pytest.mark.parametrize(("name", "units"), list(zip(NETWORKS, [20, 7, 36, 9, 131])))
 def test_recurrent_networks(device, name, units):
     op_type, attributes = NETWORKS[name]
     assert "recur" in kernels_of(check(device, *network(op_type, 6, units, **attributes)))

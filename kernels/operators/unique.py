@@ -68,9 +68,9 @@ def _trims(node: ir.Node) -> list[int | None]:
 @operator("Unique", trims=_trims)
 def unique(x: Tensor, *, outputs: Sequence[bool], axis: int | None = None, sorted: int = 1) -> list[Tensor]:
     x, chosen = (reshape(x, [x.count]).cheap(), 0) if axis is None else (x.cheap(), shapes.axis_of(axis, x.rank))
-    length = x.shape[chosen]
+    length, indexings = x.shape[chosen], len(outputs) - 2  # The first output is the values, and the last the size.
     if length == 0:
-        return [x, *[blank([0], I64)] * 3][: len(outputs) - 1] + [from_array([0], I32)]
+        return [x, *(blank([0], I64) for _ in range(indexings)), from_array([0], I32)]
 
     def vector(element: Callable[[Index], Value], *reads: Tensor) -> Tensor:
         return computed([length], I32, element, reads)
@@ -99,4 +99,4 @@ def unique(x: Tensor, *, outputs: Sequence[bool], axis: int | None = None, sorte
         arrival = _ascending(firsts, total)
         firsts, runs, counts = _at(firsts, arrival), _at(_inverse(arrival), runs), _at(counts, arrival)
     values = computed(x.shape, x.dtype, lambda *i: x[replaced(i, chosen, Index.of(firsts[i[chosen]], 0))], [x, firsts])
-    return [values, *(convert(each, I64) for each in (firsts, runs, counts))][: len(outputs) - 1] + [total]
+    return [values, *(convert(each, I64) for each in (firsts, runs, counts)[:indexings]), total]
