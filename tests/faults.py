@@ -2,10 +2,11 @@
 
 import dataclasses
 
+from support import build, node, normal
+
 from anygpu.kernels import operators, registry  # noqa: F401
 from anygpu.kernels.tensor import computed
 from anygpu.shaders import where
-from support import build, node, normal
 
 
 def named(op_type, inputs, name, **attributes):

@@ -10,13 +10,13 @@ import time
 import numpy as np
 import onnx
 import pytest
+from conftest import DEVICES
+from faults import at_one_element, chain, named, plant
+from support import assert_same, build, i64, node, normal, on_onnxruntime
 
 from anygpu import progress
 from anygpu.cli import generating, main
 from anygpu.graph.loading import load
-from conftest import DEVICES
-from faults import at_one_element, chain, named, plant
-from support import assert_same, build, i64, node, normal, on_onnxruntime
 
 HOSTILE = "<script>alert(1)</script>\x1b[31m[bold]/../x"
 

@@ -3,6 +3,9 @@ import math
 import numpy as np
 import onnx
 import pytest
+from conftest import DEVICES
+from faults import at_one_element, chain, named, plant
+from support import build, normal, on_onnxruntime, single
 
 import anygpu
 from anygpu.comparison import references
@@ -12,9 +15,6 @@ from anygpu.kernels.movement import narrow
 from anygpu.kernels.pointwise import pointwise
 from anygpu.models import warp
 from anygpu.testing import assert_matches_onnxruntime
-from conftest import DEVICES
-from faults import at_one_element, chain, named, plant
-from support import build, normal, on_onnxruntime, single
 
 ONE_DEVICE = DEVICES[0]  # The search is the same on each.
 FP32 = Tolerance(2e-4, "float32")
@@ -154,7 +154,7 @@ def test_the_reference_stands_in_where_onnxruntime_refuses(monkeypatch):
     report = anygpu.compare(model, feeds, ONE_DEVICE)
     assert report.ok and "onnx.reference was asked" in str(report)
     monkeypatch.setattr(references, "PATIENCE", 0)
-    with pytest.raises(anygpu.Error, match="nothing to compare .* takes more than 0 s"):
+    with pytest.raises(anygpu.Error, match=r"nothing to compare .* takes more than 0 s"):
         anygpu.compare(model, feeds, ONE_DEVICE)
 
 

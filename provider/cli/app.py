@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import logging
 import sys
 import traceback
 import warnings
@@ -17,6 +18,7 @@ from ..text import printable
 from .job import Job, warn
 
 DIFFERS, BAD_INPUT, CRASHED = 1, 2, 3
+QUIET = logging.NullHandler()
 
 app = typer.Typer(
     help="Run ONNX models on any GPU. Try: anygpu compare warp",
@@ -43,6 +45,7 @@ def command(function: Callable[..., None]) -> None:
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
+    logging.getLogger("anygpu").addHandler(QUIET)  # Each command says itself if the device is a software driver.
     with warnings.catch_warnings():
         warnings.showwarning = warn
         try:

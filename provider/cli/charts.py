@@ -28,13 +28,15 @@ def escape(text: Any) -> str:
 
 def _chart(label: str, ticks: dict[str, float], count: int, across: str, marks: Sequence[str]) -> str:
     grid = [
-        f'<path class="grid" d="M{LEFT} {y:.1f}H{RIGHT}"/><text class="end" x="{LEFT - 8}" y="{y + 4:.1f}">{text}</text>'
+        f'<path class="grid" d="M{LEFT} {y:.1f}H{RIGHT}"/>'
+        f'<text class="end" x="{LEFT - 8}" y="{y + 4:.1f}">{text}</text>'
         for text, y in ticks.items()
     ]
     step = next(size for power in range(9) for size in (10**power, 2 * 10**power, 5 * 10**power) if count <= 10 * size)
     axis = [f'<text class="middle" x="{_x(n, count):.1f}" y="{BOTTOM + 18}">{n}</text>' for n in range(0, count, step)]
     title = f'<text class="middle" x="{(LEFT + RIGHT) / 2}" y="{HEIGHT - 4}">{across}</text>'
-    return f'<svg viewBox="0 0 {WIDTH} {HEIGHT}" role="img" aria-label="{label}">{"".join([*grid, *axis, title, *marks])}</svg>'
+    content = "".join([*grid, *axis, title, *marks])
+    return f'<svg viewBox="0 0 {WIDTH} {HEIGHT}" role="img" aria-label="{label}">{content}</svg>'
 
 
 def _x(position: float, count: int) -> float:
@@ -54,7 +56,7 @@ def error_chart(nodes: Sequence[NodeError], tolerance: float, culprit: str | Non
     ticks = {"exact": y(0), "∞": y(math.inf)} | {f"1e{power}": y(10.0**power) for power in range(low + 1, high)}
     marks = [
         f'<path class="limit" d="M{LEFT} {y(tolerance):.1f}H{RIGHT}"/>'
-        f'<text x="{LEFT + 4}" y="{y(tolerance) - 5:.1f}">tolerance</text>'
+        f'<text class="end" x="{RIGHT}" y="{y(tolerance) - 5:.1f}">tolerance</text>'
     ]
     radius = 3.5 if len(nodes) < 200 else 2.2
     for position, node in enumerate(nodes):

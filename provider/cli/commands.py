@@ -79,7 +79,7 @@ def compare(
     ] = None,
     html: Annotated[Path | None, Option(metavar="FILE", help="Write a page that plots each node's error.")] = None,
 ) -> None:
-    """Check a model against onnxruntime, and find the first node that differs."""
+    """Check a model against onnxruntime, node by node if it differs."""
     job.will_write(html)
     if save_repro:
         check_vacant(save_repro)

@@ -59,6 +59,8 @@ def choose_sizes(
 def _guess(label: str, axis: int, rank: int, is_image: bool) -> int:
     if "batch" in label.lower() or (axis == 0 and rank > 1):
         return 1
+    if rank == 3 and label.endswith(".1"):  # Unnamed, it is most often the batch of a recurrent state.
+        return 1
     return (3 if axis == 1 else IMAGE_SIDE) if rank == 4 and is_image else LENGTH
 
 

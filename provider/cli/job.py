@@ -6,6 +6,7 @@ import functools
 import json
 import math
 import sys
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -103,9 +104,10 @@ class Job:
         except Error as error:
             if not self.generated or self._built_in or isinstance(error, NoDevice):
                 raise
-            self.session()  # Raises if the fault is in the model or the options instead.
-            advice = f"{some(list(map(repr, self.generated)))} were made up, and may not suit the model"
-            raise Error(f"{error} ({advice}: give them with --inputs or --input, or set sizes with --dim)") from None
+            with warnings.catch_warnings(action="ignore"):
+                self.session()  # Raises if the fault is in the model or the options instead.
+            advice = f"give {some(list(map(repr, self.generated)))} with --inputs or --input, or set sizes with --dim"
+            raise Error(f"{error} (if the made-up inputs are the cause, {advice})") from None
 
     def show(self, data: dict[str, Any], *parts: RenderableType) -> None:
         if self._notice:

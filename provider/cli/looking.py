@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import warnings
 from collections import Counter
 from dataclasses import asdict
 from pathlib import Path
@@ -18,6 +19,7 @@ from anygpu.graph.loading import load
 from anygpu.graph.nodes import name_of
 
 from ..comparison.report import placement_text
+from ..placer import FallbackWarning
 from ..profiling import Profile, Step, observe
 from ..runtimes import find_device, open_device
 from ..session import InferenceSession
@@ -31,7 +33,7 @@ LISTING = "kernels.txt"
 
 def _observe(job: Job, timed_runs: int) -> tuple[InferenceSession, Profile, int]:
     """Also return the number of the model's nodes."""
-    with job.running() as feeds:
+    with job.running() as feeds, warnings.catch_warnings(action="ignore", category=FallbackWarning):
         job.device = find_device(job.device).id
         session = job.session()
         seen = observe(session, feeds, timed_runs)
@@ -61,7 +63,7 @@ def inspect(
         raise Error(f"{str(dump)!r} is a file or holds other files: name a new folder")
     session, seen, node_count = _observe(job, 0)
     given = {"input": [job.feeds.get(each.name) for each in session.get_inputs()], "output": seen.outputs}
-    ends = {
+    ends: dict[str, list[dict[str, Any]]] = {
         kind: [
             asdict(argument) | {"actual_shape": list(value.shape) if isinstance(value, np.ndarray) else None}
             for argument, value in zip(arguments, given[kind])
@@ -128,9 +130,9 @@ def profile(
     on_cpu = sum(step.seconds for step in seen.steps if not step.kernel)
     heading = f"Device: {device_text(device)}; precision {job.precision}"
     notes = [
-        f"{sum(bool(step.kernel) for step in seen.steps)} kernels take {duration(total - on_cpu)}"
-        + f", and the CPU's nodes {duration(on_cpu)}" * bool(on_cpu)
-        + ". Each is timed alone, without transfers; `anygpu bench` times a whole run.",
+        f"Kernels: {sum(bool(step.kernel) for step in seen.steps)}, taking {duration(total - on_cpu)}"
+        + f"; nodes on the CPU take {duration(on_cpu)}" * bool(on_cpu)
+        + ". Each kernel is timed alone, without transfers; `anygpu bench` times a whole run.",
         placement_text(node_count, session.cpu_nodes),
     ]
     if trace:

@@ -39,7 +39,8 @@ def _table(headings: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
         ]
         return "<tr>" + "".join(f'<{tag} class="{k}">{escape(cell)}</{tag}>' for k, cell in zip(kinds, cells)) + "</tr>"
 
-    return f"<table>{row('th', [each.lstrip('>') for each in headings])}{''.join(row('td', each) for each in rows)}</table>"
+    head = row("th", [each.lstrip(">") for each in headings])
+    return f"<table>{head}{''.join(row('td', each) for each in rows)}</table>"
 
 
 def _legend(**entries: str) -> str:
@@ -54,10 +55,10 @@ def comparison_page(model: str, report: Report) -> str:
     ]
     if nodes := report.node_errors:
         tolerance, first = max(output.tolerance for output in report.outputs), report.first_difference
-        worst = sorted(nodes, key=lambda node: -(node.own_error or 0))[:MOST_NODES]
+        worst = sorted((node for node in nodes if node.own_error), key=lambda node: -(node.own_error or 0))[:MOST_NODES]
         parts += [
             "<h2>Error along the graph</h2>",
-            "<p>From a second run, in which every node's result is an output, so that little is fused.</p>",
+            "<p>From a second run, in which every node's result is an output.</p>",
             _legend(total="error so far", own="made by the node itself"),
             error_chart(nodes, tolerance, first.name if first else None),
             "<h2>Nodes that make the largest errors</h2>",

@@ -87,7 +87,7 @@ def _as_arrays(model: ir.Model, feeds: Mapping[str, Any]) -> Values:
     """The session takes lists and device tensors too."""
     return {
         str(value.name): given.numpy()
-        if isinstance(given := feeds[value.name], Tensor)
+        if isinstance(given := feeds[str(value.name)], Tensor)
         else Input(value).check(given, None)
         for value in model.graph.inputs
         if value.name in feeds

@@ -196,7 +196,7 @@ class Search:
         large = large[bisect.bisect_left(range(len(large)), True, 1, key=lambda n: not mends(large[n:])) - 1 :]
         large = large[: bisect.bisect_left(range(len(large)), True, 1, key=lambda n: mends(large[:n]))]
         # The node that needs keeping may only read the large values. The one that makes them is to be named.
-        while sources := [v.producer() for v in values_read(large[0]) if self._peak(v) > LARGEST_HALF and v.producer()]:
+        while sources := [n for v in values_read(large[0]) if self._peak(v) > LARGEST_HALF and (n := v.producer())]:
             large.insert(0, sources[0])
         first, names = large[0], [str(node.name) for node in large]
         text = (

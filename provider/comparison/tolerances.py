@@ -13,7 +13,7 @@ import onnx_ir as ir
 from anygpu.graph.nodes import subgraphs_of, values_read
 
 # From the finest arithmetic to the coarsest. An output gets the tolerance of the coarsest on its way.
-TOLERANCES = {"float64": 1e-9, "float32": 2e-4, "float16": 2e-2, "quantised": 1e-1, "bfloat16": 1e-1}
+TOLERANCES = {"float64": 1e-9, "float32": 1e-3, "float16": 2e-2, "bfloat16": 1e-1, "quantised": 1.5e-1}
 GRADES = {ir.DataType.FLOAT: "float32", ir.DataType.FLOAT16: "float16", ir.DataType.BFLOAT16: "bfloat16"}
 QUANTISERS = ("QuantizeLinear", "DynamicQuantize", "QLinear", "QAttention", "QGemm")
 OUTLIER = 16  # Times the median magnitude. Normally distributed values stay below it.
