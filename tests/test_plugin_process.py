@@ -50,22 +50,24 @@ print(plain.get_providers()[0], results[0][0].sum())
 @pytest.mark.skipif(sys.platform == "win32", reason="it needs an interval timer")
 def test_ctrl_c_never_yields_a_wrong_result(device):
     script = """
-import random, signal, time
+import random, signal, time, timeit
+onnxruntime.set_default_logger_severity(4)
+ignored = []  # Python itself drops an interrupt that strikes in a destructor.
+sys.unraisablehook = lambda failure: ignored.append(failure.exc_type)
 anygpu.register()
 random.seed(0)
 signal.signal(signal.SIGALRM, signal.default_int_handler)
 for array in x, large:
     session, inside = open_session(array), 0
-    session.run(None, {"x0": array})
-    start = time.perf_counter()
-    session.run(None, {"x0": array})
-    seconds = time.perf_counter() - start
+    seconds = min(timeit.repeat(lambda: session.run(None, {"x0": array}), number=1))
     for turn in range(100):
         given, result = array + turn, None
         try:
             signal.setitimer(signal.ITIMER_REAL, random.uniform(1e-6, seconds))
             result = session.run(None, {"x0": given})
             for _ in range(10_000):
+                if ignored:
+                    raise ignored.pop()
                 time.sleep(0.001)
             sys.exit("an interrupt was lost")
         except KeyboardInterrupt:
