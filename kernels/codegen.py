@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+import dataclasses
+from collections.abc import Hashable, Iterator, Sequence
 from functools import partial
 
-from anygpu.graph.sizes import ceil_div, upper_bound
+from anygpu.graph.sizes import ceil_div, key_of, upper_bound
 from anygpu.shaders import (
     Index,
     Value,
@@ -25,6 +26,7 @@ from .fusion import Group, schedule
 from .geometry import MOST_IN_REGISTERS, Geometry, Space
 from .launch import Dispatch, Launch
 from .layout import Indices
+from .reuse import Template, reuse
 from .storage import Anchor, Reduction, Storage, View
 
 LOOP_ELEMENTS = 16  # Elements that a thread loads together when its row is too long for registers.
@@ -33,8 +35,19 @@ Element = tuple[Indices, Value | bool]
 
 def generate(outputs: Sequence[Storage]) -> Iterator[Dispatch]:
     """The kernels that compute these storages, in order."""
+    written: dict[Hashable, Template] = {}
     for group in schedule(outputs):
-        yield _anchored(group, group.anchor) if group.anchor else _sweep(group)
+        if (anchor := group.anchor) and anchor.choice:
+            shapes = [key_of(tensor.shape) for tensor in anchor.reads]
+            yield reuse(written, group, (anchor.choice, *shapes), partial(_anchored, group, anchor))
+        elif anchor:
+            yield _anchored(group, anchor)
+        else:
+            space = Space(group)
+            with tuned(space.key, space.candidates()) as geometry:
+                arrangement = geometry, tuple(space.kept), tuple(space.reduced), space.along_memory
+                dispatch = reuse(written, group, arrangement, partial(_sweep, space, geometry))
+            yield dataclasses.replace(dispatch, choice=group.stages[0].step.choice or space.key)
 
 
 def _anchored(group: Group, anchor: Anchor) -> Dispatch:
@@ -54,12 +67,11 @@ def _anchored(group: Group, anchor: Anchor) -> Dispatch:
     return launch.build(anchor.groups, lambda number: anchor.body(number, *writers), anchor.choice)
 
 
-def _sweep(group: Group) -> Dispatch:
-    space = Space(group)
-    with tuned(space.key, space.candidates()) as geometry:
-        launch = Launch(group, "reduce" if group.axes else "pointwise", geometry.threads)
-        body = partial(_reduce_rows if group.axes else _map, launch, space, geometry)
-        return launch.build(space.group_count(geometry), body, group.stages[0].step.choice or space.key)
+def _sweep(space: Space, geometry: Geometry) -> Dispatch:
+    group = space.group
+    launch = Launch(group, "reduce" if group.axes else "pointwise", geometry.threads)
+    body = partial(_reduce_rows if group.axes else _map, launch, space, geometry)
+    return launch.build(space.group_count(geometry), body, None)
 
 
 def _map(launch: Launch, space: Space, geometry: Geometry, number: Index) -> None:

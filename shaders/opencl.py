@@ -65,7 +65,9 @@ inline float8 tile_multiply(uint4 a, uint4 b, float8 c) {
 
 def emit(kernel: Kernel) -> str:
     """Each binding is two arguments: a buffer, and an offset into it in 16-byte vectors."""
-    return _Printer(kernel).source()
+    if "opencl" not in kernel.printed:
+        kernel.printed["opencl"] = _Printer(kernel).source()
+    return kernel.printed["opencl"]
 
 
 def _type(type: Any) -> str:

@@ -43,7 +43,9 @@ GL_COMPUTE, LOCAL_SIZE, PRESERVE_SPECIAL_FLOATS = 5, 17, 4461
 
 
 def emit(kernel: Kernel) -> bytes:
-    return _Printer(kernel).binary()
+    if "spirv" not in kernel.printed:
+        kernel.printed["spirv"] = _Printer(kernel).binary()
+    return kernel.printed["spirv"]
 
 
 class _Printer:

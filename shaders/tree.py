@@ -44,6 +44,7 @@ class Kernel:
     body: list[Op]
     regions: list[Region]
     codes: set[str]
+    printed: dict[str, Any] = field(default_factory=dict)  # By language: many launches may share a kernel.
 
     @property
     def bindings(self) -> list[Region]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 from collections.abc import Callable, Hashable
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from .tree import Op, current
-from .types import BOOL, Scalar
+from .types import BOOL, I32, Scalar
 
 FOLDS: dict[str, Callable[[Any, Any], Any]] = {
     "add": operator.add,
@@ -126,11 +127,18 @@ class Value:
     __le__, __ge__ = _forward("le"), _backward("le")
 
 
+@functools.lru_cache(1024)
+def _rounded(number: Any, type: Scalar) -> float:
+    with np.errstate(over="ignore"):
+        return float(type.numpy.type(number))
+
+
 def constant(number: Any, type: Scalar) -> Value:
     type = type.register
+    if type is I32 and number.__class__ is int and -(2**31) <= number < 2**31:
+        return Value(current().constant(type, number))
     if type.is_float:
-        with np.errstate(over="ignore"):
-            number = float(type.numpy.type(number))
+        number = _rounded(number, type) if number else float(number)
     elif type is BOOL:
         number = bool(number)
     else:

@@ -1,5 +1,6 @@
 """Matrix products, convolutions and attention, on registers and, where the device has them, on tensor cores."""
 
+import dataclasses
 import os
 
 import numpy as np
@@ -63,10 +64,11 @@ def test_matmul_types(device, dtype):
 @pytest.mark.parametrize(("precision", "type"), [("fp32", F32), ("fp16", F16)])
 def test_every_blocking_that_the_device_may_get(device, monkeypatch, precision, type):
     capabilities = open_device(device).capabilities
+    as_a_gpu = dataclasses.replace(capabilities, is_gpu=True)
     type = type if capabilities.tile else F32
     monkeypatch.setattr(blocking, "MOST_CANDIDATES", None)
     options = [
-        each for each in blocking.candidates(blocking.Problem(1, 270, 264, 200, type), capabilities) if each.splits == 1
+        each for each in blocking.candidates(blocking.Problem(1, 270, 264, 200, type), as_a_gpu) if each.splits == 1
     ]
     feeds = {"a": normal(270, 200)}
     model = build(
@@ -75,7 +77,7 @@ def test_every_blocking_that_the_device_may_get(device, monkeypatch, precision, 
         {"b": scaled(200, 264, depth=200), "bias": normal(264)},
     )
     assert options
-    for option in options if capabilities.is_gpu or capabilities.tile else options[::3]:
+    for option in options if capabilities.is_gpu else options[::4]:
         monkeypatch.setattr(skeleton, "candidates", lambda *_, option=option: [option])
         check(device, model, feeds, TOLERANCE[precision], precision=precision)
 

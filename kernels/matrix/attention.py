@@ -83,7 +83,7 @@ def attend(weights: Tensor, values: Tensor, batch: Shape) -> Tensor | None:
     rank = len(batch) + 2
     order = [*range(rank - 3), rank - 2, rank - 3, rank - 1] if rank > 3 else None  # Heads are joined next.
     result = blank((*batch, scores.shape[-2], values.shape[-2]), weights.dtype, order, result_width())
-    key = f"attention {[typical(size) for size in scores.shape]} {depth} {width} {type}"
+    key = f"attention {[typical(size) for size in scores.shape]} {depth} {width} {type} {softmax.zeroes_nan}"
     with tuned(key, fitting) as blocks:
         kernel = _Kernel(
             softmax, found, Factor(queries), Factor(keys), Factor(values), result, type, blocks, depth, width
@@ -138,6 +138,7 @@ def _candidates(type: Scalar, depth: int, width: int, rows: int) -> list[Blocks]
             Blocks(32, 64, 2),
             Blocks(32, 32, 2),
             Blocks(16, 32, 1),
+            Blocks(16, 16, 1),
         ]
     else:
         options = [
@@ -155,7 +156,11 @@ def _candidates(type: Scalar, depth: int, width: int, rows: int) -> list[Blocks]
         threads = _threads(type, blocks)
         scratch = 0 if device.tile_layout_known else 32 * threads + (type is F16) * blocks.down * 1024
         held = blocks.queries * width // threads
-        return panels + scratch <= device.shared_bytes and threads <= device.group_size and held <= 64
+        return (
+            panels + scratch <= device.shared_bytes
+            and threads <= device.group_size
+            and (held <= 64 or not device.is_gpu)
+        )
 
     fitting = list(filter(fits, options))
     if not device.is_gpu:
@@ -190,7 +195,7 @@ class _Kernel:
         v = Panel(type, self.width, blocks.keys, self.values.along_depth and tiled)
         p = Panel(type, blocks.queries, blocks.keys, True)
         products, output = self.multiplier(q, k), self.multiplier(p, v)
-        q.put(0, q.fetch(self.queries, batch, top, 0))
+        q.put(q.fetch(self.queries, batch, top, 0))
         output.clear()
         count = len(output.rows())
         maxima = [Variable(constant(-maths.INF, F32)) for _ in range(count)]
@@ -199,8 +204,8 @@ class _Kernel:
             left = turn * blocks.keys
             fetched = k.fetch(self.keys, batch, left, 0), v.fetch(self.values, batch, 0, left)
             barrier()
-            k.put(0, fetched[0])
-            v.put(0, fetched[1])
+            k.put(fetched[0])
+            v.put(fetched[1])
             barrier()
             products.clear()
             products.accumulate()
@@ -243,7 +248,7 @@ class _Kernel:
         for (row, scores), old, total, top in zip(rows, maxima, totals, combine_across(tops, larger, team)):
             shift = where(top == -maths.INF, 0, top)
             factors.append(maths.exp_nonpositive(old.value - shift))
-            weights = [(p.position(0, row, column), maths.exp_nonpositive(score - shift)) for column, score in scores]
+            weights = [(p.position(row, column), maths.exp_nonpositive(score - shift)) for column, score in scores]
             p.memory.store(weights)
             old.value, total.value = top, sum((weight for _, weight in weights), total.value * factors[-1])
         return factors

@@ -11,6 +11,7 @@ from anygpu.shaders import F16, Capabilities, Scalar
 from .panels import panel_bytes
 
 MOST_CANDIDATES = 8
+LONGEST_IN_SOFTWARE = 8192  # lavapipe limits the turns of a thread's loops.
 
 
 class Problem(NamedTuple):
@@ -30,7 +31,6 @@ class Blocking:
     depth: int
     down: int  # Threads, or subgroups for tensor cores, along each side of the block.
     across: int
-    stages: int = 2
     transposes: bool = True  # Whether the left panel is turned to lie along its rows, for plain registers.
     splits: int = 1  # Groups that share the depth, and whose partial sums are added by a second kernel.
 
@@ -41,86 +41,80 @@ class Blocking:
         sides = (self.rows, self.columns)
         panels = sum(max(panel_bytes(type, side, self.depth, along) for along in (True, False)) for side in sides)
         hidden_layout = type is F16 and not capabilities.tile_layout_known
-        return self.stages * panels + hidden_layout * self.down * self.across * 1024
+        return panels + hidden_layout * self.down * self.across * 1024
 
 
-# Each with the share of the device's peak that it reaches on a large product.
+# Each with the share of the device's peak that its main loop reaches, as measured on an H200.
 REGISTER_BLOCKS = {
-    Blocking(128, 128, 16, 16, 16): 0.70,
-    Blocking(128, 128, 8, 16, 16): 0.66,
-    Blocking(128, 128, 16, 16, 16, transposes=False): 0.65,
-    Blocking(128, 128, 8, 8, 16): 0.65,
-    Blocking(128, 64, 16, 16, 8): 0.66,
-    Blocking(128, 64, 16, 16, 8, transposes=False): 0.62,
-    Blocking(64, 128, 16, 8, 16): 0.64,
-    Blocking(128, 64, 16, 16, 16): 0.56,
-    Blocking(64, 64, 16, 8, 16): 0.55,
-    Blocking(64, 64, 16, 8, 16, transposes=False): 0.54,
-    Blocking(64, 64, 32, 16, 16, transposes=False): 0.45,
-    Blocking(128, 32, 16, 16, 8, transposes=False): 0.50,
-    Blocking(64, 32, 32, 16, 8, transposes=False): 0.42,
-    Blocking(32, 64, 32, 8, 16, transposes=False): 0.42,
-    Blocking(32, 32, 32, 16, 8, transposes=False): 0.28,
-    Blocking(16, 64, 32, 8, 16, transposes=False): 0.28,
-    Blocking(128, 16, 16, 32, 4, transposes=False): 0.35,
-    Blocking(32, 32, 8, 8, 8, transposes=False): 0.25,
+    Blocking(128, 128, 16, 16, 16): 0.76,
+    Blocking(128, 64, 16, 16, 8): 0.75,
+    Blocking(64, 128, 16, 8, 16): 0.76,
+    Blocking(64, 64, 16, 8, 16): 0.66,
+    Blocking(128, 32, 16, 16, 8): 0.61,
+    Blocking(64, 32, 16, 16, 8): 0.50,
+    Blocking(32, 64, 16, 8, 16): 0.52,
+    Blocking(32, 32, 32, 16, 8, transposes=False): 0.35,
+    Blocking(16, 64, 32, 8, 16, transposes=False): 0.34,
+    Blocking(128, 16, 16, 32, 4): 0.34,
+    Blocking(32, 32, 8, 8, 8): 0.30,
 }
 TILE_BLOCKS = {
-    Blocking(256, 128, 32, 4, 2, stages=1): 0.60,
-    Blocking(128, 256, 32, 2, 4, stages=1): 0.59,
-    Blocking(128, 128, 32, 2, 2): 0.58,
-    Blocking(128, 128, 64, 2, 2, stages=1): 0.57,
-    Blocking(128, 128, 32, 2, 4): 0.52,
-    Blocking(128, 128, 64, 2, 4, stages=1): 0.52,
-    Blocking(192, 128, 64, 4, 2, stages=1): 0.52,
-    Blocking(128, 64, 32, 2, 2): 0.44,
-    Blocking(128, 64, 64, 2, 2, stages=1): 0.44,
-    Blocking(64, 128, 64, 2, 2, stages=1): 0.44,
+    Blocking(128, 128, 64, 2, 2): 0.62,
+    Blocking(128, 128, 64, 2, 4): 0.57,
+    Blocking(128, 128, 32, 2, 4): 0.50,
+    Blocking(128, 128, 16, 2, 4): 0.36,
+    Blocking(128, 64, 64, 2, 2): 0.44,
+    Blocking(128, 64, 64, 4, 2): 0.41,
+    Blocking(128, 64, 32, 2, 2): 0.37,
     Blocking(64, 64, 64, 2, 2): 0.33,
-    Blocking(64, 64, 32, 2, 2): 0.31,
-    Blocking(128, 32, 32, 4, 1): 0.28,
-    Blocking(64, 32, 64, 4, 1): 0.20,
-    Blocking(32, 64, 64, 2, 2): 0.20,
-    Blocking(32, 32, 128, 2, 2): 0.14,
-    Blocking(16, 64, 64, 1, 4): 0.10,
-    Blocking(32, 32, 32, 2, 1): 0.13,
+    Blocking(64, 64, 32, 2, 2): 0.26,
+    Blocking(128, 32, 32, 4, 1): 0.22,
+    Blocking(64, 32, 64, 4, 1): 0.22,
+    Blocking(32, 64, 64, 2, 2): 0.22,
+    Blocking(32, 32, 128, 2, 2): 0.16,
+    Blocking(32, 32, 64, 2, 2): 0.16,
+    Blocking(128, 16, 32, 4, 1): 0.12,
+    Blocking(32, 32, 32, 2, 1): 0.12,
 }
 
 # The model counts cycles of one compute unit. Only the ratios matter, and those are alike across GPUs.
-PRODUCTS_PER_CYCLE = {False: 128, True: 1280}
+PRODUCTS_PER_CYCLE = {False: 128, True: 1280}  # Without and with tensor cores.
 BYTES_PER_CYCLE = 24
-LOAD_LATENCY = 600
-LAUNCH = 5000
 REGISTERS = 65_536
+LOAD_LATENCY, GROUP_LATENCY, SUM_LATENCY, LAUNCH = 550, 2500, 30, 4000
 
 
 def _cycles(problem: Problem, blocking: Blocking, efficiency: float, capabilities: Capabilities) -> float:
+    """A unit is either busy, or waiting with too few groups to hide latency; the result blends the two."""
     type, units = problem.type, capabilities.compute_units
     threads, area = blocking.threads(type, capabilities), blocking.rows * blocking.columns
     blocks = problem.batch * math.ceil(problem.rows / blocking.rows) * math.ceil(problem.columns / blocking.columns)
     queued = math.ceil(blocks * blocking.splits / units)
-    resident = max(1, min(queued, REGISTERS // (area + 64 * threads)))
+    resident = max(1, min(queued, REGISTERS // (area + 56 * threads)))
     turns = math.ceil(problem.depth / blocking.depth / blocking.splits)
     turn = area * blocking.depth / (PRODUCTS_PER_CYCLE[type is F16] * efficiency)
     output = area * (4 if blocking.splits > 1 else type.bytes) / BYTES_PER_CYCLE
-    busy = queued * (turns * turn + output)
-    waiting = math.ceil(queued / resident) * (turns + 3) * LOAD_LATENCY
-    partial_sums = 4 * blocking.splits * problem.batch * problem.rows * problem.columns / units / BYTES_PER_CYCLE
-    return math.hypot(busy, waiting) + (LAUNCH + partial_sums if blocking.splits > 1 else 0)
+    alone = turns * (LOAD_LATENCY + turn / 4) + GROUP_LATENCY + SUM_LATENCY * area / threads
+    cycles = math.hypot(queued * (turns * turn + output), math.ceil(queued / resident) * alone)
+    partial_sums = 4 * blocking.splits * problem.batch * problem.rows * problem.columns / units
+    return cycles + (LAUNCH + 1.5 * partial_sums / BYTES_PER_CYCLE if blocking.splits > 1 else 0)
 
 
 def candidates(problem: Problem, capabilities: Capabilities) -> list[Blocking]:
     """The blockings that fit the device, the most promising first."""
+    if not capabilities.is_gpu:  # Software drivers load a lane at a time and compile slowly: keep the loop short.
+        is_large = min(problem.rows, problem.columns) >= 32 and problem.rows * problem.columns * problem.depth > 1 << 20
+        side = 32 if is_large else 16
+        plain = Blocking(32, 32, 16, 2, 1) if problem.type is F16 else Blocking(side, side, 4, 4, 4)
+        return [replace(plain, splits=-(-problem.depth // LONGEST_IN_SOFTWARE))]
     costs = {}
     for blocking, efficiency in (TILE_BLOCKS if problem.type is F16 else REGISTER_BLOCKS).items():
         fits = (
             blocking.threads(problem.type, capabilities) <= capabilities.group_size
             and blocking.shared_bytes(problem.type, capabilities) <= capabilities.shared_bytes
         )
-        # A software driver's time goes into compiling, and that grows with the sums that a thread holds.
-        held = blocking.rows * blocking.columns // blocking.threads(problem.type, capabilities)
-        if fits and (capabilities.is_gpu or held <= (64 if problem.type is F16 else 16)):
-            for splits in (1, 2, 3, 4, 6, 8, 12, 16, 32, 64):
+        if fits:
+            for splits in (1, 2, 3, 4, 5, 6, 8, 12, 16, 32, 64):
                 if splits == 1 or problem.depth >= 2 * splits * blocking.depth:
                     split = replace(blocking, splits=splits)
                     costs[split] = _cycles(problem, split, efficiency, capabilities)

@@ -22,7 +22,7 @@ class Multiplier(ABC):
     def clear(self) -> None: ...
 
     @abstractmethod
-    def accumulate(self, stage: Any = 0) -> None: ...
+    def accumulate(self) -> None: ...
 
     @abstractmethod
     def rows(self) -> list[Row]:
@@ -65,7 +65,7 @@ class Registers(Multiplier):
         for number in loop(self.height * self.width, unroll=True):
             self.sums[number] = 0
 
-    def accumulate(self, stage: Any = 0) -> None:
+    def accumulate(self) -> None:
         a, b = self.a, self.b
         steps = a.lanes if a.along_depth or b.along_depth else 1
         rows = [self._line(a, self.y, self.down, i) for i in range(self.height)]
@@ -73,8 +73,8 @@ class Registers(Multiplier):
         for turn in loop(a.depth // steps, unroll=True):
             sums = [self.sums[number] for number in range(self.height * self.width)]
             for step in range(steps):
-                left = [a.memory[a.position(stage, row, turn * steps + step)] for row in rows]
-                right = [b.memory[b.position(stage, column, turn * steps + step)] for column in columns]
+                left = [a.memory[a.position(row, turn * steps + step)] for row in rows]
+                right = [b.memory[b.position(column, turn * steps + step)] for column in columns]
                 sums = [fma(x, y, sums[i * self.width + j]) for i, x in enumerate(left) for j, y in enumerate(right)]
             for number, value in enumerate(sums):
                 self.sums[number] = value
@@ -115,13 +115,13 @@ class Tiles(Multiplier):
         for number in loop(self.height * self.width, unroll=True):
             self.sums[number] = tiles.zero_tile()
 
-    def accumulate(self, stage: Any = 0) -> None:
+    def accumulate(self) -> None:
         a, b = self.a, self.b
         for turn in loop(a.depth // self.k, unroll=True):
-            starts = [b.position(stage, self.left + j * self.n, turn * self.k) for j in range(self.width)]
+            starts = [b.position(self.left + j * self.n, turn * self.k) for j in range(self.width)]
             right = [tiles.load_tile("b", b.memory, start, b.pitch, b.along_depth) for start in starts]
             for i in range(self.height):
-                start = a.position(stage, self.top + i * self.m, turn * self.k)
+                start = a.position(self.top + i * self.m, turn * self.k)
                 left = tiles.load_tile("a", a.memory, start, a.pitch, not a.along_depth)
                 for number, tile in enumerate(right, i * self.width):
                     self.sums[number] = tiles.multiply_tiles(left, tile, self.sums[number])

@@ -55,19 +55,18 @@ def panel_bytes(type: Scalar, outer: int, depth: int, along_depth: bool) -> int:
 
 
 class Panel:
-    """A block in shared memory, in `stages` copies. Each line has a spare vector, which avoids bank conflicts."""
+    """A block in shared memory. Each line has a spare vector, which avoids bank conflicts."""
 
-    def __init__(self, type: Scalar, outer: int, depth: int, along_depth: bool, stages: int = 1) -> None:
+    def __init__(self, type: Scalar, outer: int, depth: int, along_depth: bool) -> None:
         self.type, self.outer, self.depth, self.along_depth = type, outer, depth, along_depth
         self.lanes = 16 // type.bytes
         self.pitch = (depth if along_depth else outer) + self.lanes
-        self.size = panel_bytes(type, outer, depth, along_depth) // type.bytes
-        self.memory = shared(type, stages * self.size)
+        self.memory = shared(type, panel_bytes(type, outer, depth, along_depth) // type.bytes)
         self.source_line: Callable[[Index], Index] = lambda line: line  # Lets a multiplier shuffle the lines.
 
-    def position(self, stage: Any, outer: Any, depth: Any) -> Index:
+    def position(self, outer: Any, depth: Any) -> Index:
         line, place = (outer, depth) if self.along_depth else (depth, outer)
-        return Index() + stage * self.size + line * self.pitch + place
+        return Index() + line * self.pitch + place
 
     def fetch(self, factor: Factor, batch: Index, first_outer: Any, first_depth: Any) -> Fetched:
         """Start loading this thread's share of a block. Threads take neighbouring vectors of the tensor."""
@@ -85,7 +84,7 @@ class Panel:
             fetched.append((exists, values))
         return fetched
 
-    def put(self, stage: Any, fetched: Fetched) -> None:
+    def put(self, fetched: Fetched) -> None:
         for exists, values in fetched:
             with when(exists):
-                self.memory.store((self.position(stage, o, d), value.to(self.type)) for o, d, value in values)
+                self.memory.store((self.position(o, d), value.to(self.type)) for o, d, value in values)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from anygpu.graph.sizes import Shape, ceil_div, product, typical
+from anygpu.graph.sizes import Shape, ceil_div, product, same, typical
 from anygpu.shaders import F16, Index, Scalar, barrier, loop, unravel
 
 from ..anchors import blank, launch
@@ -15,7 +15,7 @@ from ..storage import Writer
 from ..tensor import Tensor, Width
 from .blocking import Blocking, Problem, candidates
 from .multipliers import Multiplier, Registers, Row, Tiles
-from .panels import Factor, Panel
+from .panels import Factor, Fetched, Panel
 
 BAND = 8  # Groups go down this many blocks before they go across, so that those in flight share their inputs.
 
@@ -55,30 +55,30 @@ def _launch(a: Factor, b: Factor, type: Scalar, blocking: Blocking, result: Tens
         top, left, first = (band_number * band + y) * blocking.rows, x * blocking.columns, split * turns
         along = (a.along_depth, b.along_depth) if type is F16 else (a.along_depth and not blocking.transposes, False)
         panels = [
-            Panel(type, side, blocking.depth, along_depth, blocking.stages)
+            Panel(type, side, blocking.depth, along_depth)
             for side, along_depth in zip((blocking.rows, blocking.columns), along)
         ]
         sums: Multiplier = (Tiles if type is F16 else Registers)(panels[0], panels[1], blocking.down, blocking.across)
 
-        def fetch(turn: Index) -> list:
+        def fetch(turn: Index) -> list[Fetched]:
             depth = (first + turn) * blocking.depth
             return [panels[0].fetch(a, batch, top, depth), panels[1].fetch(b, batch, left, depth)]
 
-        def put(turn: Index, fetched: list) -> None:
+        def put(fetched: list[Fetched]) -> None:
             for panel, values in zip(panels, fetched):
-                panel.put(turn % blocking.stages, values)
+                panel.put(values)
             barrier()
 
+        # The next block's loads are in flight during the arithmetic. A second copy of the panels would save a
+        # barrier, but it measured no faster: compilers then move the stores, and their wait, into the arithmetic.
         sums.clear()
-        put(Index(), fetch(Index()))
+        put(fetch(Index()))
         for turn in loop(turns):
-            is_only = isinstance(turns, int) and turns == 1
-            upcoming = [] if is_only else fetch(turn + 1)  # These loads are in flight during the arithmetic.
-            sums.accumulate(turn % blocking.stages)
+            upcoming = [] if same(turns, 1) else fetch(turn + 1)
+            sums.accumulate()
             if upcoming:
-                if blocking.stages == 1:
-                    barrier()
-                put(turn + 1, upcoming)
+                barrier()
+                put(upcoming)
         for rows in sums.batches():
             write_rows(write, unravel(place, batches), rows, top, left, result.shape[-2:])
 
