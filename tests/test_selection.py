@@ -55,6 +55,13 @@ def test_top_k_of_a_new_length_compiles_nothing(device):
     check_one_plan_serves(device, model, *feeds)
 
 
+def test_top_k_indices_feed_a_gather(device):
+    """They are widened to int64 inside the kernel that checks their range."""
+    feeds = {"x": normal(525), "data": normal(525, seed=1)}
+    nodes = [node("TopK", "x k", "best i"), node("Gather", "data i")]
+    check(device, build(nodes, feeds, {"k": i64(5)}), feeds)
+
+
 def test_top_k_orders_special_values(device):
     x = f32(-0.0, -np.inf, np.nan, 0.0, np.inf, -1, -0.0)
     order = i64(2, 4, 0, 3, 6, 5, 1)
