@@ -127,6 +127,13 @@ def test_a_run_may_ask_to_shrink_the_cpu_arena(device):
     assert_same(session.run(None, {"x": x}, options), [x / 2])
 
 
+def test_a_failed_allocation_is_an_error(device, monkeypatch):
+    session = plugin_session(halving(SMALL), device)
+    monkeypatch.setattr(memory, "_new_plain", lambda struct, size: 0)
+    with pytest.raises(Exception, match="alloc"):
+        session.run(None, {"x": normal(*SMALL)})
+
+
 def test_everything_is_given_back(device):
     def counts():
         gc.collect()

@@ -53,7 +53,7 @@ def test_ctrl_c_never_yields_a_wrong_result(device):
 import random, signal, time, timeit
 onnxruntime.set_default_logger_severity(4)
 ignored = []  # Python itself drops an interrupt that strikes in a destructor.
-sys.unraisablehook = lambda failure: ignored.append(failure.exc_type)
+sys.unraisablehook = lambda failure: failure.exc_type is KeyboardInterrupt and ignored.append(KeyboardInterrupt)
 anygpu.register()
 random.seed(0)
 signal.signal(signal.SIGALRM, signal.default_int_handler)

@@ -10,7 +10,7 @@ import atexit
 import ctypes
 import logging
 import sys
-import threading
+import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from types import SimpleNamespace
@@ -234,6 +234,8 @@ def address_of(pointer: Any) -> int:
 
 
 def bytes_at(address: int, size: int) -> Any:
+    if size and not address:  # numpy would quietly put memory of its own behind a null pointer.
+        raise Error(f"could not allocate {size:,} bytes for a tensor")
     return ffi.buffer(ffi.cast(_TEXT, address), size)
 
 
@@ -272,6 +274,12 @@ def _failure(message: str) -> int:
     return api.CreateStatus(FAIL, f"anygpu: {message}".encode(errors="backslashreplace"))
 
 
+def _interrupt_once(is_safe: list[bool]) -> None:
+    while not is_safe[0]:
+        time.sleep(0.001)
+    _thread.interrupt_main()
+
+
 def _callback(signature: str, body: Callable[..., Any]) -> Any:
     """Ctrl-C can strike before a function's first line, so no `try` will do: cffi's `onerror` sees every exception."""
 
@@ -291,10 +299,12 @@ def _callback(signature: str, body: Callable[..., Any]) -> Any:
     def repeat(kind: type[BaseException], error: BaseException, traceback: Any) -> Any:
         """The caller takes no errors. So finish the work, which is safe to do twice, and interrupt later."""
         result = body(*traceback.tb_frame.f_locals["arguments"])
+        has_returned = [False]
         if kind is KeyboardInterrupt:
-            threading.Timer(0.01, _thread.interrupt_main).start()
+            _thread.start_new_thread(_interrupt_once, (has_returned,))
         else:
             logging.getLogger("anygpu").error("ignored in a call from onnxruntime", exc_info=error)
+        has_returned[0] = True  # No call follows, so an interrupt can no longer cost us the result.
         return result
 
     if signature[0] != "!":
