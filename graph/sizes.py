@@ -35,7 +35,7 @@ class Scope:
         self.samples: list[Samples] = []
         self.least: list[float] = []
         self._lines: dict[str, int | None] = {}  # An atom's expression and number, or a guard.
-        self._objects: dict[str, Any] = {}
+        self._objects: dict[Any, tuple[str, Any]] = {}
 
     def symbol(self, position: int, value: Any) -> Any:
         """Stand for entry `position` of the evaluator's argument. Zero and one stay constants."""
@@ -82,7 +82,7 @@ class Scope:
             for source, atom in self._lines.items()
         ]
         lines.append(f"return [{', '.join(map(self._source, numbers))}]")
-        namespace = dict(self._objects)
+        namespace = dict(self._objects.values())
         exec("\n    ".join(["def evaluate(given):", *lines]), namespace)  # Only numbers are pasted in.
         return namespace["evaluate"]
 
@@ -90,11 +90,8 @@ class Scope:
         return str(item) if is_symbolic(item) or type(item) is int else self._name(item)
 
     def _name(self, item: Any) -> str:
-        for name, known in self._objects.items():
-            if known is item or (type(known) is type(item) and repr(known) == repr(item)):
-                return name
-        self._objects[name := f"o{len(self._objects)}"] = item
-        return name
+        key = id(item) if isinstance(item, np.ndarray) else (type(item), repr(item))  # An array's repr omits digits.
+        return self._objects.setdefault(key, (f"o{len(self._objects)}", item))[0]
 
     def _atom(self, source: str, samples: Samples, least: float) -> int:
         atom = self._lines.get(source)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from anygpu.graph.sizes import Dim, ceil_div, product
-from anygpu.shaders import Index, Scalar, Value, thread_id, unravel, when
+from anygpu.shaders import Index, Scalar, Value, as_index, thread_id, unravel, when
 
 from .context import capabilities, context
 from .layout import Indices, Layout
@@ -52,7 +52,7 @@ def launch(
         return
     fit(operands, len(targets))
     if checks:
-        operands.append(Tensor(targets[0].dtype, Layout.dense(()), checks=True))
+        operands.insert(0, Tensor(targets[0].dtype, Layout.dense(()), checks=True))
     Anchor(operands, list(map(_view, targets)), name, groups, group_size, body, takes_epilogue, flops, supplies)
 
 
@@ -80,14 +80,16 @@ def update(target: Tensor, indices: Indices, change: Callable[[Value], Value]) -
     """Inside a kernel, atomically replace an element of one of its targets by change(element)."""
     writing = context().launch
     assert writing and target.storage
-    writing.memory(target.storage).update(target.layout.address(indices), change)
+    writing.memory(target.storage).update(target.layout.address(tuple(map(as_index, indices))), change)
 
 
 def exchange(target: Tensor, indices: Indices, value: Value, if_larger: bool = False) -> Value:
     """Inside a kernel, atomically replace a 32-bit element of one of its targets, and return the old one."""
     writing = context().launch
     assert writing and target.storage
-    return writing.memory(target.storage).exchange(target.layout.address(indices), value, if_larger)
+    return writing.memory(target.storage).exchange(
+        target.layout.address(tuple(map(as_index, indices))), value, if_larger
+    )
 
 
 def _view(tensor: Tensor) -> View:

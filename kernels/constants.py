@@ -79,4 +79,4 @@ def packed(
     key = (key, type, key_of((*layout.shape, *layout.strides, layout.offset)))
     form = weight.form(key, lambda: np.ascontiguousarray(pack(load()), type.numpy))
     dtype = tensor.dtype if type.register is tensor.dtype.register else type
-    return Tensor(dtype, Layout.dense(tuple(shape)), Storage(type, int(np.prod(shape)), form))
+    return Tensor(dtype, Layout.dense(tuple(shape)), Storage(type, int(np.prod(shape)), form), width=tensor.width)

@@ -12,12 +12,14 @@ from dataclasses import dataclass, field
 from anygpu.graph.sizes import Shape, same, same_shape
 from anygpu.shaders import Index
 
+from .bundling import Places, bundle
 from .context import Origin, capabilities
 from .layout import Indices, Layout
 from .storage import Anchor, Fill, Reduction, Step, Storage
 from .tensor import Tensor
 
 MOST_STAGES = 16
+DEEPEST_KERNEL = 72  # Lazy tensors in one chain through a kernel's stages. Each costs several Python frames.
 
 
 @dataclass
@@ -27,6 +29,7 @@ class Footprint:
     reads: dict[Storage, Layout | None] = field(default_factory=dict)
     origins: dict[Origin, None] = field(default_factory=dict)
     checks: bool = False
+    bundled: Places = field(default_factory=dict)  # Storages that are read from a copy in another.
 
     def add(self, other: Footprint, move: Callable[[Layout], Layout | None] | None) -> None:
         for storage, layout in other.reads.items():
@@ -58,6 +61,7 @@ class Stage:
     footprint: Footprint
     per_row: bool = False  # It has one element for each row of the kernel's reductions.
     remap: Callable[[Indices], Indices] | None = None  # From the kernel's indices to the step's own.
+    depth: int = 0
 
 
 @dataclass(eq=False)
@@ -97,6 +101,12 @@ def schedule(outputs: Sequence[Storage]) -> list[Group]:
     return _Scheduler(outputs).groups()
 
 
+def _excess(bound: set[Storage], checks: bool) -> int:
+    """By how many bindings a kernel is over the device's limit."""
+    device = capabilities()
+    return sum(storage.windows for storage in bound) + (checks or device.loop_turns > 0) - device.bindings
+
+
 class _Scheduler:
     def __init__(self, outputs: Sequence[Storage]) -> None:
         self.known: dict[Tensor, Footprint] = {}
@@ -120,13 +130,7 @@ class _Scheduler:
             step, needs = stack[-1]
             following = next((each for each in needs if each not in self.footprints), None)
             if following:
-                total = self.footprints[following] = Footprint()
-                for tensor in following.reads:
-                    total.add(footprint(tensor, self.known), None if isinstance(following, Anchor) else lambda x: x)
-                total.origins[following.origin] = None
-                if isinstance(following, Anchor) and following.supplies in total.reads:
-                    del total.reads[following.supplies]
-                    total.origins[following.supplies.writers[0].origin] = None
+                total = self.footprints[following] = self._footprint(following)
                 for storage in total.reads:
                     self.readers.setdefault(storage, set()).add(following)
                 stack.append((following, self._needs(following)))
@@ -134,6 +138,22 @@ class _Scheduler:
                 stack.pop()
                 ordered += [step] if step else []
         return ordered
+
+    def _footprint(self, step: Step) -> Footprint:
+        total, parts = Footprint(), [footprint(tensor, self.known) for tensor in step.reads]
+        for part in parts:
+            total.add(part, None if isinstance(step, Anchor) else lambda layout: layout)
+        total.origins[step.origin] = None
+        supplied = step.supplies if isinstance(step, Anchor) else None
+        if supplied and supplied in total.reads and not any(supplied in part.reads for part in parts[:-1]):
+            del total.reads[supplied]
+            total.origins[supplied.writers[0].origin] = None
+        excess = _excess({*total.reads, *(view.storage for view in step.targets)}, total.checks)
+        if excess > 0:
+            total.bundled = bundle(total.reads, excess, step.origin)
+            total.reads = {storage: layout for storage, layout in total.reads.items() if storage not in total.bundled}
+            total.reads |= {whole: None for whole, _ in total.bundled.values()}
+        return total
 
     def groups(self) -> list[Group]:
         groups: list[Group] = []
@@ -147,7 +167,8 @@ class _Scheduler:
             if home is None:
                 shape = step.reads[0].shape if isinstance(step, Reduction) else step.targets[0].layout.shape
                 home = Group(shape, position, step.axes if isinstance(step, Reduction) else ())
-                home.stages.append(Stage(step, self.footprints[step], isinstance(step, Reduction)))
+                depth = step.reads[0].depth if isinstance(step, Fill) else 0
+                home.stages.append(Stage(step, self.footprints[step], isinstance(step, Reduction), depth=depth))
                 groups.append(home)
             elif sources and home.position < sources[0].position:
                 home.position = position
@@ -173,14 +194,18 @@ class _Scheduler:
             return False
         if anchor and (not anchor.takes_epilogue or isinstance(step, Reduction)):
             return False
+        if self.footprints[step].bundled or group.stages[0].footprint.bundled:
+            return False
         stage = self._place(group, step)
         if stage is None:
             return False
+        sources = [source for storage in stage.footprint.reads if (source := group.producer(storage))]
+        depth = step.reads[0].depth + max((source.depth + 1 for source in sources), default=0)
+        stage.depth = depth if isinstance(step, Fill) else 0
         stages = [*group.stages, stage]
         made = {view.storage for each in stages for view in each.step.targets}
         bound = {storage for each in stages for storage in each.footprint.reads} - made | self._kept(stages)
-        checks = any(each.footprint.checks for each in stages)
-        if sum(storage.windows for storage in bound) + checks > capabilities().bindings:
+        if depth > DEEPEST_KERNEL or _excess(bound, any(each.footprint.checks for each in stages)) > 0:
             return False
         group.stages = stages
         group.axes = step.axes if isinstance(step, Reduction) else group.axes

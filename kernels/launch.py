@@ -6,11 +6,14 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from anygpu.graph.errors import Error
 from anygpu.graph.sizes import Dim, Size, ceil_div, derive
 from anygpu.shaders import I32, Index, Memory, Value, Variable, active, constant, group_id, masked, when, where
+from anygpu.shaders.control import loops_still_run, most_turns
 from anygpu.shaders.conversions import wrap
 from anygpu.shaders.index import LIMIT
 from anygpu.shaders.tree import Builder, Kernel, Region, building
+from anygpu.shaders.word_pairs import split_wide_integers
 
 from .context import Origin, capabilities, context
 from .fusion import Group, Stage
@@ -47,7 +50,11 @@ def check(condition: Value, origin: Origin, problem: str) -> None:
     """
     launch = context().launch
     assert launch
-    launch.check(condition, f"{origin.op_type} node {origin.name!r}: {problem}")
+    launch.check(condition, _blame(origin, problem))
+
+
+def _blame(origin: Origin, problem: str) -> str:
+    return f"{origin.op_type} node {origin.name!r}: {problem}"
 
 
 class Launch:
@@ -57,6 +64,8 @@ class Launch:
         self.results: dict[Hashable, Value] = {}  # The values that anchors and reductions have produced.
         self.supplied: dict[Storage, Value] = {}  # What the anchor's body has put in place of a storage.
         self._focus: Indices = ()
+        self._is_read = {storage for stage in group.stages for storage in stage.footprint.reads}
+        self._bundled = group.stages[0].footprint.bundled
         self._memories: dict[Storage, Memory] = {}
         self._parameters: dict[int, Size] = {}
         self._faults: dict[str, int] = {}
@@ -68,28 +77,54 @@ class Launch:
         """Write the kernel. `body` is given the number of its group, out of `count`."""
         state, limit = context(), capabilities().group_count
         folded = limit < LIMIT and (isinstance(count, Size) or count > limit)
+        row = min(GROUP_ROW, limit)
         state.launch = self
         try:
             with building(self.builder):
                 if any(stage.footprint.checks for stage in self.group.stages):
                     self._fault = Variable(constant(0, I32))
                 if folded:
-                    number = group_id(1, GROUP_ROW) * GROUP_ROW + group_id(0, GROUP_ROW)
+                    number = group_id(1, LIMIT // row) * row + group_id(0, row)
                     with when(number < count):
                         body(number)
                 else:
                     body(group_id(0, LIMIT if isinstance(count, Size) else count))
-                if self._fault and self._faults:
-                    with when(self._fault.value != 0):
-                        self._status.update(0, lambda _: self._fault.value)  # type: ignore[union-attr]
+                if not state.capabilities.int64:
+                    split_wide_integers(self.builder)
+                self._report_faults()
         finally:
             state.launch = None
-        groups = (derive(min, count, GROUP_ROW), ceil_div(count, GROUP_ROW)) if folded else (count, 1)
+        groups = (derive(min, count, row), ceil_div(count, row)) if folded else (count, 1)
         return self._dispatch(groups, choice)
+
+    def _report_faults(self) -> None:
+        most = capabilities().loop_turns
+        if most and most_turns(self.builder.block) >= most:
+            self._fault = self._fault or Variable(constant(0, I32))
+            problem = f"it is too large for this driver, which ends a thread's loops after {most:,} turns"
+            self.check(loops_still_run(), _blame(self.group.stages[0].step.origin, problem))
+        if self._fault and self._faults:
+            with when((fault := self._fault.value) != 0):
+                self._status.exchange(0, fault, if_larger=True)
+
+    def _require_fit(self, kernel: Kernel) -> None:
+        """A driver may do anything with a kernel that is beyond its limits."""
+        device = capabilities()
+        buffers = sum(region.space == "buffer" for region in kernel.regions)
+        shared = sum(16 * region.length for region in kernel.regions if region.space == "shared")
+        for needed, most, things in (
+            (buffers, device.bindings, f"bindings of at most {device.binding_bytes:,} bytes"),
+            (shared, device.shared_bytes, "bytes of shared memory"),
+            (kernel.group_size, device.group_size, "threads in a group"),
+        ):
+            if needed > most:
+                problem = f"its kernel needs {needed:,} {things}, but the device has {most:,}"
+                raise Error(_blame(self.group.stages[0].step.origin, problem))
 
     def _dispatch(self, groups: tuple[Dim, Dim], choice: str | None) -> Dispatch:
         self._parameter_memory.regions[0].length = -(-len(self._parameters) // 4)
         kernel, anchor = self.builder.finish(), self.group.anchor
+        self._require_fit(kernel)
         roles: dict[Region, Binding] = {
             self._parameter_memory.regions[0]: "parameters",
             self._status.regions[0]: "status",
@@ -130,8 +165,11 @@ class Launch:
         return self._memories[storage]
 
     def read(self, storage: Storage, address: Callable[[], Index]) -> Value:
-        if storage in self.supplied:
+        if storage in self.supplied and storage not in self._is_read:
             return self.supplied[storage]
+        if storage in self._bundled:
+            whole, start = self._bundled[storage]
+            return self.memory(whole).as_type(storage.type)[address() + start * (16 // storage.type.bytes)]
         stage = self.group.producer(storage)
         return self._value(stage) if stage else self.memory(storage)[address()]
 

@@ -57,7 +57,8 @@ class Layout:
     def address(self, indices: Indices) -> Index:
         position = Index() + self.offset
         for axis in reversed(self.order):
-            position += indices[axis] * self.strides[axis]
+            if (index := indices[axis]).terms or index.offset:
+                position += index * self.strides[axis]
         return position
 
     def locate(self, address: Index) -> Indices:

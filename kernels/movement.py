@@ -8,7 +8,7 @@ import numpy as np
 
 from anygpu.graph.errors import Error
 from anygpu.graph.sizes import Dim, Shape, is_symbolic, product, same, same_shape, typical
-from anygpu.shaders import Index, Value, masked, ravel, unravel, where
+from anygpu.shaders import Index, Value, constant, masked, ravel, unravel, where
 
 from .constants import packed
 from .context import capabilities
@@ -153,8 +153,7 @@ def concat(tensors: Sequence[Tensor], axis: int) -> Tensor:
                 with masked(inside):
                     value = part[replaced(indices, axis, position - start)]
                 result = value if result is None else where(inside, value, result)
-        assert result is not None
-        return result
+        return constant(0, first.dtype) if result is None else result  # Under a mask, a position may be in no part.
 
     def store(order: Sequence[int] | None) -> View:
         """Each part's producer writes straight into the result."""

@@ -52,8 +52,11 @@ class Storage:
     @property
     def windows(self) -> int:
         """How many bindings it takes."""
-        limit, count = capabilities().binding_bytes, 1
-        while self.bytes > count * limit:
+        limit = capabilities().binding_bytes
+        if type(self.count) is int:
+            return max(-(-self.count * self.type.bytes // limit), 1)
+        size, count = self.bytes, 1
+        while size > count * limit:
             count += 1
         return count
 
@@ -107,4 +110,4 @@ class Anchor(Step):
     body: Callable[..., None]
     takes_epilogue: bool = True  # It writes each element of its one target exactly once.
     flops: Dim = 0
-    supplies: Storage | None = None  # Its body computes this storage's values for the tensors that read it.
+    supplies: Storage | None = None  # Its body computes this storage's values for the last of `reads`.

@@ -88,7 +88,7 @@ class Tensor:
 
     @property
     def is_empty(self) -> bool:
-        return any(size == 0 for size in self.shape)
+        return 0 in self.layout.shape
 
     @property
     def storage_type(self) -> Scalar:
@@ -141,7 +141,7 @@ class Tensor:
         """One element. The indices must be in range wherever the enclosing masks hold."""
         indices = tuple(map(as_index, indices if isinstance(indices, (tuple, list)) else [indices]))
         builder = current()
-        key = (self, builder.mask, *(index.key for index in indices))
+        key = (self, builder.mask, *[(index.terms, index.offset) for index in indices])
         return builder.remember(key, lambda: self._evaluate(indices))
 
     def _evaluate(self, indices: Indices) -> Value:
@@ -149,7 +149,7 @@ class Tensor:
         if self.is_empty:
             return constant(0, self.dtype)
         if self.element:
-            return self.element(*(Index() if same(size, 1) else i for i, size in zip(indices, self.shape)))
+            return self.element(*[Index() if type(n) is int and n == 1 else i for i, n in zip(indices, self.shape)])
         launch = context().launch
         assert launch and self.storage
         return launch.read(self.storage, lambda: self.layout.address(indices))

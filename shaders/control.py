@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from .index import LIMIT, Index, as_index
-from .tree import Region, current
+from .tree import Op, Region, current
 from .types import BOOL, I32, Scalar
 from .values import Value, as_value, constant
 
@@ -42,14 +42,23 @@ def when(condition: Value | bool) -> Iterator[None]:
         branch.body = []
 
 
-@contextmanager
-def masked(condition: Value | bool) -> Iterator[None]:
+class masked:
     """Where the condition fails, loads in the block give zero and stores do nothing. No branch is made."""
-    builder = current()
-    outer, mask = builder.mask, active() & condition
-    builder.mask = None if mask.number else mask.op
-    yield
-    builder.mask = outer
+
+    __slots__ = ("_condition", "_outer")
+
+    def __init__(self, condition: Value | bool) -> None:
+        self._condition = condition
+
+    def __enter__(self) -> None:
+        builder = current()
+        self._outer = builder.mask
+        if self._condition is not True:
+            mask = as_value(self._condition, BOOL) if builder.mask is None else Value(builder.mask) & self._condition
+            builder.mask = None if mask.number else mask.op
+
+    def __exit__(self, *_: object) -> None:
+        current().mask = self._outer
 
 
 def active() -> Value:
@@ -60,14 +69,47 @@ def active() -> Value:
 
 def loop(count: Any, unroll: bool = False) -> Iterator[Index]:
     """`for i in loop(n)` runs on the device, where `for i in range(n)` repeats the code."""
-    count = as_index(count)
+    builder, count = current(), as_index(count)
     if count.number is not None and count.number <= 1:
-        yield from [Index()] * count.number
+        yield from _single_turn() if count.number == 1 else ()
         return
-    builder = current()
     counter = builder.append("loop", I32, count.op, attr=unroll and count.number is not None)
     with builder.inside(counter):
         yield Index.of(Value(counter), 0, max(min(count.bounds[1], LIMIT) - 1, 0))
+
+
+def _single_turn() -> Iterator[Index]:
+    """The body is written in line, unless it turns out to need a loop to break from."""
+    builder = current()
+    start, remembered = len(builder.block), len(builder.known)
+    yield Index()
+    if _breaks(body := builder.block[start:]):
+        del builder.block[start:]
+        builder.append("loop", I32, constant(1, I32).op, attr=False).body = body
+        while len(builder.known) > remembered:
+            builder.known.popitem()
+
+
+def _breaks(block: list[Op]) -> bool:
+    return any(op.code == "break" or (op.code == "if" and _breaks(op.body or [])) for op in block)
+
+
+def most_turns(block: list[Op]) -> int:
+    """A bound on how often one thread goes round the loops of a block, counting each final test."""
+    total = 0
+    for op in block:
+        if op.body is not None:
+            count = op.args[0].attr if op.args[0].code == "constant" else LIMIT
+            total += (count + 1) * (most_turns(op.body) + 1) if op.code == "loop" else most_turns(op.body)
+    return total
+
+
+def loops_still_run() -> Value:
+    """False once a thread has used up the device's `loop_turns`: from then on, every loop stops after one turn."""
+    turns = Variable(constant(0, I32))
+    for _ in loop(4):
+        turns.value += 1
+    return turns.value == 4
 
 
 def break_if(condition: Value) -> None:

@@ -7,9 +7,9 @@ language cancel a reshape's divisions, drop bounds checks, and see that four add
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -17,6 +17,7 @@ from .tree import Op, current
 from .types import BOOL, I32, U32, Scalar
 from .values import Value, binary, constant, where
 
+T = TypeVar("T")
 LIMIT = 2**31 - 1
 
 Monomial = tuple[int, ...]  # Ids of atoms, newest first, so that sums add loop invariants first.
@@ -35,6 +36,15 @@ class Atom:
 
 def _atom(id: int) -> Atom:
     return current().lasting[id]
+
+
+def _once(function: Callable[..., T], *arguments: Hashable) -> T:
+    """The lanes of a vector differ only in their offsets, so the work on their terms is done once."""
+    known, key = current().known, (function, arguments)
+    found = known.get(key)
+    if found is None:
+        found = known[key] = function(*arguments)
+    return found
 
 
 class Index(Value):
@@ -62,7 +72,7 @@ class Index(Value):
         return I32
 
     @property
-    def key(self) -> Hashable:
+    def key(self) -> tuple[Terms, int]:
         return self.terms, self.offset
 
     @property
@@ -104,26 +114,31 @@ class Index(Value):
     @property
     def step(self) -> int:
         """The largest number known to divide the index less its offset; 0 for a constant."""
-        return math.gcd(*(coefficient for _, coefficient in self.terms))
+        return math.gcd(*[coefficient for _, coefficient in self.terms])
 
     def __add__(self, other: Any) -> Any:
         if type(other) is int:
             return Index(self.terms, self.offset + other)
-        index = _operand(other)
+        index = other if type(other) is Index else _operand(other)
         if index is None:
             return binary("add", self, other)
         if not self.terms or not index.terms:
             return Index(self.terms or index.terms, self.offset + index.offset)
-        return _rejoin(_sum(self, index))
+        total = _once(_sum_rejoined, self.terms, index.terms)
+        return Index(total.terms, total.offset + self.offset + index.offset)
 
     def __mul__(self, other: Any) -> Any:
+        if type(other) is int:
+            if other == 1:
+                return self
+            if not other or not self.terms:
+                return Index((), self.offset * other)
+            return Index(tuple([(monomial, factor * other) for monomial, factor in self.terms]), self.offset * other)
         index = _operand(other)
         if index is None:
             return binary("mul", self, other)
-        if not index.terms:
-            factor = index.offset
-            terms = tuple((monomial, coefficient * factor) for monomial, coefficient in self.terms)
-            return Index(terms if factor else (), self.offset * factor)
+        if not index.terms or not self.terms:
+            return self * int(index.offset) if self.terms else index * int(self.offset)
         products: dict[Monomial, int] = {}
         for left, a in (*self.terms, ((), self.offset)):
             for right, b in (*index.terms, ((), index.offset)):
@@ -143,6 +158,8 @@ class Index(Value):
         return -self + other
 
     def __divmod__(self, other: Any) -> tuple[Index, Index]:
+        if type(other) is int and (other == 1 or not self.terms):
+            return Index(self.terms, self.offset // other), Index((), self.offset % other)
         divisor = as_index(other)
         return current().remember(("divmod", self.key, divisor.key), lambda: _divide(self, divisor))
 
@@ -186,6 +203,8 @@ def _operand(item: Any) -> Index | None:
 
 
 def as_index(item: Any) -> Index:
+    if type(item) is Index:
+        return item
     index = _operand(item)
     return Index.of(item) if index is None else index
 
@@ -199,6 +218,10 @@ def _sum(a: Index, b: Index) -> Index:
     for monomial, coefficient in b.terms:
         terms[monomial] = terms.get(monomial, 0) + coefficient
     return _polynomial(terms, a.offset + b.offset)
+
+
+def _sum_rejoined(a: Terms, b: Terms) -> Index:
+    return _rejoin(_sum(Index(a), Index(b)))
 
 
 def _rejoin(index: Index) -> Index:
@@ -234,11 +257,16 @@ def _split(index: Index, monomial: Monomial, factor: int) -> tuple[Index, Index]
     return _polynomial(multiple, whole + multiple.pop((), 0)), Index(tuple(rest), offset)
 
 
+def _split_terms(terms: Terms, factor: int) -> tuple[Index, Index]:
+    return _split(Index(terms), (), factor)
+
+
 def _divide(dividend: Index, divisor: Index) -> tuple[Index, Index]:
     whole, rest = Index(), dividend
     if not divisor.terms:
         size = divisor.offset
-        whole, rest = _split(dividend, (), size)
+        whole, rest = _once(_split_terms, dividend.terms, size)
+        whole, rest = whole + dividend.offset // size, rest + dividend.offset % size
         low, high = rest.bounds
         if low // size == high // size:
             return whole + low // size, rest - low // size * size
@@ -251,7 +279,7 @@ def _divide(dividend: Index, divisor: Index) -> tuple[Index, Index]:
                 return whole + quotient, remainder * common + fine
     elif len(divisor.terms) == 1 and not divisor.offset:
         whole, rest = _split(dividend, *divisor.terms[0])
-    if rest.number == 0 or (_is_negative(rest - divisor, emit=False).number and rest.bounds[0] >= 0):
+    if rest.number == 0 or (_test_sign(*(rest - divisor).key, emit=False).number and rest.bounds[0] >= 0):
         return whole, rest
     quotient, remainder = _emit_division(rest, divisor)
     return whole + quotient, remainder
@@ -274,7 +302,13 @@ def _emit_division(dividend: Index, divisor: Index) -> tuple[Index, Index]:
     return quotient, remainder
 
 
-def _is_negative(index: Index, emit: bool = True) -> Value:
+def _is_negative(index: Index) -> Value:
+    return _once(_test_sign, index.terms, index.offset, True)
+
+
+def _test_sign(terms: Terms, offset: int, emit: bool) -> Value:
+    """Whether the index is negative. Without `emit`, whether it is known to be."""
+    index = Index(terms, offset)
     low, high = index.bounds
     if high < 0 or low >= 0:
         return constant(high < 0, BOOL)
@@ -294,9 +328,8 @@ def _is_negative(index: Index, emit: bool = True) -> Value:
 
 def unravel(position: Index, sizes: Sequence[Any]) -> tuple[Index, ...]:
     """Split a row-major position. The outermost index is left to run past its size."""
-    is_one = [type(size) is int and size == 1 for size in sizes]
     indices = [Index()] * len(sizes)
-    axes = [axis for axis in range(len(sizes)) if not is_one[axis]]
+    axes = [axis for axis, size in enumerate(sizes) if type(size) is not int or size != 1]
     for axis in reversed(axes[1:]):
         position, indices[axis] = divmod(position, sizes[axis])
     if axes:

@@ -6,6 +6,7 @@ which its neighbours then share, so vector accesses need no code of their own.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
@@ -28,9 +29,12 @@ class Memory:
     def __init__(self, type: Scalar, regions: Sequence[Region], window_bytes: int = 0) -> None:
         self.type, self.regions, self.window_bytes = type, regions, window_bytes
 
+    def as_type(self, type: Scalar) -> Memory:
+        return Memory(type, self.regions, self.window_bytes)
+
     def __getitem__(self, position: Any) -> Value:
         index, width = as_index(position), self.type.bytes
-        size = next((size for size in (16, 8) if index.step * width % size == 0), 4)
+        size = max(math.gcd(index.step * width, VECTOR_BYTES), 4)
         slot, element = divmod(index, size // width)
         word, inside = divmod(element, 4 // width) if width < 8 else (element * 2, Index())
         return unpack(self._load(slot, size)[word.offset :], inside, self.type)
@@ -84,6 +88,11 @@ class Memory:
         return [(region, place, window == number) for number, region in enumerate(self.regions)]
 
     def _load(self, slot: Index, size: int) -> list[Value]:
+        builder = current()
+        key = (self.regions[0], builder.epoch if self.regions[0].written else 0, slot.key, size, builder.mask)
+        return builder.remember(key, lambda: self._load_windows(slot, size))
+
+    def _load_windows(self, slot: Index, size: int) -> list[Value]:
         builder, found = current(), None
         for region, place, here in self._windows(slot, size):
             region.loaded = True
@@ -115,6 +124,7 @@ class Memory:
     @staticmethod
     def _atomic(operation: str, region: Region, word: Index, *operands: Value) -> Value:
         region.written = region.loaded = True
+        current().epoch += 1
         arguments = (operand.op for operand in operands)
         return Value(current().append("atomic", U32, word.op, *arguments, attr=(region, operation)))
 

@@ -92,7 +92,8 @@ class Capabilities:
     tile: tuple[int, int, int] | None = None  # M, N, K of a float16 matrix product with float32 sums.
     tile_layout_known: bool = False  # Tile elements lie in lanes as `tiles.positions` says.
     narrow_stores: bool = False  # A lone 8- or 16-bit element can be stored.
-    int64: bool = False
+    int64: bool = False  # Without it, `word_pairs` stands in.
     float64: bool = False
     preserves_special_floats: bool = False  # Can be told to keep NaN, infinity and -0.
     rounds_halves: bool = False  # Packing float16 rounds to nearest even, where others truncate.
+    loop_turns: int = 0  # If not 0, loops end silently once a thread has made this many turns in all of them.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import importlib
 import logging
@@ -10,6 +11,7 @@ import threading
 from collections.abc import Callable
 
 from anygpu.graph.errors import Error
+from anygpu.shaders import Capabilities
 
 from .device import Device, DeviceInfo
 
@@ -19,9 +21,11 @@ ADVICE = (
     "install your GPU's Vulkan or OpenCL driver, or a software one "
     "(Debian and Ubuntu: apt install libvulkan1 mesa-vulkan-drivers, or pocl-opencl-icd)"
 )
+LAVAPIPE_LOOP_TURNS = 65_535
+TRAITS = ("is_gpu", "compute_units", "loop_turns")  # The capabilities that are no limits.
 
 Found = dict[DeviceInfo, Callable[[], Device]]
-_opened: dict[DeviceInfo, Device] = {}
+_opened: dict[tuple[DeviceInfo, str], Device] = {}
 _lock = threading.RLock()
 
 
@@ -66,7 +70,33 @@ def find_device(name: str) -> DeviceInfo:
 def open_device(name: str) -> Device:
     """Devices are opened once, and stay open."""
     with _lock:
-        info = find_device(name)
-        if info not in _opened:
-            _opened[info] = _discover(info.id.partition(":")[0])[info]()
-        return _opened[info]
+        info, limits = find_device(name), os.environ.get("ANYGPU_LIMITS", "")
+        if (info, limits) not in _opened:
+            api = info.id.partition(":")[0]
+            device = _discover(api)[info]()
+            if api == "vulkan" and not info.is_gpu:
+                device.capabilities = dataclasses.replace(device.capabilities, loop_turns=LAVAPIPE_LOOP_TURNS)
+            device.capabilities = _shrunk(device.capabilities, limits)
+            _opened[info, limits] = device
+        return _opened[info, limits]
+
+
+def _shrunk(capabilities: Capabilities, limits: str) -> Capabilities:
+    """Apply ANYGPU_LIMITS: a comma list of "least", capabilities to take to their least, and name=number."""
+    least = {name: value for name, value in vars(Capabilities()).items() if name not in TRAITS}
+    changes = {}
+    for item in filter(None, limits.split(",")):
+        name, _, number = item.partition("=")
+        if item == "least":
+            changes |= least
+        elif item in least:
+            changes[item] = least[item]
+        elif name in ("bindings", "binding_bytes", "group_count") and number.isdecimal() and int(number):
+            changes[name] = min(int(number), getattr(capabilities, name))
+        else:
+            raise Error(f"ANYGPU_LIMITS has {item!r}, but takes 'least' or some of: {', '.join(least)}")
+    if changes.get("binding_bytes", 0) % 4096:
+        raise Error("ANYGPU_LIMITS must make binding_bytes a multiple of 4096")
+    if "subgroup_size" in changes or "tile" in changes:
+        changes |= {"tile": None, "tile_layout_known": False}
+    return dataclasses.replace(capabilities, **changes)
