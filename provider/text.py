@@ -15,7 +15,8 @@ from rich.text import Text
 from .runtimes.device import DeviceInfo
 
 UNLIMITED_WIDTH = 10_000
-WIDEST = {"operators": 44, "nodes": 120}  # Columns that hold lists wrap, even in a pipe.
+KERNEL_AND_NODES = "kernel, and its nodes"
+WIDEST = {KERNEL_AND_NODES: 120}  # Long lists wrap, even in a pipe.
 STYLES = {"ok": "green", "DIFFERS": "bold red"}
 
 
@@ -28,15 +29,21 @@ def line(text: Any, style: str = "") -> Text:
 
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[Any]]) -> Table:
-    """A heading that starts with ">" marks a column of numbers."""
+    """A heading that starts with ">" marks a column of numbers. A pair in a cell is a line and its details."""
     columns = [
         Column(h.lstrip(">"), justify="right" if h[:1] == ">" else "left", overflow="fold", max_width=WIDEST.get(h))
         for h in headings
     ]
-    result = Table(*columns, box=box.SIMPLE_HEAD, pad_edge=False)
+    result = Table(*columns, box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
     for row in rows:
-        result.add_row(*(line(cell, STYLES.get(str(cell), "")) for cell in row))
+        result.add_row(*map(_cell, row))
     return result
+
+
+def _cell(content: Any) -> Text:
+    if isinstance(content, tuple):
+        return Text.assemble(line(content[0]), "\n", line(content[1], "dim"))
+    return line(content, STYLES.get(str(content), ""))
 
 
 def plain(*parts: RenderableType) -> str:

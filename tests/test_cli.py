@@ -223,13 +223,14 @@ def test_with_no_device_only_a_default_run_goes_on(tmp_path):
     assert "ran on the CPU" in result.stdout and "Traceback" not in result.stderr
 
 
-def test_the_plugin_is_light_and_runs_a_test_on_each_device(tmp_path):
+def test_the_plugin_is_light_and_runs_a_test_on_each_device(tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")  # Other plugins may import anything.
     (tmp_path / "test_light.py").write_text(
         "import sys, anygpu.testing\n"
         "def test_light(): assert not {'onnx', 'onnxruntime', 'vulkan', 'pyopencl', 'numpy'} & set(sys.modules)\n"
     )
     (tmp_path / "test_devices.py").write_text("def test_device(anygpu_device): assert ':' in anygpu_device\n")
-    run = ["-m", "pytest", "-v", "--disable-plugin-autoload", "-p", "anygpu.pytest_plugin"]
+    run = ["-m", "pytest", "-v", "-p", "anygpu.pytest_plugin"]
     assert python(*run, "test_light.py", folder=tmp_path).returncode == 0
     everywhere = python(*run, "test_devices.py", folder=tmp_path).stdout
     assert "[vulkan:0] PASSED" in everywhere and "[opencl:0] PASSED" in everywhere

@@ -9,7 +9,7 @@ from support import build, normal, on_onnxruntime, single
 
 import anygpu
 from anygpu.comparison import references
-from anygpu.comparison.tolerances import Tolerance, distance, tolerances_of
+from anygpu.comparison.tolerances import TOLERANCES, Tolerance, distance, tolerances_of
 from anygpu.graph.loading import load
 from anygpu.kernels.movement import narrow
 from anygpu.kernels.pointwise import pointwise
@@ -17,7 +17,7 @@ from anygpu.models import warp
 from anygpu.testing import assert_matches_onnxruntime
 
 ONE_DEVICE = DEVICES[0]  # The search is the same on each.
-FP32 = Tolerance(2e-4, "float32")
+FP32 = Tolerance(TOLERANCES["float32"], "float32")
 
 
 def test_warp_matches_at_any_size(device):
@@ -31,7 +31,7 @@ def test_warp_matches_at_any_size(device):
 @pytest.mark.parametrize(
     ("found", "expected", "problem"),
     [
-        ([0.5, 1.001], [0.5, 1.0], "1 of 2 elements differ; at [1]"),
+        ([0.5, 1.002], [0.5, 1.0], "1 of 2 elements differ; at [1]"),
         ([1e-9, 3e-9], [1e-9, 2e-9], "at [1]"),
         ([-1e9, -1e9, -1e9, 0.5, 0.26], [-1e9, -1e9, -1e9, 0.5, 0.25], "at [4]"),
         ([np.nan, 1.0], [1.0, 1.0], "it is nan"),
@@ -165,6 +165,16 @@ def test_nodes_on_the_cpu_are_reported_and_fail_the_assertion():
     assert report.ok and "1 of 3 nodes ran on the device; 2 ran on the CPU (Cast)" in str(report)
     with pytest.raises(anygpu.Error, match="fallback is off"):
         assert_matches_onnxruntime(build(nodes, feeds), feeds, device=ONE_DEVICE)
+
+
+def test_a_failed_run_says_whether_onnxruntime_fails_too(monkeypatch):
+    feeds = {"x": np.array([1, 2])}
+    model = build([named("Abs", "x", "index"), named("Gather", "table index", "y")], feeds, {"table": normal(4)})
+    with pytest.raises(anygpu.Error, match=r"out of range$"):
+        anygpu.compare(model, {"x": np.array([1, 9])}, ONE_DEVICE)
+    plant(monkeypatch, "Abs", lambda y, _: pointwise(lambda v: v + 9, y))
+    with pytest.raises(anygpu.Error, match="out of range; onnxruntime runs the same inputs"):
+        anygpu.compare(model, feeds, ONE_DEVICE)
 
 
 @pytest.mark.parametrize("tolerance", [-1, math.nan, math.inf, "tight"])

@@ -121,7 +121,7 @@ def bench(
             result |= {"ok": all(output.ok for output in outputs), "speedup": cpu.median / timing.median}
         results.append(result)
     differs = any(result["ok"] is False for result in results[: len(ours)])
-    headings = ["provider", ">load", ">first run", ">median", ">spread (10-90%)", ">runs", ">vs CPU", "result"]
+    headings = ["provider", ">load", ">first run", ">median", ">spread", ">vs CPU", "result"]
     job.show(
         {"device": device_data(device), "results": results, "cpu_nodes": list(map(asdict, session.cpu_nodes))},
         line(f"Device: {device_text(device)}; precision {job.precision}"),
@@ -134,9 +134,10 @@ def bench(
 
 
 def _timing_row(result: dict[str, Any], reference: str) -> list[Any]:
-    times = [duration(result[key]) if result[key] else "" for key in ("load", "first_run", "median", "low", "high")]
+    times = [duration(result[key]) if result[key] else "" for key in ("load", "first_run", "median")]
+    spread = f"{(result['high'] - result['low']) / result['median']:.0%}"
     verdict = (
         "reference" if result["name"] == reference else {True: "ok", False: "DIFFERS"}.get(result["ok"], "unchecked")
     )
     speedup = f"{result['speedup']:.2f}x" if result["speedup"] else ""
-    return [result["name"], *times[:3], " - ".join(times[3:]), result["runs"], speedup, verdict]
+    return [result["name"], *times, spread, speedup, verdict]

@@ -23,7 +23,7 @@ from ..placer import FallbackWarning
 from ..profiling import Profile, Step, observe
 from ..runtimes import find_device, open_device
 from ..session import InferenceSession
-from ..text import device_data, device_text, duration, line, plain, shape_text, some, table
+from ..text import KERNEL_AND_NODES, device_data, device_text, duration, line, plain, shape_text, some, table
 from . import files, pages
 from .app import command
 from .job import Job
@@ -53,6 +53,11 @@ def _operators(step: Step) -> str:
     return " ".join(op_type + f"*{count}" * (count > 1) for op_type, count in counts.items())
 
 
+def _described(step: Step, most_nodes: int) -> tuple[str, str]:
+    calls = f" ({step.calls} calls)" * (step.calls > 1)
+    return f"{step.name}: {_operators(step)}{calls}", some([node.name for node in step.nodes], most_nodes)
+
+
 @command
 def inspect(
     job: Job,
@@ -75,8 +80,8 @@ def inspect(
         for kind in ends
         for each in ends[kind]
     ]
-    steps = [[s.number, s.name, _operators(s), ", ".join(node.name for node in s.nodes)] for s in seen.steps]
-    kernels, device = table([">#", "kernel", "operators", "nodes"], steps), open_device(job.device)
+    steps = [[step.number, _described(step, len(step.nodes))] for step in seen.steps]
+    kernels, device = table([">#", KERNEL_AND_NODES], steps), open_device(job.device)
     parts: list[RenderableType] = [
         line(f"Device: {device_text(device.info)}; precision {job.precision}"),
         table(["", "name", "type", "declared shape", "in this run"], rows),
@@ -125,8 +130,8 @@ def profile(
     session, seen, node_count = _observe(job, runs)
     device, total = find_device(job.device), sum(step.seconds for step in seen.steps)
     slowest = sorted(seen.steps, key=lambda step: -step.seconds)
-    headings = [">#", "kernel", ">time", ">share", ">calls", ">GB/s", ">GFLOP/s", "operators", "nodes"]
-    rows = [_profile_row(step, total) for step in slowest]
+    headings = [">#", ">time", ">share", ">GB/s", ">GFLOP/s"]
+    rows = [[*_figures(step, total), _described(step, 1)] for step in slowest[:top]]
     on_cpu = sum(step.seconds for step in seen.steps if not step.kernel)
     heading = f"Device: {device_text(device)}; precision {job.precision}"
     notes = [
@@ -138,13 +143,14 @@ def profile(
     if trace:
         files.write_text(trace, json.dumps(_trace(seen, device.name)))
     if html:
-        files.write_text(html, pages.profile_page(job.model, [heading, *notes], seen, headings, rows))
+        listing = [*headings, "kernel", "nodes"], [[*_figures(step, total), *_described(step, 6)] for step in slowest]
+        files.write_text(html, pages.profile_page(job.model, [heading, *notes], seen, *listing))
     if rest := slowest[top:]:
         notes.insert(0, f"The other {len(rest)} take {duration(sum(step.seconds for step in rest))}; --top lists more.")
     notes += [f"Wrote {path}." for path in (trace, html) if path]
     data = {"device": device_data(device), "seconds": total, "kernels": list(map(_timed_data, seen.steps))}
     data["cpu_nodes"] = list(map(asdict, session.cpu_nodes))
-    job.show(data, line(heading), table(headings, rows[:top]), *map(line, notes))
+    job.show(data, line(heading), table([*headings, KERNEL_AND_NODES], rows), *map(line, notes))
 
 
 def _timed_data(step: Step) -> dict[str, Any]:
@@ -152,13 +158,12 @@ def _timed_data(step: Step) -> dict[str, Any]:
     return _step_data(step) | {"seconds": step.seconds} | rates
 
 
-def _profile_row(step: Step, total: float) -> list[Any]:
+def _figures(step: Step, total: float) -> list[Any]:
     rates = [
         "" if rate is None else f"{rate:,.{2 if rate < 10 else 0}f}"
         for rate in map(step.rate, (step.bytes, step.flops))
     ]
-    share, names = f"{step.seconds / (total or 1):.1%}", some([node.name for node in step.nodes], 3)
-    return [step.number, step.name, duration(step.seconds), share, step.calls, *rates, _operators(step), names]
+    return [step.number, duration(step.seconds), f"{step.seconds / (total or 1):.1%}", *rates]
 
 
 def _trace(seen: Profile, device: str) -> dict[str, Any]:

@@ -50,7 +50,7 @@ def compare(
     options: dict[str, Any] = {"device": info.id, "precision": precision, "tune": tune, "keep_fp32": kept}
     with warnings.catch_warnings(action="ignore", category=FallbackWarning):  # The report says it.
         session = InferenceSession(model, fallback=fallback, **options)
-        found = dict(zip((output.name for output in session.get_outputs()), session.run(None, feeds)))
+        found = _run(session, model, feeds)
     arrays, tolerances = _as_arrays(loaded, feeds), tolerances_of(loaded, precision, tolerance)
     reference, expected, notes = _expected(model, arrays)
     outputs, count = judge(found, expected, tolerances), sum(1 for _ in loaded.graph.all_nodes())
@@ -67,6 +67,18 @@ def compare(
         except Refusal as refusal:
             report.notes.append(f"There is no second opinion: {refusal}.")
     return report
+
+
+def _run(session: InferenceSession, model: ModelSource, feeds: Mapping[str, Any]) -> Values:
+    """If the run fails, say whether the inputs can be to blame."""
+    try:
+        return dict(zip((output.name for output in session.get_outputs()), session.run(None, feeds)))
+    except Error as error:
+        try:
+            on_onnxruntime(model, feeds)
+        except Refusal:
+            raise error from None
+        raise Error(f"{error}; {ONNXRUNTIME} runs the same inputs") from None
 
 
 def judge(found: Values, expected: Values, tolerances: Mapping[str, Tolerance]) -> list[Output]:
