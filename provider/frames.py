@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -53,6 +53,12 @@ class Frame:
             return tuple((value, n) for n in range(found.array.size))
         declared = value.shape if value.shape is not None and len(value.shape) == len(found.shape) else None
         return tuple(_label(declared[axis] if declared else None, (value, axis)) for axis in range(len(found.shape)))
+
+    def inherit(self, outcomes: Sequence[Outcome]) -> None:
+        """A tensor from an earlier run is sound only if that run was, and so is all that is computed from it."""
+        if outcomes[-1] not in self.outcomes:
+            known = set(self.outcomes)
+            self.outcomes += [each for each in outcomes if each not in known and each.may_have_failed()]
 
     def drop(self, value: ir.Value) -> None:
         self.values.pop(value, None)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections import OrderedDict
-from collections.abc import Container, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,11 +14,14 @@ import onnx_ir as ir
 
 from anygpu.graph.errors import Error
 from anygpu.graph.folding import Known
+from anygpu.graph.limits import MOST_ELEMENTS
 from anygpu.graph.sizes import is_symbolic
 from anygpu.kernels.storage import Storage
 
+from . import watchdog
 from .engine import Engine
 from .frames import Frame
+from .parameters import Parameters
 from .placement import Block, find_waits, place
 from .runtimes.device import Buffer, Command, Range
 from .tracing import Trace
@@ -26,7 +29,6 @@ from .transfers import Batch, Outcome, Tensor
 
 MOST_SHAPES, MOST_RECORDINGS = 64, 16
 GROWTH = 1.5  # A tensor that outgrows its place gets this much room, so that a growing cache seldom moves.
-MOST_ELEMENTS = 2**31 - 1
 
 
 @dataclass
@@ -34,13 +36,25 @@ class Sizes:
     """Everything about a run that depends on its sizes."""
 
     parameters: np.ndarray | None
+    inputs: list[int]  # Bytes.
     scratch: list[int]
     outputs: list[tuple[tuple[int, ...], int]]  # Shape and bytes.
     known: dict[ir.Value, Known]
-    fits: int = -1  # The placement that the scratch sizes were last found to fit.
+    fits: Placement | None = None  # The one that the scratch sizes were last found to fit.
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Where the scratch tensors lie. It is replaced whole, so that an error or Ctrl-C cannot leave half of one."""
+
+    blocks: dict[Storage, Block]
+    chunks: list[int]
+    waits: list[bool]
 
 
 class Plan:
+    """Whoever matches or runs a plan holds its engine's lock."""
+
     def __init__(self, engine: Engine, trace: Trace, programs: Sequence[Any], frame: Frame) -> None:
         self.engine, self.trace, self.programs = engine, trace, programs
         self._kinds = self._kinds_in(frame)
@@ -48,49 +62,37 @@ class Plan:
         self.inputs = {storage: value for storage, value in trace.inputs.items() if storage in used}
         self.weights = [storage for storage in used if storage.weight]
         self.scratch = [s for s in used if not (s.weight or s in trace.inputs or s in trace.outputs)]
+        self._origins = {storage: storage.writers[0].origin for storage in used if storage.writers}
+        for storage in used:  # Their steps reach every tensor of the trace, and are needed no more.
+            storage.writers, storage.factors = [], None
         self._outputs = [(value, storage.type.numpy) for storage, (value, _) in trace.outputs.items()]
-        self._lay_out_parameters()
+        self._words = Parameters(trace.dispatches, engine.device.alignment)
+        self._parts = watchdog.cut(trace.dispatches, engine.device)
         self._evaluate = trace.scope.evaluator(self._numbers())
+        # Floats make no keys: 0.0 equals -0.0.
+        has_floats = any(items and kind[1].kind not in "biu" for (_, items), kind in zip(trace.probes, self._kinds))
+        self._most_shapes = 0 if trace.counts_runs or has_floats else MOST_SHAPES
         self._shapes: OrderedDict[Any, Sizes] = OrderedDict()
-        self._recordings: OrderedDict[tuple[Buffer, ...], Any] = OrderedDict()
-        self.capacities = [0] * len(self.scratch)
-        self.chunks: list[int] = []
-        self._blocks: dict[Storage, Block] = {}
-        self._waits: list[bool] = []
-        self._placement = 0
+        self._recordings: dict[tuple[Buffer, ...], list[Any]] = {}
+        self.release()
         engine.plans.add(self)
+        engine.memory.buffers.watch(self)
+
+    def release(self) -> None:
+        """Hold no device memory, as before the first run."""
+        self._placement: Placement | None = None
+        self._parameters: Any = None  # Leases.
+        self._status: Any = None
         self._loaded: np.ndarray | None = None
         self.last_buffers: tuple[Buffer, ...] = ()
+        self._recordings.clear()
 
     # Sizes
 
-    def _lay_out_parameters(self) -> None:
-        """Give each kernel its block of parameters, its group counts, and its status word."""
-        step = self.engine.device.alignment // 4
-        self._words: list[Any] = []
-        self._offsets: dict[Any, int] = {}
-        for dispatch in self.trace.dispatches:
-            for numbers, boundary in ((dispatch.parameters, step), ([*dispatch.groups, 1], 4)):
-                if (
-                    any(map(is_symbolic, numbers))
-                    and (key := (str(list(map(str, numbers))), boundary)) not in self._offsets
-                ):
-                    self._words += [0] * (-len(self._words) % boundary)
-                    self._offsets[key] = 4 * len(self._words)
-                    self._words += [*numbers, *[0] * (-len(numbers) % 4)]
-        checking = [dispatch for dispatch in self.trace.dispatches if "status" in dispatch.bindings]
-        self._faults = [(number * step, dispatch.faults) for number, dispatch in enumerate(checking)]
-        self._no_faults = np.zeros(len(checking) * step, np.int32)
-        buffers = self.engine.memory.buffers
-        self._parameters = buffers.take(4 * len(self._words)) if self._words else None
-        self._status = buffers.take(self._no_faults.nbytes) if checking else None
-
     def _numbers(self) -> list[Any]:
-        self._symbolic_words = [position for position, word in enumerate(self._words) if is_symbolic(word)]
-        self._fixed_words = np.array([0 if is_symbolic(word) else word for word in self._words], np.int32)
         return [
-            *(self._words[position] for position in self._symbolic_words),
-            *(storage.count for storage in self.scratch),
+            *self._words.symbolic,
+            *(storage.count for storage in (*self.inputs, *self.scratch)),
             *(size for _, shape in self.trace.outputs.values() for size in shape),
             *(item for known in self.trace.known.values() for item in known.items),
         ]
@@ -105,16 +107,18 @@ class Plan:
             key = tuple([frame.probe(value, items) for value, items in self.trace.probes])
         except (KeyError, AttributeError):  # A value that was a tensor is something else on this path.
             return None
-        sizes = None if self.trace.counts_runs else self._shapes.get(key)
+        sizes = self._shapes.get(key)
         if sizes is None and self._kinds_in(frame) == self._kinds:
             try:
                 numbers = self._evaluate([number for part in key for number in part])
             except (Error, ArithmeticError, ValueError):  # Tracing again will name the node at fault.
                 numbers = None
             if numbers is not None:
-                sizes = self._shapes[key] = self._sizes(numbers)
-                if len(self._shapes) > MOST_SHAPES:
-                    self._shapes.popitem(last=False)
+                sizes = self._sizes(numbers)
+                if self._most_shapes:
+                    self._shapes[key] = sizes
+                    while len(self._shapes) > self._most_shapes:
+                        self._shapes.popitem(last=False)
         return sizes
 
     def _sizes(self, numbers: list[Any]) -> Sizes:
@@ -123,8 +127,9 @@ class Plan:
         def take(count: int) -> list[Any]:
             return list(itertools.islice(remaining, count))
 
-        words = take(len(self._symbolic_words))
-        scratch = [self._bytes(storage, count) for storage, count in zip(self.scratch, take(len(self.scratch)))]
+        words = take(len(self._words.symbolic))
+        inputs = list(map(self._bytes, self.inputs, take(len(self.inputs))))
+        scratch = list(map(self._bytes, self.scratch, take(len(self.scratch))))
         shapes = [tuple(take(len(shape))) for _, shape in self.trace.outputs.values()]
         outputs = [
             (shape, self._bytes(storage, math.prod(shape))) for storage, shape in zip(self.trace.outputs, shapes)
@@ -133,81 +138,93 @@ class Plan:
             value: Known(np.array(take(each.array.size), each.dtype).reshape(each.shape), each.dtype)
             for value, each in self.trace.known.items()
         }
-        parameters = self._fixed_words.copy()
-        parameters[self._symbolic_words] = np.array(words, np.int64)
-        return Sizes(parameters if self._words else None, scratch, outputs, known)
+        return Sizes(self._words.content(words), inputs, scratch, outputs, known)
 
     def _bytes(self, storage: Storage, count: int) -> int:
         size = count * storage.type.bytes
         if count > MOST_ELEMENTS or size > self.engine.device.largest_buffer:
-            origin = storage.writers[0].origin
-            raise Error(
-                f"{origin.op_type} node {origin.name!r}: a tensor of {count:,} elements is too large for the device"
-            )
+            raise Error(f"{self.describe(storage)}: a tensor of {count:,} elements is too large for the device")
         return size
+
+    def describe(self, storage: Storage) -> str:
+        if origin := self._origins.get(storage):
+            return f"{origin.op_type} node {origin.name!r}"
+        return f"input {self.inputs[storage].name!r}" if storage in self.inputs else "a weight"
 
     # Memory
 
     def _make_room(self, sizes: Sizes) -> None:
-        engine, dispatches = self.engine, self.trace.dispatches
-        if not self._placement or any(map(int.__gt__, sizes.scratch, self.capacities)):
-            growth = GROWTH if self._placement else 1
-            capacities = [
-                engine.aligned(
-                    max(old, min(int(size * growth), engine.device.largest_buffer))
-                    if is_symbolic(storage.count)
-                    else size
-                )
-                for storage, size, old in zip(self.scratch, sizes.scratch, self.capacities)
-            ]
-            accesses = [(dispatch.storages(written=False), dispatch.storages(written=True)) for dispatch in dispatches]
-            lifetimes: dict[Storage, tuple[int, int]] = {}
-            for number, (reads, writes) in enumerate(accesses):
-                lifetimes |= {s: (lifetimes.get(s, (number,))[0], number) for s in reads | writes}
-            blocks, chunks = place(capacities, [lifetimes[storage] for storage in self.scratch], engine.chunk_limit)
+        engine, placement = self.engine, self._placement
+        if placement is None:
             engine.upload_weights(self.weights)
-            engine.reserve(chunks)
-            self.capacities, self.chunks, self._blocks = capacities, chunks, dict(zip(self.scratch, blocks))
-            self._waits = find_waits([(self._blocks_of(reads), self._blocks_of(writes)) for reads, writes in accesses])
+            take, status_bytes = engine.memory.buffers.take, self._words.no_faults.nbytes
+            self._parameters = take(self._words.bytes) if self._words.bytes else None
+            self._status = take(status_bytes) if status_bytes else None
+            placement = self._place(sizes.scratch)
+        elif any(size > block.size for size, block in zip(sizes.scratch, placement.blocks.values())):
+            largest = engine.device.largest_buffer
+            placement = self._place(
+                [
+                    max(block.size, min(int(size * GROWTH), largest)) if is_symbolic(storage.count) else size
+                    for size, (storage, block) in zip(sizes.scratch, placement.blocks.items())
+                ]
+            )
+        if placement is not self._placement:
             self._recordings.clear()
-            self._placement += 1
-        sizes.fits = self._placement
+            engine.reserve(placement.chunks)
+        self._placement = sizes.fits = placement
 
-    def _blocks_of(self, storages: set[Storage]) -> list[Block]:
-        return [self._blocks.get(storage) or Block(storage, 0, 1) for storage in storages if not storage.weight]
+    def lifetimes(self) -> dict[Storage, tuple[int, int]]:
+        """The first and the last kernel that uses each storage."""
+        spans: dict[Storage, tuple[int, int]] = {}
+        for number, dispatch in enumerate(self.trace.dispatches):
+            for storage in dispatch.storages(written=False) | dispatch.storages(written=True):
+                spans[storage] = spans.get(storage, (number,))[0], number
+        return spans
 
-    def forget_recordings(self) -> None:
-        self._recordings.clear()
+    def _place(self, capacities: Sequence[int]) -> Placement:
+        engine, spans = self.engine, self.lifetimes()
+        aligned = list(map(engine.aligned, capacities))
+        placed, chunks = place(aligned, [spans[storage] for storage in self.scratch], engine.chunk_limit)
+        blocks = dict(zip(self.scratch, placed))
 
-    def commands(self, buffers: Sequence[Buffer]) -> list[Command]:
-        """The kernels, bound to these input and output buffers."""
-        engine, window = self.engine, self.engine.device.capabilities.binding_bytes
+        def blocks_of(storages: set[Storage]) -> list[Block]:
+            return [blocks.get(storage) or Block(storage, 0, 1) for storage in storages if not storage.weight]
+
+        accesses = [(blocks_of(each.storages(False)), blocks_of(each.storages(True))) for each in self.trace.dispatches]
+        return Placement(blocks, chunks, find_waits(accesses))
+
+    def forget(self, buffers: set[Buffer] | None = None) -> None:
+        """Drop the recordings that use these inputs or outputs, or all of them. It needs no lock."""
+        for key in list(self._recordings):
+            if buffers is None or not buffers.isdisjoint(key):
+                self._recordings.pop(key, None)
+
+    def ranges(self, buffers: Sequence[Buffer]) -> dict[Storage, Range]:
+        """Where every tensor lies, given these input and output buffers."""
+        assert self._placement
+        scratch = self.engine.reserve(self._placement.chunks)
         ranges = {storage: storage.weight.on_device for storage in self.weights if storage.weight}
-        ranges |= {s: Range(engine.scratch[b.chunk], b.offset, b.size) for s, b in self._blocks.items()}  # type: ignore[call-overload]
-        ranges |= {s: Range(buffer, 0, buffer.size) for s, buffer in zip([*self.inputs, *self.trace.outputs], buffers)}
-        status_words = (4 * position for position, _ in self._faults)
+        ranges |= {s: Range(scratch[b.chunk], b.offset, b.size) for s, b in self._placement.blocks.items()}  # type: ignore[index]
+        return ranges | {s: Range(each, 0, each.size) for s, each in zip([*self.inputs, *self.trace.outputs], buffers)}
 
-        def parameters(numbers: Sequence[Any], boundary: int) -> Range:
-            assert self._parameters
-            offset = self._offsets[str(list(map(str, numbers))), boundary]
-            return Range(self._parameters.buffer, offset, 16 * -(-len(numbers) // 4))
-
+    def commands(self, ranges: Mapping[Storage, Range]) -> list[Command]:
+        assert self._placement
+        window, words = self.engine.device.capabilities.binding_bytes, self._words
+        parameters = self._parameters and self._parameters.buffer
+        status_offsets = (4 * position for position, _ in words.faults)
         commands = []
-        for dispatch, program, waits in zip(self.trace.dispatches, self.programs, self._waits):
+        for dispatch, program, waits in zip(self.trace.dispatches, self.programs, self._placement.waits):
             bound = []
             for binding in dispatch.bindings:
                 if binding == "parameters":
-                    bound.append(parameters(dispatch.parameters, engine.device.alignment // 4))
+                    bound.append(words.sizes_of(dispatch, parameters))
                 elif binding == "status":
-                    assert self._status
-                    bound.append(Range(self._status.buffer, next(status_words), 16))
+                    bound.append(Range(self._status.buffer, next(status_offsets), 16))
                 else:
                     (buffer, offset, size), start = ranges[binding[0]], binding[1] * window
                     bound.append(Range(buffer, offset + start, min(size - start, window)))
-            groups: Any = dispatch.groups
-            commands.append(
-                Command(program, bound, parameters([*groups, 1], 4) if any(map(is_symbolic, groups)) else groups, waits)
-            )
+            commands.append(Command(program, bound, words.groups_of(dispatch, parameters), waits))
         return commands
 
     # Running
@@ -216,12 +233,14 @@ class Plan:
         """Submit one run, and put its outputs in the frame. Return a function that waits for the downloads, if any."""
         memory, values = self.engine.memory, frame.values
         batch, buffers, staged_inputs = Batch(memory), [], []
-        if sizes.fits != self._placement:
+        if sizes.fits is not self._placement or not sizes.fits:
             self._make_room(sizes)
         for value in self.inputs.values():
             given = values[value]
             if type(given) is Tensor:
                 buffers.append(given._lease.buffer)
+                if given._outcomes and given._outcomes is not frame.outcomes:
+                    frame.inherit(given._outcomes)
             else:
                 given = given.array if type(given) is Known else given
                 staged_inputs.append(lease := memory.buffers.take(given.nbytes))
@@ -246,25 +265,32 @@ class Plan:
         return finish if staged else None
 
     def _submit(self, batch: Batch, buffers: tuple[Buffer, ...], sizes: Sizes, frame: Frame) -> Any:
-        device, recording = self.engine.device, self._recordings.get(buffers)
-        if recording is None and self.programs:
-            recording = self._recordings[buffers] = device.record(self.commands(buffers))
-            if len(self._recordings) > MOST_RECORDINGS:
-                self._recordings.popitem(last=False)
+        recordings = self._recordings.get(buffers) or self._record(buffers)
         if sizes.parameters is not self._loaded:
-            assert self._parameters and sizes.parameters is not None
+            assert sizes.parameters is not None
             self._loaded = None
             batch.upload(sizes.parameters, self._parameters.buffer)
         if self._status:
-            batch.upload(self._no_faults, self._status.buffer)
-            status = batch.download(self._status.buffer, self._no_faults.nbytes)
-        ticket = batch.submit(recording, sizes.parameters)
+            batch.upload(self._words.no_faults, self._status.buffer)
+            status = batch.download(self._status.buffer, self._words.no_faults.nbytes)
+        for recording in recordings[:-1]:
+            batch.start(recording, sizes.parameters)
+        ticket = batch.submit(recordings[-1], sizes.parameters)
         self._loaded = sizes.parameters
         self.last_buffers = buffers
         if self._status:
-            frame.outcomes.append(Outcome(device, ticket, status, self._faults))
+            frame.outcomes.append(Outcome(self.engine.device, ticket, status, self._words.faults))
         return ticket
+
+    def _record(self, buffers: tuple[Buffer, ...]) -> list[Any]:
+        commands = self.commands(self.ranges(buffers))
+        recordings = [self.engine.device.record(commands[part]) for part in self._parts] or [None]
+        self._recordings[buffers] = recordings
+        for oldest in list(self._recordings)[:-MOST_RECORDINGS]:
+            self._recordings.pop(oldest, None)
+        return recordings
 
     def time_kernels(self) -> list[float]:
         """Run the kernels again on the last run's buffers, one at a time, and return each one's seconds."""
-        return self.engine.device.time(self.commands(self.last_buffers), self._loaded) if self.programs else []
+        commands = self.commands(self.ranges(self.last_buffers))
+        return [seconds for part in self._parts for seconds in self.engine.device.time(commands[part], self._loaded)]

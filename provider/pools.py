@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import heapq
 import itertools
+import weakref
 from collections import defaultdict
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol
 
 from anygpu.graph.errors import Error
+
+from .runtimes.loans import Loans
 
 SMALLEST = 4096
 
@@ -22,51 +25,69 @@ def size_class(size: int) -> int:
 class Lease:
     """A buffer on loan. It goes back to its pool with its last reference."""
 
-    __slots__ = ("__weakref__", "buffer", "number", "pool")
+    __slots__ = ("__weakref__", "buffer")
 
-    def __init__(self, pool: Pool, number: int, buffer: Any) -> None:
-        self.pool, self.number, self.buffer = pool, number, buffer
+    def __init__(self, buffer: Any) -> None:
+        self.buffer = buffer
 
-    def __del__(self) -> None:
-        self.pool.give_back(self.number)
+
+class Watcher(Protocol):
+    def forget(self, buffers: set[Any]) -> None:
+        """Let go of whatever keeps these buffers alive."""
 
 
 class Pool:
-    """The oldest free buffer of a size is lent first, so that a loop meets the same buffers, and recordings, again."""
+    """The oldest free buffer of a size is lent first, so that a loop meets the same buffers, and recordings, again.
 
-    def __init__(self, allocate: Callable[[int], Any], most_idle: int, largest: int) -> None:
-        self._allocate, self._most_idle, self._largest = allocate, most_idle, largest
+    Threads share it without a lock: each change is one operation on a list or a dictionary.
+    """
+
+    def __init__(self, allocate: Callable[[int], Any], wait: Callable[[], None], most_idle: int, largest: int) -> None:
+        self._allocate, self._wait, self._most_idle, self._largest = allocate, wait, most_idle, largest
         self._free: dict[int, list[tuple[int, Any]]] = defaultdict(list)
         self._numbers = itertools.count()
-        # Were a lease its buffer's only owner, the cycle collector would destroy the buffer as it came back.
-        self._lent: dict[int, Any] = {}
+        self._loans: Loans[tuple[int, Any]] = Loans()
+        self._watchers: weakref.WeakValueDictionary[int, Watcher] = weakref.WeakValueDictionary()
 
     def take(self, size: int) -> Lease:
         size = max(min(size_class(size), self._largest), size)
+        self._collect()
         try:
-            number, buffer = heapq.heappop(self._free[size])
+            entry = heapq.heappop(self._free[size])
         except IndexError:
-            number, buffer = next(self._numbers), self._new(size)
-        self._lent[number] = buffer
-        return Lease(self, number, buffer)
+            entry = next(self._numbers), self.allocate(size)
+        self._loans.lend(lease := Lease(entry[1]), entry)
+        return lease
 
-    def give_back(self, number: int) -> None:
-        buffer = self._lent.pop(number)
-        heapq.heappush(self._free[buffer.size], (number, buffer))
+    def _collect(self) -> None:
+        for entry in self._loans.take_back():
+            heapq.heappush(self._free[entry[1].size], entry)
 
-    def _new(self, size: int) -> Any:
+    def allocate(self, size: int) -> Any:
+        """A new buffer. If memory is short, idle buffers and those of finished work make room for it."""
+        if size > self._largest:
+            raise Error(f"{size:,} bytes are too large for the device, whose buffers hold at most {self._largest:,}")
         self.trim(self._most_idle)
         try:
             return self._allocate(size)
         except Error:
+            self._wait()
             self.trim(0)
             return self._allocate(size)
 
+    def watch(self, watcher: Watcher) -> None:
+        self._watchers[next(self._numbers)] = watcher
+
     def trim(self, most: int) -> None:
         """Drop idle buffers, those of the size first used longest ago first, until they total at most `most` bytes."""
-        heaps = list(self._free.items())
+        self._collect()
+        heaps, dropped = list(self._free.items()), set()
         idle = sum(size * len(heap) for size, heap in heaps)
         for size, heap in heaps:
             if idle > most:
                 idle -= size * len(heap)
+                dropped |= {buffer for _, buffer in heap}
                 heap.clear()
+        for reference in self._watchers.valuerefs() if dropped else ():
+            if watcher := reference():
+                watcher.forget(dropped)

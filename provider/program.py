@@ -12,10 +12,12 @@ from typing import Any
 
 import onnx_ir as ir
 
-from anygpu.graph.nodes import values_read
+from anygpu.graph.errors import reported_as
+from anygpu.graph.nodes import describe, values_read
 from anygpu.kernels.registry import insert_trims
 
 from . import tuning
+from .checking import CheckedPlan
 from .control_flow import CONTROL_FLOW
 from .engine import Engine
 from .fallback import CpuNodes
@@ -41,6 +43,9 @@ class Program:
         self.last_use |= dict.fromkeys(graph.outputs, len(self.nodes))
         self.plans: dict[int, list[Plan]] = defaultdict(list)  # By first node, the latest used first.
         self._host_steps: dict[int, tuple[Any, int]] = {}
+        # These may change their subgraphs, which must not be left half done by an interrupted run.
+        steering = [node for node in self.nodes if placer.runs_on_host(node) and not placer.falls_back(node)]
+        self._steering = {node: CONTROL_FLOW[node.op_type](node, self) for node in steering}
 
     def nested(self, graph: ir.Graph) -> Program:
         return Program(graph, self.opsets, self.engine, self.placer)
@@ -48,6 +53,8 @@ class Program:
     def run(self, frame: Frame, downloads: Container[ir.Value] = ()) -> None:
         """Leave the graph's outputs in the frame. Those in `downloads` may also be copied to the host."""
         position, count = 0, len(self.nodes)
+        if self.engine.device.problem:  # Before the lock, which may stay held in a forked child.
+            self.engine.device.check()
         while position < count:
             finish = None
             with self.engine.lock:
@@ -87,15 +94,20 @@ class Program:
     def trace(self, position: int, frame: Frame, choose: Callable[[str], int]) -> Plan | None:
         """Make a plan from this node on, or None if the node needs the host."""
         tracer = Tracer(self, frame, choose)
-        with _no_cycle_collection():
-            compiling = [
-                self.engine.compiler.start(each.kernel) for each in track(tracer.run(position), "Writing kernels")
-            ]
-        if tracer.trace.end == position:
-            return None
-        return Plan(
-            self.engine, tracer.trace, [future.result() for future in track(compiling, "Compiling kernels")], frame
-        )
+
+        def failure() -> str:
+            if tracer.trace.outputs or tracer.trace.end == len(self.nodes):
+                return f"the kernels from {describe(self.nodes[position])} on cannot be made"
+            return f"{describe(self.nodes[tracer.trace.end])} cannot take its inputs or attributes"
+
+        with reported_as(failure):
+            with _no_cycle_collection(), contextlib.closing(tracer.run(position)) as dispatches:  # type: ignore[type-var]
+                compiling = [self.engine.compiler.start(each.kernel) for each in track(dispatches, "Writing kernels")]
+            if tracer.trace.end == position:
+                return None
+            programs = [future.result() for future in track(compiling, "Compiling kernels")]
+            kind = Plan if self.engine.memory_check in ("", "0") else CheckedPlan
+            return kind(self.engine, tracer.trace, programs, frame)
 
     def _host_step(self, position: int) -> tuple[Any, int]:
         if position not in self._host_steps:
@@ -103,7 +115,7 @@ class Program:
             end = position + max(len(nodes), 1)
             outputs = [value for node in nodes for value in node.outputs if self.last_use.get(value, -1) >= end]
             first = self.nodes[position]
-            step = CpuNodes(nodes, outputs, self.opsets) if nodes else CONTROL_FLOW[first.op_type](first, self)
+            step = CpuNodes(nodes, outputs, self.opsets) if nodes else self._steering[first]
             self._host_steps[position] = step, end
         return self._host_steps[position]
 
@@ -112,8 +124,9 @@ class Program:
 def _no_cycle_collection() -> Iterator[None]:
     """Writing kernels makes a great many small objects, and collecting as it goes would double its time."""
     was_enabled = gc.isenabled()
-    gc.disable()
     try:
+        if was_enabled:  # Otherwise another thread has disabled it, and may enable it at any moment.
+            gc.disable()
         yield
     finally:
         if was_enabled:

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import gc
 import logging
 import os
+import sys
 import warnings
-from collections import deque
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -13,7 +14,7 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from anygpu.graph.errors import Error
+from anygpu.graph.errors import Error, reported_as
 from anygpu.graph.loading import ModelSource, load
 from anygpu.graph.nodes import name_of
 from anygpu.graph.simplify import simplify
@@ -26,19 +27,25 @@ from .placer import CpuNode, FallbackWarning, Placer, refusal, should_expand
 from .program import Program
 from .runtimes import NoDevice, open_device
 from .runtimes.device import DeviceInfo
-from .signature import Argument, Input, argument_of
+from .signature import Argument, Input, argument_of, check_count
 from .transfers import Outcome, Tensor
+
+MOST_UNCOLLECTED = 32 << 20
 
 
 def build_program(model: ir.Model, engine: Engine) -> Program:
     """Simplify a model in place, and decide where each of its nodes runs."""
     capabilities = engine.device.capabilities
-    simplify(model, lambda node: should_expand(node, capabilities), lambda node: bool(refusal(node, capabilities)))
-    return Program(model.graph, dict(model.opset_imports), engine, Placer(model.graph, capabilities, engine.options))
+    with reported_as(lambda: "the model is malformed"):
+        simplify(model, lambda node: should_expand(node, capabilities), lambda node: bool(refusal(node, capabilities)))
+        placer = Placer(model.graph, capabilities, engine.options)
+        return Program(model.graph, dict(model.opset_imports), engine, placer)
 
 
 class InferenceSession:
     """Runs one model. Kernels are compiled on the first run, and again only for sizes of a new class."""
+
+    _uncollected = 0  # Bytes of weights that dropped sessions have left to the cycle collector.
 
     def __init__(
         self,
@@ -55,11 +62,13 @@ class InferenceSession:
         self._options = Options(precision, fallback, tune, names)
         loaded = load(model)
         graph = loaded.graph
-        self._inputs = {str(value.name): Input(value) for value in graph.inputs if value.const_value is None}
+        with reported_as(lambda: "the model's inputs or outputs are malformed"):
+            self._inputs = {str(value.name): Input(value) for value in graph.inputs if value.const_value is None}
+            self._declared_outputs = list(map(argument_of, graph.outputs))
+        self._weight_bytes = sum(getattr(value.const_value, "nbytes", 0) for value in graph.initializers.values())
         self._defaults = {str(value.name) for value in graph.inputs if value.const_value is not None}
-        self._declared_outputs = list(map(argument_of, graph.outputs))
         self._overriding: dict[frozenset[str], tuple[Program, dict[str, Input]]] = {}
-        self._unchecked: deque[Outcome] = deque()
+        self._unchecked: dict[Outcome, None] = {}  # Oldest first.
         try:
             self._engine: Engine | None = Engine(open_device(device), self._options)
         except NoDevice as problem:
@@ -127,27 +136,38 @@ class InferenceSession:
         program, frame, wanted = self._start(output_names, input_feed)
         program.run(frame)
         if frame.outcomes:
-            unchecked = self._unchecked
             with program.engine.lock:
-                while unchecked and unchecked[0].ticket.is_done() and not unchecked[0].fault():
-                    unchecked.popleft()
-                unchecked += frame.outcomes
+                self._watch(frame.outcomes)
         return [each if type(each := frame[value]) is Tensor else self.upload(frame.on_host(value)) for value in wanted]
 
+    def _watch(self, outcomes: list[Outcome]) -> None:
+        """Keep what `synchronize` needs: the runs under way, or else the first that failed."""
+        unchecked = self._unchecked
+        while unchecked and not next(iter(unchecked)).may_have_failed():
+            del unchecked[next(iter(unchecked))]
+        if not (unchecked and next(iter(unchecked)).has_failed):
+            unchecked |= dict.fromkeys(outcomes)
+
     def upload(self, array: np.ndarray) -> Tensor:
-        array = np.asarray(array)
-        return self._on_device().memory.upload(
-            array.astype(scalar_type(array.dtype.newbyteorder("=")).numpy, copy=False)
-        )
+        with reported_as(lambda: "only an array of numbers can be uploaded"):
+            array = np.asarray(array)
+        check_count("the array", array.shape)
+        dtype = scalar_type(array.dtype.newbyteorder("=")).numpy
+        return self._on_device().memory.upload(array.astype(dtype, copy=False))
 
     def synchronize(self) -> None:
         """Wait for every run so far, and raise the first fault that one of them met."""
         if self._engine:
+            self._engine.device.check()
             with self._engine.lock:
-                outcomes, self._unchecked = self._unchecked, deque()
+                outcomes = list(self._unchecked)
             self._engine.device.wait()
-            for outcome in outcomes:
-                outcome.check()
+            fault = next(filter(None, map(Outcome.fault, outcomes)), None)
+            with self._engine.lock:  # Only now, so that Ctrl-C during the wait loses no fault.
+                for outcome in outcomes:
+                    self._unchecked.pop(outcome, None)
+            if fault:
+                raise Error(fault)
 
     def _on_device(self) -> Engine:
         return self._engine or Engine(open_device(self._device_name), self._options)
@@ -192,6 +212,18 @@ class InferenceSession:
             return self._on_cpu.run(output_names, checked)
         except Exception as error:
             raise Error(f"onnxruntime cannot run the model: {one_line(error)}") from None
+
+    def __del__(self) -> None:
+        """Memory goes with the session. A graph is all cycles, and the collector does not know what they weigh."""
+        engine, weight_bytes = vars(self).get("_engine"), vars(self).get("_weight_bytes", 0)
+        if engine and sys is not None and not sys.is_finalizing():
+            engine.release()
+            del engine
+            vars(self).clear()
+            InferenceSession._uncollected += weight_bytes
+            if InferenceSession._uncollected > MOST_UNCOLLECTED:
+                InferenceSession._uncollected = 0
+                gc.collect()
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A session pickles as its model and options, and opens its device again where it is unpickled."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +10,7 @@ import numpy as np
 import onnx_ir as ir
 
 from anygpu.graph.errors import Error
+from anygpu.graph.limits import MOST_ELEMENTS
 
 from .transfers import Memory, Tensor
 
@@ -35,6 +37,11 @@ def _type_name(type: Any) -> str:
     return f"tensor({type.dtype.name.lower()})" if type else "unknown"
 
 
+def check_count(what: str, shape: tuple[int, ...]) -> None:
+    if (count := math.prod(shape)) > MOST_ELEMENTS:
+        raise Error(f"{what} is too large: it has {count:,} elements, and a tensor holds at most {MOST_ELEMENTS:,}")
+
+
 class Input:
     def __init__(self, value: ir.Value) -> None:
         self.value, self.argument = value, argument_of(value)
@@ -49,7 +56,7 @@ class Input:
             return given
         if isinstance(given, Tensor):
             if given._memory is not memory:
-                raise Error(f"input {name!r} is a tensor on another device")
+                raise Error(f"input {name!r} is a tensor on another device, or on one that was lost")
         elif type(given) is not np.ndarray:
             try:
                 given = np.asarray(given) if isinstance(given, (np.ndarray, np.generic)) else _from_python(given, dtype)
@@ -58,6 +65,7 @@ class Input:
         if given.dtype != dtype:
             if given.dtype.newbyteorder("=") != dtype:
                 raise Error(f"input {name!r} must have the type {dtype}, not {given.dtype}")
+            check_count(f"input {name!r}", given.shape)
             given = given.astype(dtype)
         if given.shape != self._accepted:
             wanted = self.argument.shape
@@ -66,6 +74,7 @@ class Input:
             )
             if self.value.shape is not None and not fits:
                 raise Error(f"input {name!r} must have the shape {wanted}, not {list(given.shape)}")
+            check_count(f"input {name!r}", given.shape)
             self._accepted = given.shape
         return given
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import math
 import os
-import weakref
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -16,6 +15,7 @@ from anygpu.graph.errors import Error
 
 from .pools import Lease, Pool
 from .runtimes.device import Copy, Device, Range, Ticket
+from .runtimes.loans import Loans
 
 MOST_IDLE_DEVICE, MOST_IDLE_PINNED = 512 << 20, 512 << 20
 MOST_LENT = 1 << 30  # Pinned memory that callers' arrays may hold; beyond it, results are copied out.
@@ -39,6 +39,15 @@ class Outcome:
             self._status = None
         return self._message
 
+    @property
+    def has_failed(self) -> bool:
+        """Whether a fault has been seen yet."""
+        return self._message is not None
+
+    def may_have_failed(self) -> bool:
+        """It never waits."""
+        return (self._status is not None and not self.ticket.is_done()) or self.fault() is not None
+
     def check(self) -> None:
         if message := self.fault():
             raise Error(message)
@@ -59,6 +68,7 @@ class Tensor:
 
     def numpy(self) -> np.ndarray:
         """Wait for the tensor, and copy it to the host."""
+        self._memory.device.check()
         batch = Batch(self._memory)
         staged = batch.download(self._lease.buffer, self.nbytes)
         self._memory.device.wait(batch.submit())
@@ -83,14 +93,22 @@ class Memory:
 
     def __init__(self, device: Device) -> None:
         self.device = device
-        self.buffers = Pool(lambda size: device.allocate(size), MOST_IDLE_DEVICE, device.largest_buffer)
-        self.pinned = Pool(lambda size: device.allocate_pinned(size), MOST_IDLE_PINNED, device.largest_buffer)
-        self._lent: weakref.WeakKeyDictionary[Lease, int] = weakref.WeakKeyDictionary()
+        wait, largest = device.wait, device.largest_buffer
+        self.buffers = Pool(lambda size: device.allocate(size), wait, MOST_IDLE_DEVICE, largest)
+        self.pinned = Pool(lambda size: device.allocate_pinned(size), wait, MOST_IDLE_PINNED, largest)
+        self._lent: Loans[int] = Loans()
+
+    def trim(self) -> None:
+        """Give the driver back all that is idle."""
+        self.device.retire_finished()
+        self.buffers.trim(0)
+        self.pinned.trim(0)
 
     def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Tensor:
         return Tensor(self, shape, dtype, self.buffers.take(math.prod(shape) * dtype.itemsize))
 
     def upload(self, array: np.ndarray) -> Tensor:
+        self.device.check()
         tensor, batch = self.empty(array.shape, array.dtype), Batch(self)
         batch.upload(array, tensor._lease.buffer)
         batch.submit()
@@ -99,15 +117,19 @@ class Memory:
     def array(self, staged: Lease, shape: tuple[int, ...], dtype: np.dtype[Any]) -> np.ndarray:
         """Downloaded data as an array of the caller's. A large one stays where it landed."""
         size = math.prod(shape) * dtype.itemsize
-        if size < SMALLEST_LENT or size + sum(list(self._lent.values())) > MOST_LENT:
-            return np.ndarray(shape, dtype, staged.buffer.array).copy()
-        self._lent[staged] = size
-        return np.asarray(_Lent(staged, size)).view(dtype).reshape(shape)
+        if size >= SMALLEST_LENT:
+            self._lent.take_back()
+            if size + sum(list(self._lent.out.values())) <= MOST_LENT:
+                self._lent.lend(staged, size)
+                return np.asarray(_Lent(staged, size)).view(dtype).reshape(shape)
+        return np.ndarray(shape, dtype, staged.buffer.array).copy()
 
 
-@functools.cache
+_memories: dict[Device, Memory] = {}
+
+
 def memory_of(device: Device) -> Memory:
-    return Memory(device)
+    return _memories.get(device) or _memories.setdefault(device, Memory(device))
 
 
 @functools.cache
@@ -141,7 +163,7 @@ class Batch:
 
         def stage(start: int) -> Copy:
             piece = data[start : start + PIECE]
-            pinned.array[start : start + len(piece)] = piece
+            lease.buffer.array[start : start + len(piece)] = piece  # After Ctrl-C, this still holds the lease.
             return Copy(Range(buffer, offset + start, len(piece)), pinned, start)
 
         for copy in _copiers().map(stage, range(0, size, PIECE)):
@@ -156,12 +178,17 @@ class Batch:
             self.uploads.append(Copy(where, lease.buffer, start))
             start += where.size
 
-    def download(self, buffer: Any, size: int) -> Lease:
+    def download(self, buffer: Any, size: int, offset: int = 0) -> Lease:
         lease = self.memory.pinned.take(size)
         if size:
-            self.downloads.append(Copy(Range(buffer, 0, size), lease.buffer))
+            self.downloads.append(Copy(Range(buffer, offset, size), lease.buffer))
             self.leases.append(lease)
         return lease
+
+    def start(self, recording: Any = None, parameters: np.ndarray | None = None) -> None:
+        """Submit the uploads and a first part of the work. The downloads are left for `submit`."""
+        uploads, self.uploads = self.uploads, []
+        self.memory.device.submit(uploads, recording, parameters, (), self.leases)
 
     def submit(self, recording: Any = None, parameters: np.ndarray | None = None) -> Ticket:
         return self.memory.device.submit(self.uploads, recording, parameters, self.downloads, self.leases)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import threading
 import weakref
@@ -13,8 +14,30 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from anygpu.graph.errors import Error
 from anygpu.shaders import Capabilities
 from anygpu.shaders.tree import Kernel
+
+FORKED = "GPU drivers do not survive fork: use the 'spawn' start method, or fork before anygpu first looks for a device"
+
+_starters: dict[str, int] = {}  # The process that started each API's drivers.
+_devices: weakref.WeakSet[Device] = weakref.WeakSet()
+_never_released: list[Any] = []
+
+
+def claim_drivers(api: str) -> None:
+    """Call this before the API's drivers, so that a forked child gets an error where it would hang."""
+    if _starters.setdefault(api, os.getpid()) != os.getpid():
+        raise Error(FORKED)
+
+
+def _after_fork() -> None:
+    for device in _devices:
+        device.problem = FORKED
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
 
 
 @dataclass(eq=False)
@@ -24,8 +47,15 @@ class Resource:
     handle: Any
 
     def on_release(self, destroy: Callable[..., Any], *arguments: Any) -> None:
-        owner = os.getpid()  # A forked child must not touch the driver, and at exit there is no need to.
-        weakref.finalize(self, lambda: os.getpid() == owner and destroy(*arguments)).atexit = False
+        owner = os.getpid()
+
+        def release() -> None:  # A forked child must not touch the driver, and at exit there is no need to.
+            if os.getpid() == owner:
+                destroy(*arguments)
+            else:
+                _never_released.append(arguments)
+
+        weakref.finalize(self, release).atexit = False
 
 
 @dataclass(eq=False)
@@ -96,6 +126,12 @@ class Device(ABC):
     def __init__(self) -> None:
         self._queue_lock = threading.Lock()
         self._in_flight: deque[Ticket] = deque()
+        self.problem: str | None = None  # Why the device can never be used again.
+        _devices.add(self)
+
+    def check(self) -> None:
+        if self.problem:
+            raise Error(self.problem)
 
     @abstractmethod
     def allocate(self, size: int) -> Buffer: ...
@@ -122,6 +158,10 @@ class Device(ABC):
         self, uploads: Sequence[Copy], recording: Any, parameters: np.ndarray | None, downloads: Sequence[Copy]
     ) -> Ticket: ...
 
+    @abstractmethod
+    def _drain(self) -> None:
+        """Wait until the queue is idle."""
+
     def submit(
         self,
         uploads: Sequence[Copy] = (),
@@ -131,27 +171,65 @@ class Device(ABC):
         holds: Any = None,
     ) -> Ticket:
         """Copy in, replay and copy out, after all earlier work. `parameters` is the parameter buffer's content."""
+        if self.problem:
+            raise Error(self.problem)
         with self._queue_lock:
             in_flight = self._in_flight
-            if len(in_flight) >= self.most_in_flight:
-                in_flight[len(in_flight) // 4].wait()
-                self._retire(in_flight[len(in_flight) // 4])
-            while uploads and in_flight and in_flight[0].is_done():  # Frees staging memory for the next upload.
-                self._retire(in_flight[0])
-            ticket = self._enqueue(uploads, recording, parameters, downloads)
-            ticket.holds = uploads, recording, downloads, holds
-            in_flight.append(ticket)
+            try:
+                if len(in_flight) >= self.most_in_flight:
+                    in_flight[len(in_flight) // 4].wait()
+                    self._retire(in_flight[len(in_flight) // 4])
+                while uploads and in_flight and in_flight[0].is_done():  # Frees staging memory for the next upload.
+                    self._retire(in_flight[0])
+            except Error as error:
+                raise self._lose(error) from None
+            try:
+                ticket = self._enqueue(uploads, recording, parameters, downloads)
+                ticket.holds = uploads, recording, downloads, holds
+                in_flight.append(ticket)
+            except BaseException:  # Work may be under way, with no ticket to hold what it uses.
+                try:
+                    self._drain()
+                except Error as error:
+                    raise self._lose(error) from None
+                raise
         return ticket
 
     def wait(self, ticket: Ticket | None = None) -> None:
         """Wait for a submission, by default the latest, and so for all before it."""
-        with self._queue_lock:
-            ticket = ticket or (self._in_flight[-1] if self._in_flight else None)
+        if self.problem:
+            raise Error(self.problem)
+        if ticket is None:
+            with self._queue_lock:
+                ticket = self._in_flight[-1] if self._in_flight else None
         if ticket:
-            ticket.wait()
+            try:
+                ticket.wait()
+            except Error as error:
+                with self._queue_lock:
+                    raise self._lose(error) from None
             with self._queue_lock:
                 self._retire(ticket)
+            if self.problem:  # Another thread saw earlier work fail.
+                raise Error(self.problem)
+
+    def retire_finished(self) -> None:
+        """Let go of what finished work holds. A finaliser may call it, even in the thread that has the lock."""
+        if not (self.problem or self._queue_lock.locked()):
+            with self._queue_lock, contextlib.suppress(Error):  # The next wait will report an error.
+                while self._in_flight and self._in_flight[0].is_done():
+                    self._retire(self._in_flight[0])
+
+    def _lose(self, error: Error) -> Error:
+        """Work that was accepted has failed, so nothing on the device can be trusted."""
+        self.problem = self.problem or f"{error}; its sessions and tensors are gone, and a new session opens it again"
+        with contextlib.suppress(Error):
+            self._drain()
+        if self._in_flight:
+            self._retire(self._in_flight[-1])
+        return Error(self.problem)
 
     def _retire(self, last: Ticket) -> None:
         while last.holds is not None:
-            self._in_flight.popleft().holds = None
+            self._in_flight[0].holds = None  # No call comes between these lines, so neither does Ctrl-C.
+            del self._in_flight[0]

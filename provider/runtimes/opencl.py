@@ -20,7 +20,7 @@ from anygpu.graph.errors import Error
 from anygpu.shaders import Capabilities, opencl
 from anygpu.shaders.tree import Kernel
 
-from .device import Buffer, Command, Copy, Device, DeviceInfo, Pinned, Range, Resource, Ticket
+from .device import Buffer, Command, Copy, Device, DeviceInfo, Pinned, Range, Resource, Ticket, claim_drivers
 
 ffi = cffi.FFI()
 ffi.cdef("""
@@ -49,10 +49,11 @@ def _check(status: int, doing: str) -> None:
 
 
 def discover() -> dict[DeviceInfo, Any]:
+    claim_drivers("opencl")
     found: dict[DeviceInfo, Any] = {}
     for platform in cl.get_platforms():
         try:
-            for device in platform.get_devices():
+            for device in filter(_is_usable, platform.get_devices()):
                 is_gpu = device.type & cl.device_type.GPU and not device.type & cl.device_type.CPU
                 kind = ("integrated" if device.host_unified_memory else "discrete") if is_gpu else "software"
                 info = DeviceInfo(
@@ -62,6 +63,12 @@ def discover() -> dict[DeviceInfo, Any]:
         except cl.Error:  # One broken platform must not hide the rest.
             continue
     return found
+
+
+def _is_usable(device: Any) -> bool:
+    """Kernels are OpenCL C 1.2 source, and take 64-bit and narrow elements from little-endian words."""
+    is_old = device.version.startswith(("OpenCL 1.0", "OpenCL 1.1"))
+    return bool(device.available and device.compiler_available and device.endian_little and not is_old)
 
 
 def _capabilities(info: DeviceInfo, device: Any) -> Capabilities:
@@ -83,7 +90,7 @@ def _capabilities(info: DeviceInfo, device: Any) -> Capabilities:
         narrow_stores=True,
         int64=device.profile == "FULL_PROFILE" or "cles_khr_int64" in extensions,
         float64="cl_khr_fp64" in extensions,
-        preserves_special_floats=True,
+        preserves_special_floats=bool(device.single_fp_config & cl.device_fp_config.INF_NAN),
         rounds_halves=True,
     )
 
@@ -116,7 +123,12 @@ class Submission(Ticket):
         self.queue, self.event = queue, event
 
     def is_done(self) -> bool:
-        return not self.event or self.event.command_execution_status <= cl.command_execution_status.COMPLETE
+        try:
+            status = self.event.command_execution_status if self.event else cl.command_execution_status.COMPLETE
+        except cl.Error as error:
+            status = error.code
+        _check(min(status, 0), "run")  # A command that failed has a negative status.
+        return status == cl.command_execution_status.COMPLETE
 
     def wait(self) -> None:
         if not self.event:
@@ -131,9 +143,10 @@ class OpenClDevice(Device):
     most_in_flight = 1024  # Waiting for a submission with no event drains the queue, so do it seldom.
 
     def __init__(self, info: DeviceInfo, device: Any) -> None:
+        claim_drivers("opencl")
         super().__init__()
         self.info, self.capabilities, self._device = info, _capabilities(info, device), device
-        self.alignment, self.largest_buffer = 256, device.max_mem_alloc_size
+        self.alignment, self.largest_buffer = 256, device.max_mem_alloc_size // 256 * 256
         try:
             self._context = cl.Context([device])
             self._queue = cl.CommandQueue(self._context)
@@ -152,7 +165,9 @@ class OpenClDevice(Device):
             array, _ = cl.enqueue_map_buffer(self._queue, handle, access, 0, size, np.uint8)
         except cl.Error as error:
             _check(error.code, f"pin {size:,} bytes")
-        return Mapped(handle, size, array, array.ctypes.data)
+        mapped = Mapped(handle, size, array, array.ctypes.data)
+        mapped.on_release(lambda array: None, array)  # Dropping the array unmaps it, which a forked child must not do.
+        return mapped
 
     def emit(self, kernel: Kernel) -> bytes:
         return opencl.emit(kernel).encode()
@@ -191,6 +206,7 @@ class OpenClDevice(Device):
     @staticmethod
     def _launches(recording: Recording, parameters: np.ndarray | None) -> list[tuple[int, Any, Any]]:
         if parameters is not None and parameters is not recording.parameters:
+            recording.parameters = None  # In case Ctrl-C comes half way.
             for size, threads, word in recording.indirect:
                 size[0:2] = parameters.item(word) * threads, parameters.item(word + 1)
             recording.parameters = parameters
@@ -212,6 +228,9 @@ class OpenClDevice(Device):
             (buffer, offset, size), host = copy.range, copy.pinned.address + copy.offset  # type: ignore[attr-defined]
             out = event if copy is copies[-1] else NULL
             _check(enqueue(self._queue.int_ptr, buffer.handle.int_ptr, 0, offset, size, host, 0, NULL, out), "copy")
+
+    def _drain(self) -> None:
+        _check(lib.clFinish(self._queue.int_ptr), "run")
 
     def _enqueue(
         self, uploads: Sequence[Copy], recording: Any, parameters: np.ndarray | None, downloads: Sequence[Copy]

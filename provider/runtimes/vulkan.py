@@ -19,6 +19,7 @@ from anygpu.shaders import Capabilities, spirv
 from anygpu.shaders.tree import Kernel
 
 from .device import Buffer, Command, Copy, Device, DeviceInfo, Pinned, Range, Resource, Ticket
+from .loans import Loans
 
 NULL, COMPUTE = ffi.NULL, vk.VK_PIPELINE_BIND_POINT_COMPUTE
 UNIFORM, STORAGE = vk.VK_DESCRIPTOR_TYPE_UNIFORM_BUFFER, vk.VK_DESCRIPTOR_TYPE_STORAGE_BUFFER
@@ -30,7 +31,7 @@ EVERY_USE = (
     | vk.VK_BUFFER_USAGE_INDIRECT_BUFFER_BIT
 )
 MAPPABLE = vk.VK_MEMORY_PROPERTY_HOST_VISIBLE_BIT | vk.VK_MEMORY_PROPERTY_HOST_COHERENT_BIT
-REQUIRE_FULL_SUBGROUPS = 2
+REQUIRE_FULL_SUBGROUPS, OUT_OF_MEMORY = 2, vk.VK_ERROR_OUT_OF_DEVICE_MEMORY
 SPIN_SECONDS = 1e-3  # Waking from a sleep takes 40 microseconds, so short runs are polled for.
 WAIT_NANOSECONDS = 100_000_000  # Waits are cut into pieces, so that Ctrl-C gets through.
 PROBLEMS = {
@@ -85,7 +86,7 @@ class Submission(Ticket):
 
     def __init__(self, device: VulkanDevice) -> None:
         self.device = device
-        self.slot = self.fence, self.copy_in, self.copy_out = device.take_slot()
+        self.fence, self.copy_in, self.copy_out = device.take_slot(self)
 
     def is_done(self) -> bool:
         return _check(lib.vkGetFenceStatus(self.device.handle, self.fence[0]), "run") == vk.VK_SUCCESS
@@ -97,10 +98,6 @@ class Submission(Ticket):
                 return
         while _check(lib.vkWaitForFences(self.device.handle, 1, self.fence, 1, WAIT_NANOSECONDS), "run"):
             pass
-
-    def __del__(self) -> None:
-        if self.holds is None and hasattr(self, "slot"):
-            self.device.free_slots.append(self.slot)
 
 
 class VulkanDevice(Device):
@@ -124,11 +121,18 @@ class VulkanDevice(Device):
         limits = properties.limits
         self.alignment = max(limits.minStorageBufferOffsetAlignment, limits.minUniformBufferOffsetAlignment, 256)
         self._tick = limits.timestampPeriod * 1e-9
+        self._tick_bits = vk.vkGetPhysicalDeviceQueueFamilyProperties(physical)[family].timestampValidBits
+        self._most_allocations = limits.maxMemoryAllocationCount
+        self._allocations: set[Any] = set()
         memory = vk.vkGetPhysicalDeviceMemoryProperties(physical)
         self._memory_flags = [memory.memoryTypes[number].propertyFlags for number in range(memory.memoryTypeCount)]
+        heaps = [memory.memoryTypes[number].heapIndex for number in range(memory.memoryTypeCount)]
+        self._heap_sizes = [memory.memoryHeaps[heap].size for heap in heaps]  # For each type.
+        self.largest_buffer = max(self._heap_sizes)
         self._layouts: dict[tuple[int, ...], tuple[Any, Any]] = {}
         self._copy_pool = self._command_pool(vk.VK_COMMAND_POOL_CREATE_RESET_COMMAND_BUFFER_BIT)
-        self.free_slots: list[tuple[Any, Any, Any]] = []
+        self._free_slots: list[tuple[Any, Any, Any]] = []
+        self._lent_slots: Loans[tuple[Any, Any, Any]] = Loans()
         self._region, self._batch = ffi.new("VkBufferCopy*"), ffi.new("VkCommandBuffer[3]")
         self._submit_info = ffi.new(
             "VkSubmitInfo*", {"sType": vk.VK_STRUCTURE_TYPE_SUBMIT_INFO, "pCommandBuffers": self._batch}
@@ -149,9 +153,10 @@ class VulkanDevice(Device):
 
     def allocate_pinned(self, size: int) -> Pinned:
         handle, memory = self._buffer(size, TRANSFERS, MAPPABLE, vk.VK_MEMORY_PROPERTY_HOST_CACHED_BIT)
-        _check(lib.vkMapMemory(self.handle, memory, 0, size, 0, address := ffi.new("void**")), "map memory")
-        pinned = Pinned(handle, size, np.frombuffer(ffi.buffer(address[0], size), np.uint8))
+        pinned = Pinned(handle, size, np.empty(0, np.uint8))
         pinned.on_release(self._free, handle, memory)
+        _check(lib.vkMapMemory(self.handle, memory, 0, size, 0, address := ffi.new("void**")), "map memory")
+        pinned.array = np.frombuffer(ffi.buffer(address[0], size), np.uint8)
         return pinned
 
     def _buffer(self, size: int, usage: int, required: int, preferred: int) -> tuple[Any, Any]:
@@ -159,12 +164,21 @@ class VulkanDevice(Device):
         lib.vkGetBufferMemoryRequirements(self.handle, handle, needs := ffi.new("VkMemoryRequirements*"))
         flags, memory = self._memory_flags, ffi.new("VkDeviceMemory*")
         usable = [n for n in range(len(flags)) if needs.memoryTypeBits >> n & 1 and flags[n] & required == required]
-        chosen = min(usable, key=lambda number: flags[number] & preferred != preferred)
+        chosen = min(usable, key=lambda n: (self._heap_sizes[n] < needs.size, flags[n] & preferred != preferred))
         request = ffi.new(
             "VkMemoryAllocateInfo*", [vk.VK_STRUCTURE_TYPE_MEMORY_ALLOCATE_INFO, NULL, needs.size, chosen]
         )
         try:
-            _check(lib.vkAllocateMemory(self.handle, request, NULL, memory), f"allocate {size:,} bytes")
+            if len(self._allocations) >= self._most_allocations:
+                raise Error(f"Vulkan could not allocate: the driver allows {self._most_allocations:,} buffers at once")
+            fits = needs.size <= self._heap_sizes[chosen]  # To ask for more than the heap is undefined, not refused.
+            result = lib.vkAllocateMemory(self.handle, request, NULL, memory) if fits else OUT_OF_MEMORY
+            _check(result, f"allocate {size:,} bytes")
+        except Error:
+            self._free(handle, NULL)
+            raise
+        self._allocations.add(memory[0])
+        try:
             _check(lib.vkBindBufferMemory(self.handle, handle, memory[0], 0), "bind memory")
         except Error:
             self._free(handle, memory[0])
@@ -172,6 +186,7 @@ class VulkanDevice(Device):
         return handle, memory[0]
 
     def _free(self, handle: Any, memory: Any) -> None:
+        self._allocations.discard(memory)
         lib.vkDestroyBuffer(self.handle, handle, NULL)
         lib.vkFreeMemory(self.handle, memory, NULL)
 
@@ -217,9 +232,10 @@ class VulkanDevice(Device):
             _check(lib.vkCreateComputePipelines(self.handle, cache, 1, request, NULL, out), "compile a kernel")
             pipeline = Pipeline(out[0], kinds, set_layout, layout)
             pipeline.on_release(lib.vkDestroyPipeline, self.handle, out[0], NULL)
-            lib.vkGetPipelineCacheData(self.handle, cache, size, NULL)
-            lib.vkGetPipelineCacheData(self.handle, cache, size, binary := ffi.new("char[]", size[0]))
-            return pipeline, ffi.buffer(binary, size[0])[:]
+            failed = lib.vkGetPipelineCacheData(self.handle, cache, size, NULL)
+            binary = ffi.new("char[]", size[0])
+            failed = failed or lib.vkGetPipelineCacheData(self.handle, cache, size, binary)
+            return pipeline, b"" if failed else ffi.buffer(binary, size[0])[:]
         finally:
             lib.vkDestroyShaderModule(self.handle, module, NULL)
             lib.vkDestroyPipelineCache(self.handle, cache, NULL)
@@ -258,8 +274,9 @@ class VulkanDevice(Device):
 
     def record(self, commands: Sequence[Command], timestamps: Any = None) -> Recording:
         pool = self._command_pool()
-        recording = Recording(buffer := self._command_buffer(pool), commands)
+        recording = Recording(None, commands)
         recording.on_release(lib.vkDestroyCommandPool, self.handle, pool, NULL)
+        recording.handle = buffer = self._command_buffer(pool)
         sets = self._descriptor_sets(commands, recording)
         _check(lib.vkBeginCommandBuffer(buffer, BEGIN_REPLAYED), "record")
         if timestamps:
@@ -281,6 +298,8 @@ class VulkanDevice(Device):
         return recording
 
     def time(self, commands: Sequence[Command], parameters: np.ndarray | None) -> list[float]:
+        if not self._tick_bits:
+            raise Error(f"{self.info.name} cannot time kernels: its queue has no timestamps")
         count, structure = len(commands) + 1, vk.VK_STRUCTURE_TYPE_QUERY_POOL_CREATE_INFO
         pool = self._create("QueryPool", structure, queryType=vk.VK_QUERY_TYPE_TIMESTAMP, queryCount=count)
         recording = self.record(commands, pool)
@@ -291,17 +310,24 @@ class VulkanDevice(Device):
             lib.vkGetQueryPoolResults(self.handle, pool, 0, count, ticks.nbytes, ffi.from_buffer(ticks), 8, flags),
             "time",
         )
-        return (np.diff(ticks) * self._tick).tolist()
+        return ((np.diff(ticks) & np.uint64((1 << self._tick_bits) - 1)) * self._tick).tolist()
 
     # Running
 
-    def take_slot(self) -> tuple[Any, Any, Any]:
-        if self.free_slots:
-            slot = self.free_slots.pop()
+    def take_slot(self, borrower: Submission) -> tuple[Any, Any, Any]:
+        self._free_slots += self._lent_slots.take_back()
+        if self._free_slots:
+            slot = self._free_slots.pop()
             _check(lib.vkResetFences(self.handle, 1, slot[0]), "reset a fence")
-            return slot
-        fence = ffi.new("VkFence*", self._create("Fence", vk.VK_STRUCTURE_TYPE_FENCE_CREATE_INFO))
-        return fence, self._command_buffer(self._copy_pool), self._command_buffer(self._copy_pool)
+        else:
+            fence = ffi.new("VkFence*", self._create("Fence", vk.VK_STRUCTURE_TYPE_FENCE_CREATE_INFO))
+            slot = fence, self._command_buffer(self._copy_pool), self._command_buffer(self._copy_pool)
+        self._lent_slots.lend(borrower, slot)
+        return slot
+
+    def _drain(self) -> None:
+        _check(lib.vkQueueWaitIdle(self._queue), "run")
+        _check(lib.vkResetCommandPool(self.handle, self._copy_pool, 0), "copy")  # One may be half recorded.
 
     def _record_copies(self, buffer: Any, copies: Sequence[Copy], to_device: bool) -> Any:
         region = self._region

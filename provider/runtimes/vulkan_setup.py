@@ -9,10 +9,11 @@ from typing import Any
 import vulkan as vk
 from vulkan import ffi
 
+from anygpu.graph.errors import Error
 from anygpu.shaders import I32, Capabilities, Memory, tiles
 from anygpu.shaders.tree import Builder, Region, building
 
-from .device import Command, Copy, Device, DeviceInfo, Range
+from .device import Command, Copy, Device, DeviceInfo, Range, claim_drivers
 from .vulkan import VulkanDevice
 
 VULKAN_1_1, VULKAN_1_2, VULKAN_1_3 = (vk.VK_MAKE_VERSION(1, minor, 0) for minor in (1, 2, 3))
@@ -26,6 +27,7 @@ UNITS = {"discrete": 40, "integrated": 12, "virtual": 12, "software": 2}  # Wher
 
 
 def discover() -> dict[DeviceInfo, Any]:
+    claim_drivers("vulkan")
     offered = {extension.extensionName for extension in vk.vkEnumerateInstanceExtensionProperties(None)}
     portability = sorted(offered & {"VK_KHR_portability_enumeration"})
     application = vk.VkApplicationInfo(pApplicationName="anygpu", apiVersion=VULKAN_1_3)
@@ -140,6 +142,12 @@ class _Adapter:
             return self.query(vk.VkPhysicalDeviceShaderCoreProperties2AMD).activeComputeUnitCount
         return UNITS[info.kind]
 
+    def largest_buffer(self) -> int:
+        size = self.query(vk.VkPhysicalDeviceMaintenance3Properties).maxMemoryAllocationSize
+        if self.version < VULKAN_1_3:
+            return size
+        return min(size, self.query(vk.VkPhysicalDeviceMaintenance4Properties).maxBufferSize)
+
     def preserves_special_floats(self, float64: bool) -> bool:
         if self.version < VULKAN_1_2:
             return False
@@ -149,7 +157,15 @@ class _Adapter:
 
 
 def _open(instance: Any, physical: Any, info: DeviceInfo) -> Device:
-    adapter = _Adapter(instance, physical)
+    claim_drivers("vulkan")
+    try:
+        return _set_up(_Adapter(instance, physical), info)
+    except vk.VkError as error:
+        raise Error(f"Vulkan could not open {info.name}: {type(error).__name__}") from None
+
+
+def _set_up(adapter: _Adapter, info: DeviceInfo) -> Device:
+    physical = adapter.physical
     limits, basic = adapter.properties.limits, vk.vkGetPhysicalDeviceFeatures(physical)
     subgroup_size, asks_for_size = adapter.subgroup_size()
     tile = adapter.tile(subgroup_size)
@@ -185,7 +201,7 @@ def _open(instance: Any, physical: Any, info: DeviceInfo) -> Device:
         pEnabledFeatures=vk.VkPhysicalDeviceFeatures(shaderInt64=basic.shaderInt64, shaderFloat64=basic.shaderFloat64),
     )
     device = VulkanDevice(info, capabilities, physical, request, family, asks_for_size)
-    device.largest_buffer = adapter.query(vk.VkPhysicalDeviceMaintenance3Properties).maxMemoryAllocationSize
+    device.largest_buffer = min(device.largest_buffer, adapter.largest_buffer()) // device.alignment * device.alignment
     if tile and not _tile_layout_holds(device):
         device.capabilities = dataclasses.replace(capabilities, tile_layout_known=False)
     return device
