@@ -29,10 +29,10 @@ def contenders(name, model, path, feeds, arguments):
     def ours(api, precision):
         return peers.ours(anygpu.InferenceSession(path, api, precision, fallback=False, tune=arguments.tune), feeds)
 
-    halves = name not in workloads.OPERATORS and name != "raft_small"  # torch's RAFT does not run in float16.
-    yield "torch fp32", partial(peers.torch_cuda, model, feeds, torch.float32)
-    yield from ((f"{api} fp32", partial(ours, api, "fp32")) for api in APIS)
-    if halves:
+    if all(array.dtype != np.float16 for array in feeds.values()):
+        yield "torch fp32", partial(peers.torch_cuda, model, feeds, torch.float32)
+        yield from ((f"{api} fp32", partial(ours, api, "fp32")) for api in APIS)
+    if name not in workloads.OPERATORS and name != "raft_small":  # torch's RAFT does not run in float16.
         yield "torch fp16", partial(peers.torch_cuda, model, feeds, torch.float16)
         yield from ((f"{api} fp16", partial(ours, api, "fp16")) for api in APIS)
     if name in arguments.compile:

@@ -11,6 +11,8 @@ import time
 
 import numpy as np
 
+CACHES = ("ANYGPU_CACHE_DIR", "__GL_SHADER_DISK_CACHE_PATH", "CUDA_CACHE_PATH")
+
 
 def first_result(contender, model, inputs):
     import onnxruntime
@@ -31,12 +33,8 @@ def first_result(contender, model, inputs):
 def main(model, inputs):
     for contender in ("vulkan", "opencl", "onnxruntime CPU"):
         with tempfile.TemporaryDirectory() as folder:
-            # NVIDIA's own caches are turned off, so that only anygpu's is measured.
-            environment = os.environ | {
-                "ANYGPU_CACHE_DIR": folder,
-                "__GL_SHADER_DISK_CACHE": "0",
-                "CUDA_CACHE_DISABLE": "1",
-            }
+            # NVIDIA's own caches start empty too.
+            environment = os.environ | dict.fromkeys(CACHES, folder)
             command = [sys.executable, __file__, contender, model, inputs]
             cold, warm = (subprocess.check_output(command, env=environment, text=True).strip() for _ in range(2))
         print(f"{contender:16} cold {cold} s, with the cache {warm} s")

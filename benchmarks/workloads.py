@@ -59,6 +59,10 @@ def block():
     return torch.randn(8, 64, 256, 256)
 
 
+def square():
+    return torch.randn(4096, 4096)
+
+
 def grid():
     identity = F.affine_grid(torch.eye(2, 3).repeat(8, 1, 1), (8, 64, 256, 256), align_corners=True)
     return identity + 0.02 * torch.tanh(torch.randn(8, 256, 256, 2))
@@ -97,7 +101,11 @@ HELD_OUT = {
     "convnext_tiny_b4": lambda: (tv.convnext_tiny(), images(4)),
     "bert_base_b4": lambda: bert(768, 12, 4, 200),
 }
-MATMUL = {"matmul_4096": lambda: (Call(torch.matmul), (torch.randn(4096, 4096), torch.randn(4096, 4096)))}
+MATMUL = {
+    "matmul_4096": lambda: (Call(torch.matmul), (square(), square())),
+    "matmul_4096_half": lambda: (Call(torch.matmul), (square().half(), square().half())),
+    "linear_4096_half": lambda: (torch.nn.Linear(4096, 4096, bias=False).half(), (square().half(),)),
+}
 GROUPS = {"operators": OPERATORS, "models": MODELS, "held_out": HELD_OUT, "matmul": MATMUL}
 WORKLOADS = {name: make for group in GROUPS.values() for name, make in group.items()}
 

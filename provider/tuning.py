@@ -17,6 +17,7 @@ from .engine import Engine
 from .frames import Frame
 from .plan import Plan
 from .progress import track
+from .transfers import Batch
 
 Trace = Callable[[Callable[[str], int]], "Plan | None"]
 
@@ -63,9 +64,16 @@ def time_candidates(
 
 
 def _outputs(plan: Plan, frame: Frame) -> list[np.ndarray]:
+    """Run twice, spoiling memory in between, or a kernel that writes nothing would pass on the last one's work."""
     trial, sizes = Frame(dict(frame.values)), plan.match(frame)
     assert sizes
     plan.run(trial, sizes)
+    for storage, (buffer, offset, size) in plan.ranges(plan.last_buffers).items():
+        if not storage.weight and storage not in plan.inputs:
+            batch = Batch(plan.engine.memory)
+            batch.upload(np.full(size, 0xFF, np.uint8), buffer, offset)
+            batch.submit()
+    plan.time_kernels()
     return [trial.on_host(value) for value, _ in plan.trace.outputs.values()]
 
 

@@ -143,6 +143,10 @@ class _Printer:
             return self.make(codes[op.type.kind], op.type, value)
         if op.type.is_float:
             return self.make(Code.ConvertSToF if signed else Code.ConvertUToF, op.type, value)
+        if signed and op.type.bits == 64:
+            # Mesa 22 miscompiles comparing a sign-extended integer with a constant, unless it is built from words.
+            sign = self.make(Code.ShiftRightArithmetic, source, value, self.uint(31))
+            return self.on_join(op, *(self.make(Code.Bitcast, U32, word) for word in (value, sign)))
         if signed:
             return self.make(Code.SConvert, op.type, value)
         resized = self.make(Code.UConvert, U64 if op.type.bits == 64 else U32, value)

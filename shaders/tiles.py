@@ -11,8 +11,8 @@ from .control import barrier, thread_id
 from .index import Index, as_index
 from .memory import Memory, scratch, shared
 from .tree import Op, Region, current
-from .types import F32, I32, TileType
-from .values import Value
+from .types import F32, I32, U32, TileType
+from .values import Value, where
 
 Use = Literal["a", "b", "c"]
 
@@ -73,6 +73,19 @@ def tile_of(elements: Sequence[Value]) -> Op:
     memory.store((start + row * type.columns + column, e) for (row, column), e in zip(positions(), elements))
     barrier(subgroup=True)
     return load_tile("c", memory, start, type.columns)
+
+
+def gather_neighbours(values: Sequence[Value]) -> list[Value]:
+    """Four lanes that each hold a pair from four runs of 8 columns swap them, so that each holds one whole run."""
+    values = list(values)
+    for distance in (1, 2):
+        is_upper = thread_id() // distance % 2 > 0
+        for low in (position for position in range(8) if not position & 2 * distance):
+            high = low + 2 * distance
+            sent = where(is_upper, values[low], values[high]).bitcast(U32)
+            received = Value(current().append("shuffle", U32, sent.op, attr=distance)).bitcast(F32)
+            values[low], values[high] = where(is_upper, received, values[low]), where(is_upper, values[high], received)
+    return values
 
 
 def _exchange(type: TileType) -> tuple[Memory, Index]:

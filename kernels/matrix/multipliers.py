@@ -106,9 +106,10 @@ class Tiles(Multiplier):
         y, x = divmod(thread_id() // capabilities.subgroup_size, across)
         self.top, self.left = y * self.height * self.m, x * self.width * self.n
         self.sums = tiles.TileArray("c", self.height * self.width)
-        # A lane holds pairs of columns, 8 apart. Shuffling b's lines as they load makes that 8 neighbours.
-        self.span = 32 // self.n if b.along_depth and self.width * self.n % 32 == 0 else 1
-        if self.span > 1:
+        # A lane holds pairs of columns, 8 apart, but stores best as 8 neighbours. Where b's lines are columns,
+        # shuffling them as they load gives that for nothing; otherwise lanes swap their sums at the end.
+        self.span = 32 // self.n if self.width * self.n % 32 == 0 else 1
+        if self.span > 1 and b.along_depth:
             b.source_line = lambda line: line // 32 * 32 + line // 2 % 4 * 8 + line // 8 % 4 * 2 + line % 2
 
     def clear(self) -> None:
@@ -142,7 +143,12 @@ class Tiles(Multiplier):
     def batches(self) -> Iterator[list[Row]]:
         for i in loop(self.height, unroll=True):
             for j in loop(self.width // self.span, unroll=True):
-                yield self._rows(i, j * self.span, self.span)
+                rows = self._rows(i, j * self.span, self.span)
+                yield rows if self.span == 1 or self.b.along_depth else [self._swapped(row, j) for row in rows]
+
+    def _swapped(self, row: Row, run: Index) -> Row:
+        first, values = self.left + run * 32 + thread_id() % 4 * 8, [value for _, value in row[1]]
+        return row[0], [(first + number, value) for number, value in enumerate(tiles.gather_neighbours(values))]
 
     def scale_rows(self, factors: Sequence[Value]) -> None:
         keys = [row.key for row, _ in tiles.positions()]

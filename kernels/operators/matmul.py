@@ -31,9 +31,9 @@ def gemm(
     transA: int = 0,
     transB: int = 0,
 ) -> Tensor:
-    if a.rank != 2 or b.rank != 2:
-        raise Error(f"it multiplies matrices, not shapes {list(a.shape)} and {list(b.shape)}")
-    result = matrix_product(swapped(a) if transA else a, swapped(b) if transB else b)
+    if a.rank < 1 or b.rank != 2:
+        raise Error(f"it multiplies rows by a matrix, not shapes {list(a.shape)} and {list(b.shape)}")
+    result = matrix_product(swapped(a) if transA and a.rank > 1 else a, swapped(b) if transB else b)
     terms = [result] if c is None or beta == 0 else of_one_type(result, broadcast_to(c, result.shape))
     is_whole = a.dtype.is_integer and float(alpha).is_integer() and float(beta).is_integer()
     first, second = (int(alpha), int(beta)) if is_whole else (alpha, beta)
