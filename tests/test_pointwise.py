@@ -105,3 +105,12 @@ def test_a_chain_of_activations_is_one_kernel(device):
 def test_bit_cast(device, source, target, code):
     x = np.array([0.0, -0.0, 1.5, -np.inf, 6e-8, 1000], source)
     assert_same(run(device, *single("BitCast", x, opset=26, to=code)), [x.view(target)])
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.int32])
+def test_a_widened_integer_compares_with_a_constant(device, dtype):
+    """Mesa 22 gets this wrong when it sees the sign extension."""
+    feeds = {"x": np.array([-100, -5, 0, 1, 2, 3, 7, 100], dtype)}
+    nodes = [node("Cast", "x", "wide", to=TensorProto.INT64), node("Less", "wide two", "a")]
+    nodes += [node("Less", "two wide", "b"), node("GreaterOrEqual", "wide two", "c")]
+    check(device, build(nodes, feeds, {"two": np.array(2)}), feeds)

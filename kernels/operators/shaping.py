@@ -8,7 +8,7 @@ from typing import Any
 from anygpu.graph import shapes
 from anygpu.graph.errors import Error
 from anygpu.graph.sizes import Dim, ceil_div, product
-from anygpu.shaders import I64
+from anygpu.shaders import BOOL, I64
 
 from ..constants import from_array
 from ..movement import broadcast_to, concat, narrow, permute, reshape
@@ -17,9 +17,15 @@ from ..tensor import Tensor
 from .arithmetic import of_one_type
 
 
-@operator("Identity")
+@operator("Identity", "OptionalGetElement")
 def identity(x: Tensor) -> Tensor:
     return x
+
+
+@operator("OptionalHasElement")
+def has_element(x: Tensor | None = None) -> Tensor:
+    """For a plain tensor, or none. A value of an optional type falls back."""
+    return from_array(x is not None, BOOL)
 
 
 @operator("Shape")
