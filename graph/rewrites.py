@@ -71,9 +71,9 @@ def _safe_softmax(node: ir.Node) -> None:
     """PyTorch writes Where(IsNaN(p), 0, p) after attention's softmax, for rows that are wholly masked."""
     test, zero, probabilities = node.inputs
     is_nan, softmax = _made_by(test, "IsNaN"), _made_by(probabilities, "Softmax")
-    if is_nan and softmax and is_nan.inputs[0] is probabilities and _is_scalar(zero, 0):
-        if (softmax.version or 1) >= 13 and _is_single(node.outputs[0]):
-            _become(node, "SafeSoftmax", softmax.inputs, axis=softmax.attributes.get_int("axis", -1))
+    matches = is_nan and is_nan.inputs[0] is probabilities and _is_scalar(zero, 0) and _is_single(node.outputs[0])
+    if matches and softmax and (softmax.version or 1) >= 13:
+        _become(node, "SafeSoftmax", softmax.inputs, axis=softmax.attributes.get_int("axis", -1))
 
 
 @_rewrites("Reshape")

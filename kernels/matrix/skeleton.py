@@ -23,7 +23,7 @@ BAND = 8  # Groups go down this many blocks before they go across, so that those
 def multiply(a: Factor, b: Factor, type: Scalar, dtype: Scalar, width: Width, order: Sequence[int] | None) -> Tensor:
     """Sum a[..., m, k] * b[..., n, k] over k. The factors pass through shared memory as `type`."""
     shape = (*a.tensor.shape[:-1], b.outer)
-    problem = Problem(*map(typical, (product(shape[:-2]), a.outer, b.outer, a.depth)), type)
+    problem = Problem(typical(product(shape[:-2])), typical(a.outer), typical(b.outer), typical(a.depth), type)
     key = f"matrix {tuple(problem)} {a.along_depth} {b.along_depth} {a.tensor.cost} {b.tensor.cost}"
     with tuned(key, candidates(problem, capabilities())) as blocking:
         if blocking.splits == 1:

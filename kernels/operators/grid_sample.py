@@ -61,10 +61,8 @@ def _taps(point: Value, size: Dim, count: int, padding: str, align_corners: int)
     low, high = (length * 0, length - 1) if align_corners else (length * 0 - 0.5, length - 0.5)
     if padding == "reflection":
         x = _reflect(maths.round_even(x) if count == 1 else x, low, high)
-    if padding == "zeros" or count == 4:
-        x = maths.clamp(x, -MARGIN, length + MARGIN)
-    else:
-        x = maths.clamp(x, 0, length - 1)
+    pads_each_tap = padding == "zeros" or count == 4
+    x = maths.clamp(x, -MARGIN, length + MARGIN) if pads_each_tap else maths.clamp(x, 0, length - 1)
     base = maths.round_even(x) if count == 1 else maths.floor(x)
     fraction = x - base
     weights = {
