@@ -114,3 +114,9 @@ def test_a_widened_integer_compares_with_a_constant(device, dtype):
     nodes = [node("Cast", "x", "wide", to=TensorProto.INT64), node("Less", "wide two", "a")]
     nodes += [node("Less", "two wide", "b"), node("GreaterOrEqual", "wide two", "c")]
     check(device, build(nodes, feeds, {"two": np.array(2)}), feeds)
+
+
+def test_a_constant_infinity_is_rounded_to_float16(device):
+    """PoCL's own rint makes such a kernel undefined."""
+    feeds = {"x": np.zeros(2, np.float16)}
+    check(device, build([node("CastLike", "low x")], feeds, {"low": np.float32([-np.inf])}), feeds)
