@@ -10,9 +10,12 @@ import onnx
 import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
-from .errors import Error
+from .errors import Error, reported_as
+from .limits import LARGEST_FILE
 from .lowering import lowered
-from .nodes import ORIGIN, describe, values_read
+from .nodes import ORIGIN, describe
+from .validation import check_node, check_size, check_values
+from .weights import LFS_ADVICE, LFS_POINTER, read_weights
 
 ModelSource: TypeAlias = "str | os.PathLike[str] | bytes | onnx.ModelProto"
 
@@ -23,12 +26,13 @@ def read_proto(source: ModelSource) -> onnx.ModelProto:
         proto, label = source, "the ModelProto"
     elif isinstance(source, (bytes, str, os.PathLike)):
         label = "the data given" if isinstance(source, bytes) else repr(os.fspath(source))
+        data = source if isinstance(source, bytes) else _read_file(Path(source), label)
+        if not data or data.startswith(LFS_POINTER):
+            raise Error(f"{label} {LFS_ADVICE if data else 'is not an ONNX model: it is empty'}")
         try:
-            proto = onnx.ModelProto.FromString(source if isinstance(source, bytes) else Path(source).read_bytes())
-        except OSError as error:
-            raise Error(f"cannot read {label}: {error.strerror}") from None
+            proto = onnx.ModelProto.FromString(data)
         except DecodeError:
-            raise Error(f"{label} is not an ONNX model, or is cut short") from None
+            raise Error(f"{label} is not an ONNX model, or is cut short, or is nested too deep") from None
     else:
         raise Error(f"a model is a path, bytes or an onnx.ModelProto, not {type(source).__name__}")
     if not proto.graph.output or not proto.opset_import:
@@ -36,37 +40,36 @@ def read_proto(source: ModelSource) -> onnx.ModelProto:
     return proto
 
 
+def _read_file(path: Path, label: str) -> bytes:
+    try:
+        if path.stat().st_size > LARGEST_FILE:
+            raise Error(f"{label} is not an ONNX model: above 2 GB, a model keeps its weights as external data")
+        return path.read_bytes()
+    except (OSError, ValueError) as error:
+        raise Error(f"cannot read {label}: {getattr(error, 'strerror', error)}") from None
+
+
 def load(source: ModelSource) -> ir.Model:
     """Return the model with its nodes named and in order."""
-    try:
-        model = ir.from_proto(lowered(read_proto(source)))
-    except (ValueError, ir.serde.SerdeError) as error:
-        raise Error(f"the model is malformed: {error.__cause__ or error}") from None
-    assert isinstance(model, ir.Model)
-    if isinstance(source, (str, os.PathLike)):
-        ir.external_data.set_base_dir(model.graph, Path(source).absolute().parent)
-    if "ai.onnx" in model.opset_imports:
-        model.opset_imports[""] = model.opset_imports.pop("ai.onnx")
-    if model.opset_imports.get("", 1) > (newest := onnx.defs.onnx_opset_version()):
-        raise Error(f"the model needs opset {model.opset_imports['']}; the installed onnx knows up to {newest}")
-    for number, node in enumerate(model.graph.all_nodes()):
-        node.metadata_props[ORIGIN] = node.name or f"{node.op_type}_{number}"
-    _check_values(model.graph)
-    try:
-        model.graph.sort()
-    except ValueError:
-        raise Error("the model's graph has a cycle") from None
+    with reported_as(lambda: "the model is malformed"):
+        check_size(proto := read_proto(source))
+        model = ir.serde.deserialize_model(lowered(proto))
+        read_weights(model, Path(source).absolute() if isinstance(source, (str, os.PathLike)) else None)
+        opsets = model.opset_imports
+        if "ai.onnx" in opsets:
+            opsets[""] = opsets.pop("ai.onnx")
+        newest = onnx.defs.onnx_opset_version()
+        if not 1 <= opsets.get("", 1) <= newest:
+            raise Error(f"the model needs opset {opsets['']}; the installed onnx knows 1 up to {newest}")
+        for number, node in enumerate(model.graph.all_nodes()):
+            node.metadata_props[ORIGIN] = node.name or f"{node.op_type}_{number}"
+            if node.op_identifier() not in model.functions:
+                if node.domain not in opsets:
+                    raise Error(f"{describe(node)} is of the domain {node.domain!r}, for which the model has no opset")
+                check_node(node, opsets[node.domain])
+        check_values(model.graph)
+        try:
+            model.graph.sort()
+        except ValueError:
+            raise Error("the model's graph has a cycle") from None
     return model
-
-
-def _check_values(graph: ir.Graph) -> None:
-    def is_defined(value: ir.Value) -> bool:
-        return value.producer() is not None or value.is_graph_input() or value.const_value is not None
-
-    for node in graph:
-        for value in values_read(node):
-            if not is_defined(value):
-                raise Error(f"{describe(node)} reads {value.name!r}, which nothing in the model defines")
-    for value in graph.outputs:
-        if not is_defined(value):
-            raise Error(f"nothing in the model computes its output {value.name!r}")

@@ -11,6 +11,12 @@ from pathlib import Path
 import platformdirs
 
 DIGEST_BYTES = 32
+SUFFIX = ".anygpu"  # No other file is ever removed, whatever folder the cache is pointed at.
+MOST_BYTES = 512 << 20
+CHECKS = 16  # The folder is measured at a process's first write, and then after each such part of MOST_BYTES.
+BLOCK = 4096  # The least room that a file takes.
+
+_unmeasured = MOST_BYTES
 
 
 def folder() -> Path:
@@ -24,18 +30,44 @@ def key_of(*parts: str | bytes) -> str:
     return digest.hexdigest()
 
 
+def _digest(key: str, data: bytes) -> bytes:
+    return bytes.fromhex(key_of(key, data))
+
+
 def read(key: str) -> bytes | None:
+    path = folder() / f"{key}{SUFFIX}"
     try:
-        entry = (folder() / key).read_bytes()
+        entry = path.read_bytes()
     except OSError:
         return None
+    with contextlib.suppress(OSError):
+        os.utime(path)
     data = entry[DIGEST_BYTES:]
-    return data if entry[:DIGEST_BYTES] == hashlib.sha256(data).digest() else None
+    return data if entry[:DIGEST_BYTES] == _digest(key, data) else None
 
 
 def write(key: str, data: bytes) -> None:
+    """An entry appears whole or not at all. What a killed process leaves behind ages out like any entry."""
+    global _unmeasured
     with contextlib.suppress(OSError):
-        folder().mkdir(parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile(dir=folder(), delete=False) as file:
-            file.write(hashlib.sha256(data).digest() + data)
-        os.replace(file.name, folder() / key)
+        folder().mkdir(0o700, parents=True, exist_ok=True)
+        _unmeasured += len(data) + BLOCK
+        if _unmeasured > MOST_BYTES // CHECKS:
+            _unmeasured = len(data) + BLOCK
+            _evict(MOST_BYTES - MOST_BYTES // CHECKS)
+        with tempfile.NamedTemporaryFile(suffix=SUFFIX, dir=folder(), delete=False) as file:
+            file.write(_digest(key, data) + data)
+        os.replace(file.name, folder() / f"{key}{SUFFIX}")
+
+
+def _evict(room: int) -> None:
+    """Keep the entries that were used last. Another process may be removing the same files."""
+    entries = []
+    for path in folder().glob(f"*{SUFFIX}"):
+        with contextlib.suppress(OSError):
+            status = path.stat()
+            entries.append((status.st_mtime_ns, status.st_size + BLOCK, path))
+    for _, size, path in sorted(entries, reverse=True):
+        if (room := room - size) < 0:
+            with contextlib.suppress(OSError):
+                path.unlink()

@@ -103,6 +103,7 @@ class Program:
         with reported_as(failure):
             with _no_cycle_collection(), contextlib.closing(tracer.run(position)) as dispatches:  # type: ignore[type-var]
                 compiling = [self.engine.compiler.start(each.kernel) for each in track(dispatches, "Writing kernels")]
+            del tracer.frame  # The tracer is in cycles, and would keep this run's tensors until they are collected.
             if tracer.trace.end == position:
                 return None
             programs = [future.result() for future in track(compiling, "Compiling kernels")]

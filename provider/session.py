@@ -16,8 +16,10 @@ import onnx_ir as ir
 
 from anygpu.graph.errors import Error, reported_as
 from anygpu.graph.loading import ModelSource, load
-from anygpu.graph.nodes import name_of
+from anygpu.graph.nodes import name_of, opset_of
 from anygpu.graph.simplify import simplify
+from anygpu.graph.validation import check_node
+from anygpu.graph.weights import weight_bytes
 from anygpu.kernels.constants import scalar_type
 
 from .engine import Engine, Options
@@ -38,6 +40,8 @@ def build_program(model: ir.Model, engine: Engine) -> Program:
     capabilities = engine.device.capabilities
     with reported_as(lambda: "the model is malformed"):
         simplify(model, lambda node: should_expand(node, capabilities), lambda node: bool(refusal(node, capabilities)))
+        for node in model.graph.all_nodes():  # Again, now that functions are written out and types are known.
+            check_node(node, opset_of(node))
         placer = Placer(model.graph, capabilities, engine.options)
         return Program(model.graph, dict(model.opset_imports), engine, placer)
 
@@ -65,7 +69,7 @@ class InferenceSession:
         with reported_as(lambda: "the model's inputs or outputs are malformed"):
             self._inputs = {str(value.name): Input(value) for value in graph.inputs if value.const_value is None}
             self._declared_outputs = list(map(argument_of, graph.outputs))
-        self._weight_bytes = sum(getattr(value.const_value, "nbytes", 0) for value in graph.initializers.values())
+        self._weight_bytes = weight_bytes(loaded)
         self._defaults = {str(value.name) for value in graph.inputs if value.const_value is not None}
         self._overriding: dict[frozenset[str], tuple[Program, dict[str, Input]]] = {}
         self._unchecked: dict[Outcome, None] = {}  # Oldest first.
@@ -215,12 +219,12 @@ class InferenceSession:
 
     def __del__(self) -> None:
         """Memory goes with the session. A graph is all cycles, and the collector does not know what they weigh."""
-        engine, weight_bytes = vars(self).get("_engine"), vars(self).get("_weight_bytes", 0)
+        engine, weight = vars(self).get("_engine"), vars(self).get("_weight_bytes", 0)
         if engine and sys is not None and not sys.is_finalizing():
             engine.release()
             del engine
             vars(self).clear()
-            InferenceSession._uncollected += weight_bytes
+            InferenceSession._uncollected += weight
             if InferenceSession._uncollected > MOST_UNCOLLECTED:
                 InferenceSession._uncollected = 0
                 gc.collect()
