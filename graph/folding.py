@@ -7,6 +7,7 @@ exporters do on shapes; onnx's reference implementation computes other nodes who
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 import operator
 from collections.abc import Callable, Sequence
@@ -22,6 +23,7 @@ from .nodes import attributes_of, opset_of
 from .sizes import derive, is_symbolic
 
 LARGEST_GENERATED = 1024  # Larger ranges and fills are cheaper to compute inside a kernel than to read.
+LARGEST_FOLDED = 1 << 26  # Beyond it, a result that outgrows its operands is left to the device, which may refuse it.
 # Other operators are left to their kernels: the reference is slow on them, or ignores an attribute or an old opset.
 BY_REFERENCE = frozenset(
     {
@@ -75,6 +77,8 @@ def fold(node: ir.Node, inputs: Sequence[Known | None]) -> list[Known] | None:
         return None
     try:
         with np.errstate(all="ignore"):
+            if _grows_huge(node, [each.array for each in inputs if each]):
+                return None
             if node.op_type in RULES:
                 results = RULES[node.op_type](*inputs, **attributes_of(node))
                 return [results] if isinstance(results, Known) else results
@@ -83,6 +87,22 @@ def fold(node: ir.Node, inputs: Sequence[Known | None]) -> list[Known] | None:
     except Exception:  # The node's kernel, or onnxruntime, will say what is wrong with it.
         return None
     return None
+
+
+def _grows_huge(node: ir.Node, arrays: Sequence[np.ndarray]) -> bool:
+    sizes = [array.size for array in arrays]
+    if max(math.prod(sizes), sum(sizes)) <= LARGEST_FOLDED:
+        return False
+    if node.op_type == "Concat":
+        return sum(sizes) > LARGEST_FOLDED
+    if node.op_type == "Gather":
+        count = sizes[0] // arrays[0].shape[node.attributes.get_int("axis", 0)] * sizes[1]
+    elif node.op_type not in RULES or node.op_type in ("Reshape", "Slice", "Squeeze", "Unsqueeze", "CastLike"):
+        return False
+    else:
+        columns = itertools.zip_longest(*(array.shape[::-1] for array in arrays), fillvalue=1)
+        count = math.prod(map(max, columns))
+    return count > max(LARGEST_FOLDED, *sizes)
 
 
 def _by_reference(node: ir.Node, inputs: Sequence[Known | None]) -> list[Known] | None:

@@ -31,6 +31,12 @@ PORTABLE_HALVES = """
 uint pack_halves(float a, float b) { uint w; vstore_half2_rte((float2)(a, b), 0, (half*)&w); return w; }
 float unpack_half(uint w, int i) { return vload_half(i, (const half*)&w); }
 """
+# PoCL's own rounding casts to int, so a kernel that it sees rounding infinity is undefined, and loses its stores.
+NATIVE_ROUNDING = "".join(
+    f"#ifdef POCL_DEVICE_ADDRESS_BITS\n#undef {name}\n"
+    f"#define {name}(x) __builtin_choose_expr(sizeof(x) == 4, __builtin_{name}f(x), __builtin_{name}(x))\n#endif\n"
+    for name in ("rint", "floor", "ceil", "trunc")
+)
 PTX_HALVES = """
 inline uint pack_halves(float a, float b) {
   uint w; __asm__("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(w) : "f"(a), "f"(b)); return w;
@@ -115,6 +121,8 @@ class _Printer:
         prelude = ["#pragma OPENCL FP_CONTRACT OFF\n"]
         if kernel.capabilities.float64:
             prelude.append("#pragma OPENCL EXTENSION cl_khr_fp64 : enable\n")
+        if not kernel.capabilities.is_gpu and kernel.codes & {"round", "floor", "ceil", "trunc"}:
+            prelude.append(NATIVE_ROUNDING)
         if kernel.codes & {"pack_halves", "unpack_half"}:
             prelude.append(PTX_HALVES if has_ptx else PORTABLE_HALVES)
         prelude += [PTX_SHUFFLE] * ("shuffle" in kernel.codes) + [PTX_TILES] * ("tile_load" in kernel.codes)

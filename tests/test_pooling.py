@@ -80,13 +80,19 @@ def paddings(draw):
     pads = [draw(st.integers(-1, 2 if axis == 2 else 1)) for axis in axes * 2]
     mode = draw(st.sampled_from(["constant", "edge", "reflect", "wrap"]))
     fill = np.array(7, x.dtype)
-    return with_constants("Pad", x, i64(*pads), fill, i64(*axes), mode=mode, channels_last=draw(st.booleans()))
+    expected = x
+    for axis, before, after in zip(axes, pads, pads[len(axes) :]):  # onnx.reference 1.23 takes no negative pads.
+        kept = np.take(expected, range(max(-before, 0), x.shape[axis] + min(after, 0)), axis)
+        widths = [(max(before, 0), max(after, 0)) if each == axis % 3 else (0, 0) for each in range(3)]
+        expected = np.pad(kept, widths, mode, **({"constant_values": fill} if mode == "constant" else {}))
+    case = with_constants("Pad", x, i64(*pads), fill, i64(*axes), mode=mode, channels_last=draw(st.booleans()))
+    return *case, None, lambda *_: [expected]
 
 
 @FEW
 @given(paddings())
 def test_pad(device, case):
-    check(device, *case, reference=on_reference)
+    check(device, *case)
 
 
 @pytest.mark.parametrize("mode", ["reflect", "wrap"])

@@ -1,8 +1,9 @@
 """Resize, Upsample, and the operators that sample where data says."""
 
 import numpy as np
+import onnx
 import pytest
-from hypothesis import given
+from hypothesis import assume, given
 from hypothesis import strategies as st
 from spatial_support import FEW, check_one_plan_serves, f32, with_constants
 from support import build, check, i64, node, normal, on_reference, single
@@ -36,6 +37,8 @@ def resizes(draw):
 @FEW
 @given(resizes())
 def test_resize(device, case):
+    aligns_corners = any(each.s == b"align_corners" for node in case[0].graph.node for each in node.attribute)
+    assume(not (aligns_corners and onnx.__version__.startswith("1.23")))  # Its reference uses a fractional length.
     check(device, *case, reference=on_reference)
 
 

@@ -63,6 +63,7 @@ class Allocators:
 
     def __init__(self, info: DeviceInfo, number: int) -> None:
         self.info = info
+        self._memory: Memory | None = None
         self.pinned: dict[int, Lease] = abi.immortal({})
         self.device_info = _memory_info("AnyGpu", abi.GPU, VENDOR_ID, number, abi.DEFAULT_MEMORY)
         self.pinned_info = _memory_info("AnyGpuPinned", abi.GPU, VENDOR_ID, number, abi.HOST_ACCESSIBLE)
@@ -72,9 +73,11 @@ class Allocators:
         cpu_info = _memory_info("Cpu", abi.CPU, 0, 0, abi.DEFAULT_MEMORY)
         self.for_results = _allocator(cpu_info, self._new_pinned, _new_plain, self._free_host, Shrink=self._shrink)
 
-    @functools.cached_property
+    @property
     def memory(self) -> Memory:
-        return memory_of(open_device(self.info.id))
+        if self._memory is None or self._memory.device.problem:  # A lost device is opened again.
+            self._memory = memory_of(open_device(self.info.id))
+        return self._memory
 
     def _new_block(self, struct: int, size: int) -> int:
         while (address := FIRST_ADDRESS + (next(_numbers) % MOST_BLOCKS << BLOCK_BITS)) >> BLOCK_BITS in _blocks:

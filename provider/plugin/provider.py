@@ -137,6 +137,8 @@ def release(factory: int, address: int) -> None:
     if provider := _providers.pop(address, None):
         for partition in provider.partitions:
             _partitions.pop(partition.address, None)
+        if provider.partitions:
+            provider.engine.release()
 
 
 @functools.cache
