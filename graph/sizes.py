@@ -18,6 +18,7 @@ Dim: TypeAlias = "int | Size"
 Shape: TypeAlias = "tuple[Dim, ...]"
 
 SMALLEST_CLASS, CLASS_RATIO = 16, 4  # The size classes are 2-16, 17-64, 65-256 and so on.
+MOST_TERMS = 32  # A longer polynomial becomes an atom, so that arithmetic on sizes takes bounded time.
 
 
 class Samples(NamedTuple):
@@ -147,12 +148,22 @@ class Size:
             return -math.inf
         return sum(c * math.prod(lows[a] for a in atoms) for atoms, c in self.terms)
 
+    @property
+    def has_large_parts(self) -> bool:
+        """Whether it is a sum with a part beyond int32, as the length of a range far from zero is."""
+        samples = self.scope.samples
+        parts = [n for atoms, c in self.terms for n in (c, *(sample for atom in atoms for sample in samples[atom]))]
+        return len(self.terms) > 1 and max(map(abs, parts)) >= 2**31
+
     def _make(self, terms: Iterable[tuple[Monomial, int]]) -> Dim:
         summed: dict[Monomial, int] = {}
         for atoms, coefficient in terms:
             summed[atoms] = summed.get(atoms, 0) + coefficient
         kept = tuple(sorted(term for term in summed.items() if term[1]))
-        return Size(self.scope, kept) if any(atoms for atoms, _ in kept) else summed.get((), 0)
+        if not any(atoms for atoms, _ in kept):
+            return summed.get((), 0)
+        size = Size(self.scope, kept)
+        return size if len(kept) <= MOST_TERMS else self.scope._size(str(size), size.samples, size.least)
 
     def __add__(self, other: Any) -> Dim:
         terms = _terms(other)

@@ -113,13 +113,14 @@ class _Scheduler:
         self.footprints: dict[Step, Footprint] = {}
         self.readers: dict[Storage, set[Step]] = {}
         self.group_of: dict[Step, Group] = {}
+        self.awaited: dict[Storage, list[Step]] = {}  # The writers that still matter after a storage's first reader.
         self.steps = self._order([writer for storage in outputs for writer in storage.writers])
 
     def _needs(self, step: Step) -> Iterator[Step]:
         """The steps that must run first: those that write what it reads, or fill what it amends."""
         amended = [view.storage for view in step.targets] if isinstance(step, Anchor) else []
         for storage in sorted(self.footprints[step].reads, key=lambda storage: storage.age):
-            yield from storage.writers
+            yield from self.awaited.get(storage, storage.writers)
         for storage in amended:
             yield from storage.writers[: storage.writers.index(step)]
 
@@ -136,7 +137,10 @@ class _Scheduler:
                 stack.append((following, self._needs(following)))
             else:
                 stack.pop()
-                ordered += [step] if step else []
+                if step:
+                    ordered.append(step)
+                    self.awaited |= {storage: [] for storage in self.footprints[step].reads}
+        self.awaited.clear()
         return ordered
 
     def _footprint(self, step: Step) -> Footprint:
@@ -175,6 +179,9 @@ class _Scheduler:
             self.group_of[step] = home
             for source in sources:
                 source.has_readers |= source is not home
+            for storage in self.footprints[step].reads:
+                if len(storage.writers) > 1 and storage not in self.awaited:
+                    self.awaited[storage] = [max(storage.writers, key=lambda each: self.group_of[each].position)]
         for group in groups:
             group.kept = self._kept(group.stages)
         return sorted(groups, key=lambda group: group.position)

@@ -64,8 +64,8 @@ class Launch:
         self.results: dict[Hashable, Value] = {}  # The values that anchors and reductions have produced.
         self.supplied: dict[Storage, Value] = {}  # What the anchor's body has put in place of a storage.
         self._focus: Indices = ()
-        self._is_read = {storage for stage in group.stages for storage in stage.footprint.reads}
         self._bundled = group.stages[0].footprint.bundled
+        self._in_memory = set(self._bundled).union(*(stage.footprint.reads for stage in group.stages))
         self._memories: dict[Storage, Memory] = {}
         self._parameters: dict[int, Size] = {}
         self._faults: dict[str, int] = {}
@@ -140,6 +140,8 @@ class Launch:
         """A symbolic size as the same polynomial, over parameters."""
         if not isinstance(size, Size):
             raise TypeError(f"{size!r} is not a size")
+        if size.has_large_parts:  # Parameters are int32, and bounds are worked out from their signs.
+            size = derive(int, size, least=size.least)
         total = Index()
         for atoms, coefficient in size.terms:
             term = Index((), coefficient)
@@ -165,7 +167,7 @@ class Launch:
         return self._memories[storage]
 
     def read(self, storage: Storage, address: Callable[[], Index]) -> Value:
-        if storage in self.supplied and storage not in self._is_read:
+        if storage in self.supplied and storage not in self._in_memory:
             return self.supplied[storage]
         if storage in self._bundled:
             whole, start = self._bundled[storage]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -139,6 +140,9 @@ def concat(tensors: Sequence[Tensor], axis: int) -> Tensor:
     parts = [tensor for tensor in tensors if not tensor.is_empty]
     if len(parts) < 2:
         return parts[0] if parts else empty(shape, first)
+    for part, count in Counter(parts).items():
+        if count > 1:
+            part.cheap()  # Or a chain of such joins would double the kernel at every link.
     starts: list[Dim] = [0]
     for part in parts:
         starts.append(starts[-1] + part.shape[axis])

@@ -43,7 +43,8 @@ def operator(
     """Register a function that returns a tensor, or a sequence of them.
 
     `refuses` gives the reason, if any, why a node must fall back. An operator whose output size depends
-    on data gives that axis of each output through `trims`, and returns the largest possible outputs, then the true size.
+    on data gives that axis of each output through `trims`, and returns the largest possible outputs, then the
+    true size.
     """
 
     def register(function: Function) -> Function:

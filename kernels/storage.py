@@ -13,7 +13,7 @@ from anygpu.graph.sizes import Dim
 from anygpu.shaders import Scalar, Value
 
 from .context import Origin, capabilities, context
-from .layout import Indices, Layout
+from .layout import Layout
 
 if TYPE_CHECKING:
     from .tensor import Tensor

@@ -28,6 +28,7 @@ from anygpu.kernels.storage import Storage, Weight
 from anygpu.kernels.tensor import NeedsValues, Tensor, Width
 
 from .frames import Frame, Label
+from .limits import refuse_if_too_large
 
 if TYPE_CHECKING:
     from .program import Program
@@ -104,6 +105,8 @@ class Tracer:
             results: Any = fold(node, inputs) if inputs and foldable else None  # type: ignore[arg-type]
             if results is None:
                 results = registry.apply(node, [value and self._tensor(value) for value in node.inputs])
+                for result in results:
+                    refuse_if_too_large(result)
         except Unsupported as reason:
             self.program.placer.fall_back(node, str(reason))
             raise NeedsValues from None

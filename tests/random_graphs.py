@@ -9,6 +9,7 @@ from draft_graph import MOST_ELEMENTS, Draft, Rejected, mismatch
 from onnx import helper
 
 import anygpu
+from anygpu.runtimes import find_device
 
 TYPES = ["float32"] * 9 + ["float16", "float16", "int32", "int64", "int64", "uint8", "int8", "int16", "bool"]
 SIZES = [1, 1, 2, 2, 3, 3, 4, 4, 5, 6, 8, 8, 12, 16, 17, 32, 64, 100]
@@ -139,6 +140,10 @@ class RandomGraph(Draft):
             differences = [(value, mismatch(result, value, run)) for value, result in zip(self.outputs, results)]
             found += [f"run {run}: {value.name} is {text}" for value, text in differences if text]
         return found
+
+
+def compiles_slowly(device):
+    return device.startswith("opencl") and not find_device(device).is_gpu
 
 
 def require(condition):
@@ -349,6 +354,7 @@ def pad(g, x):
 
 @move(1)
 def scan(g, x):
+    require(all(array.size for array in x.arrays))  # onnxruntime 1.30 divides by zero, and dies.
     if g.chance(0.3):
         return g.add("TopK", x, g.constant([g.pick([1, 2, 3])]), axis=g.axis(x), outputs=2)
     return g.add("CumSum", x, g.constant(g.axis(x)), reverse=g.pick([0, 1]))

@@ -56,7 +56,7 @@ def test_a_chain_that_the_driver_cuts_short_is_never_a_wrong_sum(device):
     try:
         (found,) = run(device, *single("ScatterElements", ones, ones, ones, reduction="add"))
     except anygpu.Error as error:
-        assert device.startswith("vulkan") and "more updates meet in one element" in str(error)
+        assert device.startswith("vulkan") and "ends a thread's loops" in str(error)
     else:
         assert found[:3].tolist() == [1, 70_001, 1]
 

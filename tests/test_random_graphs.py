@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from random_graphs import RandomGraph
+from random_graphs import RandomGraph, compiles_slowly
 from support import build, check, i64, kernels_of, node, normal
 
 from anygpu.graph.sizes import Scope, derive
@@ -12,7 +12,7 @@ from anygpu.shaders.tree import Builder, building
 
 @pytest.mark.parametrize("seed", range(60))
 def test_a_random_graph(device, seed):
-    if not device.startswith("vulkan") and seed % 6:
+    if compiles_slowly(device) and seed % 6:
         pytest.skip("PoCL compiles slowly, so it takes a sample")
     assert not RandomGraph(seed).problems(device)
 
@@ -62,3 +62,10 @@ def test_derived_sizes_tell_apart_arrays_that_print_alike():
     tables[1, 1000] = 7
     position, look_up = scope.symbol(0, 1000), lambda table, at: int(table[at])
     assert scope.evaluator([derive(look_up, table, position) for table in list(tables)])([1000]) == [0, 7]
+
+
+@pytest.mark.parametrize("start", [2**40, 2**31 - 50, -(2**40)])
+def test_a_size_that_is_the_difference_of_large_numbers(device, start):
+    feeds = {"limit": np.array(start + 300)}
+    model = build([node("Range", "start limit step")], feeds, {"start": np.array(start), "step": np.array(1)})
+    check(device, model, feeds, reference=lambda *_: [np.arange(start, start + 300)])

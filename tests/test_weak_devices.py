@@ -8,8 +8,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 from onnx import TensorProto
-from random_graphs import RandomGraph
-from support import assert_same, build, check, i64, kernels_of, node, normal, on_onnxruntime, plans_of, single
+from random_graphs import RandomGraph, compiles_slowly
+from support import assert_same, build, check, i64, kernels_of, node, normal, on_reference, plans_of, single
 
 import anygpu
 from anygpu.placer import FallbackWarning
@@ -64,14 +64,14 @@ def test_the_switch_shrinks_a_device(device, limit):
 
 @pytest.mark.parametrize("seed", range(1000, 1036))
 def test_a_random_graph(device, limit, seed):
-    if not device.startswith("vulkan") and seed % 9:
+    if compiles_slowly(device) and seed % 9:
         pytest.skip("PoCL compiles slowly, so it takes a sample")
     limit("least")
     assert not RandomGraph(seed).problems(device)
 
 
 def test_operators(device):
-    if not device.startswith("vulkan"):
+    if compiles_slowly(device):
         pytest.skip("PoCL compiles slowly")
     run_python("-m", "pytest", "-q", *OPERATOR_TESTS, ANYGPU_LIMITS="least", ANYGPU_TEST_DEVICES=device)
 
@@ -95,7 +95,8 @@ print(session._engine.device.capabilities.subgroup_size)
 def wide_integers(dtype):
     """Pairs of numbers of every length, and of those next to the ends of words."""
     rng = np.random.default_rng(0)
-    edges = np.array([(sign * 2**bits + step) % 2**64 for bits in (0, 16, 31, 32, 33, 53, 63) for step in (-1, 0, 1) for sign in (1, -1)], np.uint64)  # fmt: skip
+    powers = [sign * 2**bits for bits in (0, 16, 31, 32, 33, 53, 63) for sign in (1, -1)]
+    edges = np.array([(power + step) % 2**64 for power in powers for step in (-1, 0, 1)], np.uint64)
     spread = rng.integers(0, 2**64, (2, 3000), np.uint64).astype(dtype) >> rng.integers(0, 64, (2, 3000)).astype(dtype)
     return np.concatenate([np.reshape(np.meshgrid(edges, edges), (2, -1)).astype(dtype), spread], axis=1)
 
@@ -145,21 +146,19 @@ def test_float64_is_a_reported_fallback(device, limit):
 
 
 def test_operands_that_outnumber_the_bindings_share_one(device, limit):
+    """Three inputs, an output and the word that reports a bad index make five."""
     limit("least")
 
     def feeds(rows):
-        return {
-            "x": normal(rows, 7, dtype=np.float16),
-            "indices": np.arange(2 * rows).reshape(rows, 2) % 7,
-            "updates": normal(rows, 2, seed=1, dtype=np.float16),
-        }
+        cache, new = (normal(rows, length, 3, seed=length, dtype=np.float16) for length in (7, 2))
+        return {"cache": cache, "new": new, "starts": np.arange(rows) % 6}
 
-    model = build([node("ScatterElements", "x indices updates", "s", axis=1), node("Where", "c s x")], {**feeds(3), "c": np.ones(7, bool)}, dynamic={name: {0: "n"} for name in feeds(3)})  # fmt: skip
+    dynamic = {name: {0: "n"} for name in feeds(3)}
+    model = build([node("TensorScatter", "cache new starts")], feeds(3), opset=24, dynamic=dynamic)
     session = anygpu.InferenceSession(model, device, fallback=False)
     for rows in (3, 13):
-        given = {**feeds(rows), "c": np.arange(7) % 3 > 0}
-        assert_same(session.run(None, given), on_onnxruntime(model, given))
-    assert "bundle" in kernels_of(session) and len(plans_of(session)) == 1
+        assert_same(session.run(None, feeds(rows)), on_reference(model, feeds(rows)))
+    assert kernels_of(session) == ["bundle", "bundle", "pointwise"]
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.int8, np.int64])
@@ -199,15 +198,14 @@ def test_launches_above_the_group_limit(device, limit, dynamic):
 
 def test_loops_that_the_driver_cuts_short_are_never_a_wrong_answer(device):
     """Each thread of this product turns more often than lavapipe allows."""
-    depth = 1_200_000
-    model = build([node("MatMul", "a b")], {"a": np.ones((5, 1), "i4"), "b": np.ones((1, 5), "i4")}, dynamic={"a": {1: "k"}, "b": {0: "k"}})  # fmt: skip
+
+    def feeds(depth):
+        return {"a": np.ones((5, depth), np.int32), "b": np.ones((depth, 5), np.int32)}
+
+    model = build([node("MatMul", "a b")], feeds(2), dynamic={"a": {1: "k"}, "b": {0: "k"}})
     session = anygpu.InferenceSession(model, device, fallback=False)
-
-    def run(depth):
-        return session.run(None, {"a": np.ones((5, depth), "i4"), "b": np.ones((depth, 5), "i4")})[0]
-
     try:
-        assert (run(depth) == depth).all()
+        assert (session.run(None, feeds(1_200_000))[0] == 1_200_000).all()
     except anygpu.Error as error:
         assert open_device(device).capabilities.loop_turns and "MatMul node" in str(error) and "65,535" in str(error)
-    assert (run(100) == 100).all()
+    assert (session.run(None, feeds(100))[0] == 100).all()

@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from anygpu.graph import shapes
-from anygpu.graph.errors import Error, Unsupported
+from anygpu.graph.errors import Error
 from anygpu.graph.sizes import Shape, product, typical
 from anygpu.shaders import (
     BOOL,
@@ -35,7 +35,7 @@ from anygpu.shaders.index import LIMIT
 
 from ..anchors import exchange, for_each, writable_copy
 from ..constants import from_array
-from ..context import capabilities, context
+from ..context import context
 from ..launch import check
 from ..layout import Indices
 from ..movement import broadcast_to, replaced, reshape
@@ -127,7 +127,7 @@ class Chains:
         self, reducer: Reducer, dtype: Scalar, term: Callable[..., Value] = lambda x: x, *per_element: Tensor
     ) -> Tensor:
         """For each element of the data, reduce term(update, its own element of each other tensor) over its updates."""
-        scatter, links, origin = self.scatter, self.links, context().origin
+        scatter, links = self.scatter, self.links
 
         def element(way: Index, *place: Index) -> Value:
             total = Variable(constant(reducer.identity(dtype), dtype))
@@ -138,12 +138,10 @@ class Chains:
                 number = Index.of(following.value - self.first_update, 0)
                 total.value = reducer.combine(total.value, term(scatter.update(number, place), *others))
                 following.value = links[number + self.first_update]
-            # lavapipe ends a thread's loops, silently, after 65,535 turns.
-            check(following.value == 0, origin, "more updates meet in one element than this driver can add up")
             return total.value
 
         shape, reads = scatter.x.shape, [links, scatter.updates, *per_element]
-        partial = computed((self.ways, *shape), dtype, element, reads, cost=2 * COSTLY, checks=True)
+        partial = computed((self.ways, *shape), dtype, element, reads, cost=2 * COSTLY)
         return reshape(reduce(partial, [0], reducer), shape)
 
 
@@ -161,8 +159,6 @@ def _averaged(x: Tensor, chains: Chains) -> Tensor:
         plain = pointwise(maths.divide, summed(lambda value, _: value, type), count)
         safe = summed(lambda value, n: value / n, type)
         return pointwise(lambda a, b: where(maths.is_finite(a), a, b), plain, safe, dtype=x.dtype)
-    if not capabilities().int64:
-        raise Unsupported("the mean of integers needs int64, which the device lacks")
 
     def quotient(value: Value, n: Value) -> Value:
         return maths.divide(value, n) - (maths.remainder(value, n) < 0).to(type)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import importlib
@@ -68,17 +69,32 @@ def find_device(name: str) -> DeviceInfo:
 
 
 def open_device(name: str) -> Device:
-    """Devices are opened once, and stay open."""
+    """The device that was asked for. If "auto" cannot open the best one, it takes the next."""
     with _lock:
-        info, limits = find_device(name), os.environ.get("ANYGPU_LIMITS", "")
-        if (info, limits) not in _opened:
-            api = info.id.partition(":")[0]
-            device = _discover(api)[info]()
-            if api == "vulkan" and not info.is_gpu:
-                device.capabilities = dataclasses.replace(device.capabilities, loop_turns=LAVAPIPE_LOOP_TURNS)
-            device.capabilities = _shrunk(device.capabilities, limits)
-            _opened[info, limits] = device
-        return _opened[info, limits]
+        best = find_device(name)
+        try:
+            return _open(best)
+        except Error as error:
+            is_free = name == "auto" and os.environ.get("ANYGPU_DEVICE", "") in ("", "auto")
+            for info in devices() if is_free else ():
+                with contextlib.suppress(Error):
+                    if info != best and (device := _open(info)):
+                        logging.getLogger("anygpu").warning("anygpu is using %s, because %s", info.id, error)
+                        return device
+            raise
+
+
+def _open(info: DeviceInfo) -> Device:
+    """Devices are opened once, and stay open until they are lost."""
+    api, limits = info.id.partition(":")[0], os.environ.get("ANYGPU_LIMITS", "")
+    device = _opened.get((info, limits))
+    if device is None or device.problem:
+        device = _discover(api)[info]()
+        if api == "vulkan" and not info.is_gpu:
+            device.capabilities = dataclasses.replace(device.capabilities, loop_turns=LAVAPIPE_LOOP_TURNS)
+        device.capabilities = _shrunk(device.capabilities, limits)
+        _opened[info, limits] = device
+    return device
 
 
 def _shrunk(capabilities: Capabilities, limits: str) -> Capabilities:
