@@ -77,7 +77,8 @@ def main():
     results = json.loads(output.read_text()) if output and output.exists() else {}
     results["hardware"] = {"gpu": torch.cuda.get_device_name(), "torch": torch.__version__}
     for name in names:
-        results[name] = measure(name, arguments)
+        group = next(group for group, members in workloads.GROUPS.items() if name in members)
+        results[name] = results.get(name, {}) | {"group": group} | measure(name, arguments)
         if output:
             output.write_text(json.dumps(results, indent=1))
     ours = [each for name in names for label, each in results[name].items() if any(api in label for api in APIS)]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 from anygpu.shaders import Array, Index, Value, fma, loop, thread_id, tiles
@@ -30,7 +31,7 @@ class Multiplier(ABC):
 
     @abstractmethod
     def batches(self) -> Iterator[list[Row]]:
-        """The same, from a loop on the device, so that an epilogue is traced for only a few sums."""
+        """The same, a few rows at a time, for an epilogue."""
 
     @abstractmethod
     def scale_rows(self, factors: Sequence[Value]) -> None: ...
@@ -141,12 +142,14 @@ class Tiles(Multiplier):
         return [row for i in range(self.height) for row in self._rows(i, 0, self.width)]
 
     def batches(self) -> Iterator[list[Row]]:
-        for i in loop(self.height, unroll=True):
-            for j in loop(self.width // self.span, unroll=True):
+        # NVIDIA's Vulkan driver leaves branches between the turns that it unrolls, and loads do not cross them.
+        each: Any = range if current().capabilities.is_gpu else partial(loop, unroll=True)
+        for i in each(self.height):
+            for j in each(self.width // self.span):
                 rows = self._rows(i, j * self.span, self.span)
                 yield rows if self.span == 1 or self.b.along_depth else [self._swapped(row, j) for row in rows]
 
-    def _swapped(self, row: Row, run: Index) -> Row:
+    def _swapped(self, row: Row, run: Any) -> Row:
         first, values = self.left + run * 32 + thread_id() % 4 * 8, [value for _, value in row[1]]
         return row[0], [(first + number, value) for number, value in enumerate(tiles.gather_neighbours(values))]
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from anygpu.graph.sizes import Shape, ceil_div, product, same, typical
-from anygpu.shaders import F16, Index, Scalar, barrier, loop, unravel
+from anygpu.shaders import F16, Index, Scalar, Value, barrier, loop, masked, unravel
 
 from ..anchors import blank, launch
 from ..context import capabilities, tuned
@@ -74,7 +74,9 @@ def _launch(a: Factor, b: Factor, type: Scalar, blocking: Blocking, result: Tens
         sums.clear()
         put(fetch(Index()))
         for turn in loop(turns):
-            upcoming = [] if same(turns, 1) else fetch(turn + 1)
+            # Knowing that the next turn exists lets its loads share this one mask, where the blocks are whole.
+            with masked(turn + 1 < turns):
+                upcoming = [] if same(turns, 1) else fetch(Index.of(Value((turn + 1).op), 0, turn.bounds[1]))
             sums.accumulate()
             if upcoming:
                 barrier()

@@ -1,0 +1,106 @@
+"""Print the Markdown tables of docs/benchmarks.md from speed.py's results, and draw its chart.
+
+python benchmarks/report.py speed.json docs/speed.svg
+"""
+
+import json
+import math
+import statistics
+import sys
+from pathlib import Path
+
+APIS = {"vulkan": "Vulkan", "opencl": "OpenCL"}
+COLOURS = {"vulkan": "#c2410c", "opencl": "#2563eb"}
+
+
+def figure(result, label, kind="device"):
+    """A wrong result has no time."""
+    entry = result.get(label, {})
+    return entry.get(kind) if entry.get("right") else None
+
+
+def speedup(result, ours, peer, kind):
+    times = figure(result, peer, kind), figure(result, ours, kind)
+    return times[0] / times[1] if all(times) else None
+
+
+def cell(number, form="{:.3g}"):
+    return "" if number is None else form.format(number)
+
+
+def table(results, title, peer, precision, kind, extras=()):
+    """`extras` are (heading, function of a result, format)."""
+    rows = {name: result for name, result in results.items() if figure(result, peer, kind)}
+    headings = [
+        title,
+        peer.split()[0],
+        *(text for api in APIS.values() for text in (api, "speed")),
+        *(e[0] for e in extras),
+    ]
+    print("| " + " | ".join(headings) + " |\n|---|" + "--:|" * (len(headings) - 1))
+    ratios = {api: [speedup(result, f"{api} {precision}", peer, kind) for result in rows.values()] for api in APIS}
+    for number, (name, result) in enumerate(rows.items()):
+        ours = [
+            (cell(figure(result, f"{api} {precision}", kind)), cell(ratios[api][number], "{:.2f}x")) for api in APIS
+        ]
+        more = [cell(function(result), form) for _, function, form in extras]
+        print("| " + " | ".join([name, cell(figure(result, peer, kind)), *ours[0], *ours[1], *more]) + " |")
+    means = [
+        cell(statistics.geometric_mean(each) if each and all(each) else None, "**{:.2f}x**") for each in ratios.values()
+    ]
+    print(f"| geometric mean | | | {means[0]} | | {means[1]} |" + " |" * len(extras) + "\n")
+
+
+def errors(precision):
+    def ours(result):
+        return max(result[f"{api} {precision}"].get("error", math.inf) for api in APIS)
+
+    return [("error", ours, "{:.1e}"), ("torch's", lambda result: result[f"torch {precision}"]["error"], "{:.1e}")]
+
+
+def chart(results):
+    """A bar for each model and API, on a logarithmic axis that starts at torch's speed."""
+    parts = []
+    for column, precision in enumerate(("fp32", "fp16")):
+        centre = 290 + 330 * column
+        parts.append(
+            f'<text x="{centre}" y="18" text-anchor="middle" font-weight="bold">{precision}: speed against torch CUDA</text>'
+        )
+        for row, result in enumerate(results.values()):
+            for offset, (api, colour) in enumerate(COLOURS.items()):
+                if ratio := speedup(result, f"{api} {precision}", f"torch {precision}", "device"):
+                    width, y = 62 * math.log2(ratio), 32 + 30 * row + 12 * offset
+                    parts.append(
+                        f'<rect x="{centre + min(width, 0):.0f}" y="{y}" width="{abs(width):.0f}" height="11" fill="{colour}"/>'
+                    )
+                    parts.append(
+                        f'<text x="{centre + max(width, 0) + 4:.0f}" y="{y + 10}" font-size="11">{ratio:.2f}</text>'
+                    )
+        parts.append(f'<path d="M{centre} 26v{30 * len(results) + 4}" stroke="#444"/>')
+    parts += [f'<text x="10" y="{48 + 30 * row}">{name}</text>' for row, name in enumerate(results)]
+    height = 60 + 30 * len(results)
+    parts += [
+        f'<text x="{10 + 60 * n}" y="{height - 10}" fill="{COLOURS[api]}">{APIS[api]}</text>'
+        for n, api in enumerate(APIS)
+    ]
+    head = f'<svg xmlns="http://www.w3.org/2000/svg" width="800" height="{height}" font-family="sans-serif" font-size="13">'
+    return "\n".join([head, '<rect width="100%" height="100%" fill="white"/>', *parts, "</svg>\n"])
+
+
+def main(source, picture):
+    results = json.loads(Path(source).read_text())
+    print(results.pop("hardware"), "\n")
+    groups = {}
+    for name, result in results.items():
+        groups.setdefault(result.pop("group"), {})[name] = result
+    plugin = [(f"plugin, {api}", lambda r, api=api: figure(r, f"plugin {api} fp32", "host"), "{:.3g}") for api in APIS]
+    compiled = [("torch.compile", lambda result: figure(result, "torch.compile fp16"), "{:.3g}")]
+    for group, members in groups.items():
+        table(members, f"{group}, fp32", "torch fp32", "fp32", "device", errors("fp32"))
+        table(members, f"{group}, fp16", "torch fp16", "fp16", "device", errors("fp16") + compiled)
+        table(members, f"{group}, numpy to numpy", "webgpu fp32", "fp32", "host", plugin)
+    Path(picture).write_text(chart(groups["models"] | groups["held_out"]))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
