@@ -6,6 +6,10 @@ import bisect
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
+import numpy as np
+
+MOST_BY_SIZE = 4096  # Placing the largest first takes quadratic time, so more tensors go only in order.
+
 
 class Block(NamedTuple):
     chunk: Hashable  # The buffer: a scratch chunk's number, or anything that names a buffer of its own.
@@ -53,7 +57,33 @@ class _Chunk:
 
 
 def place(sizes: Sequence[int], lifetimes: Sequence[tuple[int, int]], limit: int) -> tuple[list[Block], list[int]]:
-    """Give each tensor a block, by best fit in the order of execution. Also return each chunk's size."""
+    """Give each tensor a block, by the better of two methods. Also return each chunk's size."""
+    blocks, chunks = _in_order(sizes, lifetimes, limit)
+    if len(set(lifetimes)) > 1 and len(sizes) <= MOST_BY_SIZE:
+        offsets = _largest_first(sizes, lifetimes)
+        if (top := max(map(int.__add__, offsets, sizes))) < min(sum(chunks), limit):
+            return [Block(0, offset, size) for offset, size in zip(offsets, sizes)], [top]
+    return blocks, chunks
+
+
+def _largest_first(sizes: Sequence[int], lifetimes: Sequence[tuple[int, int]]) -> list[int]:
+    """Each tensor goes as low as the larger ones that are alive with it allow. Return the offsets."""
+    (firsts, lasts), offsets = np.array(lifetimes).T, [0] * len(sizes)
+    is_placed = np.zeros(len(sizes), bool)
+    for number in sorted(range(len(sizes)), key=lambda each: -sizes[each]):
+        first, last = lifetimes[number]
+        for other in sorted(
+            np.flatnonzero(is_placed & (firsts <= last) & (lasts >= first)).tolist(), key=offsets.__getitem__
+        ):
+            if offsets[number] + sizes[number] <= offsets[other]:
+                break
+            offsets[number] = max(offsets[number], offsets[other] + sizes[other])
+        is_placed[number] = True
+    return offsets
+
+
+def _in_order(sizes: Sequence[int], lifetimes: Sequence[tuple[int, int]], limit: int) -> tuple[list[Block], list[int]]:
+    """Best fit, in the order of execution."""
     events = [(first, False, -size, n) for n, (size, (first, _)) in enumerate(zip(sizes, lifetimes))]
     events += [(last, True, 0, number) for number, (_, last) in enumerate(lifetimes)]
     chunks: list[_Chunk] = []

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import heapq
 import itertools
 import weakref
@@ -16,10 +17,11 @@ from .runtimes.loans import Loans
 SMALLEST = 4096
 
 
-def size_class(size: int) -> int:
+@functools.lru_cache(maxsize=4096)
+def size_class(size: int, largest: int) -> int:
     """Round up by at most a quarter, so that sizes which creep upwards mostly reuse buffers."""
     step = max(1 << max((size - 1).bit_length() - 3, 0), SMALLEST)
-    return max(-(-size // step), 1) * step
+    return max(min(max(-(-size // step), 1) * step, largest), size)
 
 
 class Lease:
@@ -50,8 +52,9 @@ class Pool:
         self._watchers: weakref.WeakValueDictionary[int, Watcher] = weakref.WeakValueDictionary()
 
     def take(self, size: int) -> Lease:
-        size = max(min(size_class(size), self._largest), size)
-        self._collect()
+        size = size_class(size, self._largest)
+        if self._loans.ended:
+            self._collect()
         try:
             entry = heapq.heappop(self._free[size])
         except IndexError:

@@ -73,10 +73,10 @@ def test_threads_give_the_serial_bits(device, hasty_threads, monkeypatch, sessio
 
 def test_results_in_pinned_memory_stay_their_callers(device, hasty_threads):
     x = normal(200, 100)
-    session = check(device, *single("Neg", x))
-    results = list(hasty_threads.map(lambda n: session.run(None, {"x0": x + n})[0], range(200)))
+    sessions = [check(device, *single("Neg", x))]
+    results = list(hasty_threads.map(lambda n: sessions[0].run(None, {"x0": x + n})[0], range(200)))
     assert not results[0].flags.owndata
-    del session
+    sessions.clear()
     assert all(np.array_equal(result, -(x + n)) for n, result in enumerate(results))
 
 
@@ -90,7 +90,7 @@ def test_memory_is_flat_while_shapes_change(device, allocations):
 
 
 def test_memory_goes_with_the_session(device, allocations, monkeypatch):
-    monkeypatch.setattr(anygpu.session, "MOST_UNCOLLECTED", 1 << 20)
+    monkeypatch.setattr("anygpu.session.MOST_UNCOLLECTED", 1 << 20)
     feeds, weight = {"x": normal(2, 1)}, normal(1, 300_000)
     session = check(device, build([node("Add", "x w")], feeds, {"w": weight}), feeds)
     (kept,) = session.run_on_device(None, feeds)

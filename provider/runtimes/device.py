@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import os
 import threading
 import weakref
@@ -34,6 +35,8 @@ def claim_drivers(api: str) -> None:
 def _after_fork() -> None:
     for device in _devices:
         device.problem = FORKED
+        _never_released.append(device)
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(_never_released))  # Not even at exit, where pyopencl would hang.
 
 
 if hasattr(os, "register_at_fork"):

@@ -13,17 +13,17 @@ class Loans(Generic[T]):
 
     def __init__(self) -> None:
         self.out: dict[weakref.ref[Any], T] = {}
-        self._ended: list[weakref.ref[Any]] = []
+        self.ended: list[weakref.ref[Any]] = []
 
     def lend(self, borrower: object, item: T) -> None:
-        self.out[weakref.ref(borrower, self._ended.append)] = item
+        self.out[weakref.ref(borrower, self.ended.append)] = item
 
     def take_back(self) -> list[T]:
         """The items whose borrowers have died since the last call."""
         items = []
-        while self._ended:
+        while self.ended:
             try:
-                items.append(self.out.pop(self._ended.pop()))
+                items.append(self.out.pop(self.ended.pop()))
             except IndexError:  # Another thread took the last one.
                 break
         return items
