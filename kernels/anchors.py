@@ -50,7 +50,7 @@ def launch(
     operands = [tensor for tensor in reads if tensor is not None]
     if groups == 0 or all(target.is_empty for target in targets):
         return
-    fit(operands, len(targets))
+    fit(operands[:-1] if supplies else operands, len(targets))
     if checks:
         operands.insert(0, Tensor(targets[0].dtype, Layout.dense(()), checks=True))
     Anchor(operands, list(map(_view, targets)), name, groups, group_size, body, takes_epilogue, flops, supplies)

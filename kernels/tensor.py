@@ -221,11 +221,15 @@ def width_of(operands: Sequence[Tensor]) -> Width:
 
 
 def fit(operands: Sequence[Tensor], outputs: int = 1) -> None:
-    """Store lazy operands until one kernel can bind all that they read, its outputs and the error word."""
+    """Store lazy operands until one kernel can bind all that they read, its outputs and the error word.
+
+    Where that would not help, or would unpack a weight, `bundling` finds room later.
+    """
     budget = capabilities().bindings - outputs - 1
     for operand in sorted(operands, key=lambda each: -len(each.leaves)):
         leaves = frozenset().union(*(each.leaves for each in operands))
-        if operand.depth >= DEEPEST or (len(leaves) > budget and len(operand.leaves) > 1):
+        helps = len(operands) > 1 and len(operand.leaves) > 1 and not operand.stays_lazy
+        if operand.depth >= DEEPEST or (len(leaves) > budget and helps):
             operand.stored()
 
 

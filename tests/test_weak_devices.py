@@ -19,10 +19,11 @@ from anygpu.shaders import I64, U64, Capabilities
 OPERATOR_TESTS = [
     "test_attention.py::test_group_query_attention_packed_with_positions_and_a_bias",
     "test_indexing.py::test_a_scattered_mean_survives_overflow",
-    "test_matrix.py::test_bias_activation_and_residual_join_the_product",
+    "test_matrix.py::test_gemm_with_both_factors_fed",
     "test_microsoft_fused.py::test_embeddings",
-    "test_normalizing.py::test_a_normalisation_of_channels_last_data_and_its_activation_are_one_kernel",
+    "test_normalizing.py::test_a_variance_neither_cancels_nor_overflows",
     "test_quantizing.py::test_quantised_convolutions_pad_with_the_zero_point",
+    "test_quantizing.py::test_weights_of_a_few_bits",
     "test_selection.py::test_non_max_suppression",
     "test_sequences.py::test_a_long_sequence_takes_several_launches_and_serves_other_lengths",
 ]

@@ -107,7 +107,7 @@ def positions_along(x: Tensor, axis: int) -> Tensor:
 def position_of(extreme: Reducer, x: Tensor, axis: int, last: bool = False) -> Tensor:
     """Where the maximum or minimum first or last occurs, as int32. NaN beats every number, as in numpy."""
     positions = positions_along(x, axis)
-    if x.dtype.bits <= 32 and capabilities().int64:
+    if x.dtype.bits <= 32:
         # One pass is enough when a value and its position fit one integer.
         def key(value: Value, position: Value) -> Value:
             low = position.to(U32) if last else ~position.to(U32)
