@@ -104,7 +104,7 @@ class Tracer:
             foldable = not any(isinstance(each, Tensor) for each in inputs)
             results: Any = fold(node, inputs) if inputs and foldable else None  # type: ignore[arg-type]
             if results is None:
-                results = registry.apply(node, [value and self._tensor(value) for value in node.inputs])
+                results = registry.apply(node, [self._tensor(value) if value else None for value in node.inputs])
                 for result in results:
                     refuse_if_too_large(result)
         except Unsupported as reason:

@@ -6,21 +6,14 @@ import random
 
 import numpy as np
 from draft_graph import MOST_ELEMENTS, Draft, Rejected, mismatch
+from graph_moves import MATRIX_MOVES, MOVES, TYPES, is_fixed, replaced, require
 from onnx import helper
 
 import anygpu
 from anygpu.runtimes import find_device
 
-TYPES = ["float32"] * 9 + ["float16", "float16", "int32", "int64", "int64", "uint8", "int8", "int16", "bool"]
 SIZES = [1, 1, 2, 2, 3, 3, 4, 4, 5, 6, 8, 8, 12, 16, 17, 32, 64, 100]
 SIZE_CLASSES = [(2, 6), (2, 16), (2, 16), (17, 64), (65, 200)]
-FAR = 2**63 - 1
-MOVES = {}
-
-
-def move(weight):
-    """A move takes a value, adds nodes that read it, and returns their results."""
-    return lambda function: MOVES.__setitem__(function, weight) or function
 
 
 class RandomGraph(Draft):
@@ -30,7 +23,7 @@ class RandomGraph(Draft):
         super().__init__(np.random.default_rng(seed), self.pick([1, 4, 4]), self.pick(["fp32"] * 4 + ["fp16"]))
         self.symbols = [self._symbol() for _ in range(self.pick([1, 2]))]
         self.pool = [self._first_input()]
-        moves = [each for each in MOVES if matrices or each not in (matmul, convolve, attend)]
+        moves = [each for each in MOVES if matrices or each not in MATRIX_MOVES]
         # Each graph favours a few moves, so that rare combinations occur.
         weights = [MOVES[each] * self.pick([0.3, 1, 1, 4]) for each in moves]
         wanted = self.pick([3, 6, 10, 16, 24])
@@ -146,271 +139,7 @@ def compiles_slowly(device):
     return device.startswith("opencl") and not find_device(device).is_gpu
 
 
-def require(condition):
-    if not condition:
-        raise Rejected
-
-
-def is_fixed(dim):
-    return len(set(dim)) == 1
-
-
-def replaced(items, axis, item):
-    return [*items[:axis], item, *items[axis + 1 :]]
-
-
 def broadcasts(x, y):
     pairs = [list(zip(a, b)) for a, b in zip(x.dims[::-1], y.dims[::-1])]
     small = max(a.size for a in x.arrays) * max(b.size for b in y.arrays) < 1e7 or x.dims == y.dims
     return small and all(a == b or 1 in (a, b) for pair in pairs for a, b in pair)
-
-
-@move(6)
-def unary(g, x):
-    if x.dtype == bool:
-        return g.add("Not", x)
-    return g.add(g.pick(["Neg", "Abs", "Relu", "Identity", "Floor", "Sign", "Tanh", "Sigmoid", "Erf", "Exp"]), x)
-
-
-@move(12)
-def binary(g, x):
-    names = ["And", "Or", "Xor"] if x.dtype == bool else ["Add", "Add", "Sub", "Mul", "Mul", "Max", "Min"]
-    return g.add(g.pick(names), *g.random.sample([x, g.partner(x)], 2))
-
-
-@move(1)
-def divide(g, x):
-    divisor = g.add("Add", g.add("Abs", g.partner(x)), g.constant(1, x.dtype))
-    return g.add("Div" if x.dtype.kind == "f" else g.pick(["Div", "Mod"]), x, divisor)
-
-
-@move(1)
-def add_many(g, x):
-    return g.add(g.pick(["Sum", "Max"]), x, *(g.partner(x) for _ in range(g.pick([2, 3, 6]))))
-
-
-@move(3)
-def select(g, x):
-    condition = g.add(g.pick(["Less", "GreaterOrEqual", "Equal"]), x, g.partner(x))
-    return condition if g.chance(0.3) else g.add("Where", condition, x, g.partner(x))
-
-
-@move(3)
-def cast(g, x):
-    dtype = np.dtype(g.pick(TYPES))
-    if x.dtype.kind == "f" and dtype.kind in "iu":  # ONNX leaves a float that does not fit undefined.
-        require(x.scale < 127)
-        x = g.add("Abs", x) if dtype.kind == "u" else x
-    return g.typed(x, dtype)
-
-
-@move(6)
-def transpose(g, x):
-    require(x.rank > 1)
-    return g.add("Transpose", x, perm=g.random.sample(range(x.rank), x.rank))
-
-
-@move(7)
-def reshape(g, x):
-    dims = x.dims
-    for _ in range(g.pick([1, 1, 2])):
-        axis, kind = g.random.randint(0, len(dims)), g.pick(["merge", "merge", "split", "split", "swap", "add"])
-        pair = dims[axis : axis + 2]
-        factors = [n for n in (2, 3, 4, 8) if pair and all(size % n == 0 for size in pair[0])]
-        if kind == "merge" and len(pair) == 2:
-            dims[axis : axis + 2] = [tuple(map(math.prod, zip(*pair)))]
-        elif kind == "split" and factors:
-            factor = g.pick(factors)
-            dims[axis : axis + 1] = g.random.sample([g.fixed(factor), tuple(size // factor for size in pair[0])], 2)
-        elif kind == "swap":
-            dims[axis : axis + 2] = pair[::-1]
-        else:
-            dims.insert(axis, g.fixed(1))
-    require(len(dims) <= 6)
-    return g.reshaped(x, dims)
-
-
-@move(1)
-def reshape_as_another(g, x):
-    alike = [each for each in g.pool if [a.size for a in each.arrays] == [a.size for a in x.arrays]]
-    other = g.pick(alike or [x])
-    result = g.add("Reshape", x, g.add("Shape", other), allowzero=1)
-    return g.add("Add", result, g.typed(other, x.dtype))
-
-
-@move(6)
-def cut(g, x):
-    def bound(axis):
-        if g.chance(0.15):
-            return tuple(g.random.randint(-size, size) for size in x.dims[axis])
-        return g.pick(g.symbols) if g.chance(0.1) else g.fixed(g.pick([0, 1, 1, 2, 3, 4, 8]))
-
-    axes = sorted({g.axis(x), g.axis(x)})
-    steps, ranges = [g.pick([1, 1, 1, 1, 2, 3, -1, -1, -2]) for _ in axes], []
-    for axis, step in zip(axes, steps):
-        near = bound(axis) if step > 0 or g.chance(0.5) else g.fixed(-FAR)
-        far = g.fixed(FAR) if g.chance(0.5) else tuple(-size or FAR for size in bound(axis))
-        ranges.append((near, far) if step > 0 else (far, near))
-    result = g.add("Slice", x, *map(g.numbers, zip(*ranges)), g.constant(axes), g.constant(steps))
-    require(any(array.size for array in result.arrays) or g.chance(0.1))
-    return result
-
-
-@move(1)
-def mirror(g, x):
-    """The same value read in two ways by one node."""
-    axis = g.axis(x)
-    twins = [other for other in range(x.rank) if other != axis and x.dims[other] == x.dims[axis]]
-    if twins:
-        order = replaced(replaced(list(range(x.rank)), axis, twins[0]), twins[0], axis)
-        return g.add("Sub", x, g.add("Transpose", x, perm=order))
-    return g.add("Sub", x, g.add("Slice", x, *(g.constant([n]) for n in (-1, -FAR, axis, -1))))
-
-
-@move(3)
-def expand(g, x):
-    if x.rank and g.chance(0.3):
-        return g.add("Tile", x, g.constant([g.pick([1, 1, 2, 3]) for _ in x.dims]))
-    require(x.rank < 5)
-    x = g.add("Unsqueeze", x, g.constant([g.random.randint(0, x.rank)]))
-    dims = [g.dim() if dim == g.fixed(1) else g.pick([dim, g.fixed(1)]) for dim in x.dims]
-    require(math.prod(max(*a, *b) for a, b in zip(dims, x.dims)) <= MOST_ELEMENTS)
-    return g.add("Expand", x, g.numbers(dims))
-
-
-@move(6)
-def concat(g, x):
-    axis, parts = g.axis(x), [x]
-    old = [each for each in g.pool if each.rank == x.rank and replaced(each.dims, axis, 0) == replaced(x.dims, axis, 0)]
-    for _ in range(g.pick([1, 1, 1, 2, 3, 5])):
-        is_old = old and g.chance(0.7)
-        parts.append(g.typed(g.pick(old), x.dtype) if is_old else g.fresh(replaced(x.dims, axis, g.dim()), x.dtype))
-    return g.add("Concat", *g.random.sample(parts, len(parts)), axis=axis)
-
-
-@move(3)
-def split(g, x):
-    axis, count = g.axis(x), g.pick([2, 2, 3])
-    if g.chance(0.5):
-        return g.add("Split", x, axis=axis, num_outputs=count, outputs=count)
-    first = g.random.randint(0, min(x.dims[axis]))
-    return g.add("Split", x, g.numbers([g.fixed(first), tuple(n - first for n in x.dims[axis])]), axis=axis, outputs=2)
-
-
-@move(9)
-def reduce(g, x):
-    axes = g.constant(sorted({g.pick([g.axis(x), x.rank - 1]) for _ in range(g.pick([1, 1, 2, 3]))}))
-    names = ["ReduceSum", "ReduceSum", "ReduceMax", "ReduceMin"] + ["ReduceMean", "ReduceL2"] * (x.dtype.kind == "f")
-    result = g.add(g.pick(names), x, axes, keepdims=g.pick([1, 1, 0]))
-    if g.chance(0.4):
-        return result
-    back = g.add(g.pick(["Sub", "Max", "Mul"]), x, unary(g, result) if g.chance(0.3) else result)
-    return [result, back, *([g.add(g.pick(names), back, axes)] if g.chance(0.3) else [])]
-
-
-@move(3)
-def normalise(g, x):
-    x, axis = g.real(x), g.pick([g.axis(x), x.rank - 1])
-    if g.chance(0.6):
-        return g.add(g.pick(["Softmax", "LogSoftmax"]), x, axis=axis)
-    return g.add("LayerNormalization", x, *(g.fresh(x.dims[axis:], x.dtype) for _ in range(2)), axis=axis)
-
-
-@move(1)
-def find_extreme(g, x):
-    return g.add(g.pick(["ArgMax", "ArgMin"]), x, axis=g.axis(x), keepdims=g.pick([0, 1]))
-
-
-def positions(g, dims, sizes):
-    require(min(sizes) and math.prod(map(max, dims)) <= MOST_ELEMENTS)
-    arrays = [np.asarray(g.rng.integers(-size, size, [dim[run] for dim in dims])) for run, size in enumerate(sizes)]
-    if all(map(is_fixed, dims)) and g.chance(0.5):
-        return g.constant(g.rng.integers(-min(sizes), min(sizes), arrays[0].shape))
-    return g.input(arrays)
-
-
-@move(3)
-def gather(g, x):
-    axis = g.axis(x)
-    if g.chance(0.3):
-        return g.add("GatherElements", x, positions(g, replaced(x.dims, axis, g.dim()), x.dims[axis]), axis=axis)
-    return g.add("Gather", x, positions(g, [g.dim() for _ in range(g.pick([0, 1, 1]))], x.dims[axis]), axis=axis)
-
-
-@move(1)
-def scatter(g, x):
-    axis = g.axis(x)
-    dims = replaced(x.dims, axis, g.dim())
-    operands = positions(g, dims, x.dims[axis]), g.fresh(dims, x.dtype)
-    return g.add("ScatterElements", x, *operands, axis=axis, reduction=g.pick(["add", "max"]))
-
-
-@move(2)
-def pad(g, x):
-    require(x.rank)
-    widths = g.constant([g.pick([0, 0, 0, 1, 2]) for _ in range(2 * x.rank)])
-    return g.add("Pad", x, widths, mode=g.pick(["constant", "constant", "edge", "reflect"]))
-
-
-@move(1)
-def scan(g, x):
-    require(all(array.size for array in x.arrays))  # onnxruntime 1.30 divides by zero, and dies.
-    if g.chance(0.3):
-        return g.add("TopK", x, g.constant([g.pick([1, 2, 3])]), axis=g.axis(x), outputs=2)
-    return g.add("CumSum", x, g.constant(g.axis(x)), reverse=g.pick([0, 1]))
-
-
-@move(1)
-def count_up(g, x):
-    """Sizes as data."""
-    require(x.rank)
-    size = g.add("Gather", g.add("Shape", x), g.constant(-1))
-    return g.add("Add", x, g.typed(g.pick([size, g.add("Range", g.constant(0), size, g.constant(1))]), x.dtype))
-
-
-@move(1)
-def pool(g, x):
-    require(3 <= x.rank <= 4 and all(min(dim) >= 3 for dim in x.dims[2:]))
-    window, strides = ([g.pick(choices) for _ in x.dims[2:]] for choices in ([2, 3], [1, 2]))
-    return g.add(g.pick(["MaxPool", "AveragePool"]), g.real(x), kernel_shape=window, strides=strides)
-
-
-def with_epilogue(g, x):
-    made = [x]
-    for _ in range(g.pick([0, 1, 2, 3])):
-        with contextlib.suppress(Rejected):
-            made.append(g.pick([binary, binary, unary, transpose, reshape])(g, made[-1]))
-    return made
-
-
-@move(1.5)
-def matmul(g, x):
-    require(x.rank and max(x.dims[-1]) <= 200)
-    x = g.real(x)
-    old = [each for each in g.pool if 1 < each.rank <= x.rank and each.dims[-2] == x.dims[-1]]
-    dims = [*(x.dims[:-2] if g.chance(0.3) else []), x.dims[-1], g.dim()]
-    other = g.typed(g.pick(old), x.dtype) if old and g.chance(0.5) else g.fresh(dims, x.dtype)
-    return with_epilogue(g, g.add("MatMul", x, other))
-
-
-@move(1.5)
-def convolve(g, x):
-    require(3 <= x.rank <= 4 and is_fixed(x.dims[1]) and 0 < x.dims[1][0] <= 32 and min(map(min, x.dims[2:])))
-    x, channels = g.real(x), x.dims[1][0]
-    group, window = g.pick([1, 1, channels]), [g.pick([1, 3]) for _ in x.dims[2:]]
-    shape = [group * g.pick([1, 2]) if group > 1 else g.pick([3, 8, channels]), channels // group, *window]
-    require(math.prod(shape) * max(array.size for array in x.arrays) < 1e7)  # The reference is slow.
-    weights, bias = (g.fresh([*map(g.fixed, sizes)], x.dtype) for sizes in (shape, shape[:1]))
-    pads, strides = [size // 2 for size in window] * 2, [g.pick([1, 1, 2]) for _ in window]
-    return with_epilogue(g, g.add("Conv", x, weights, bias, group=group, pads=pads, strides=strides))
-
-
-@move(0.5)
-def attend(g, x):
-    require(x.rank > 1 and max(x.dims[-1]) <= 64 and max(x.dims[-2]) <= 200)
-    x, length = g.real(x), g.dim()
-    keys, values = (g.fresh([*x.dims[:-2], *last], x.dtype) for last in ([x.dims[-1], length], [length, x.dims[-1]]))
-    scores = g.add("Mul", g.add("MatMul", x, keys), g.constant(0.25, x.dtype))
-    scores = g.add("Add", scores, g.partner(scores)) if g.chance(0.5) else scores
-    weights = g.add("Softmax", scores)
-    return [*g.pick([[], [], [scores], [weights]]), *with_epilogue(g, g.add("MatMul", weights, values))]

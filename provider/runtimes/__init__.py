@@ -10,6 +10,7 @@ import logging
 import os
 import threading
 from collections.abc import Callable
+from typing import Any
 
 from anygpu.graph.errors import Error
 from anygpu.shaders import Capabilities
@@ -100,7 +101,7 @@ def _open(info: DeviceInfo) -> Device:
 def _shrunk(capabilities: Capabilities, limits: str) -> Capabilities:
     """Apply ANYGPU_LIMITS: a comma list of "least", capabilities to take to their least, and name=number."""
     least = {name: value for name, value in vars(Capabilities()).items() if name not in TRAITS}
-    changes = {}
+    changes: dict[str, Any] = {}
     for item in filter(None, limits.split(",")):
         name, _, number = item.partition("=")
         if item == "least":
