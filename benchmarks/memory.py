@@ -64,12 +64,9 @@ def main():
     parser.add_argument("--dry", action="store_true", help="run no kernel: only for models whose sizes follow no data")
     given = parser.parse_args()
     weights, live, peak = measure(given.model, dict(np.load(given.inputs)), given.device, given.precision, given.dry)
-    bound = weights + HEADROOM * live
-    print(
-        f"weights {weights / 1e6:.2f} MB, largest live set {live / 1e6:.2f} MB, allocated {peak / 1e6:.2f} MB "
-        f"= weights + {(peak - weights) / max(live, 1):.2f} x live set: {'within' if peak <= bound else 'ABOVE'} the bound"
-    )
-    raise SystemExit(int(peak > bound))
+    ratio = (peak - weights) / max(live, 1)
+    print(f"allocated {peak / 1e6:.2f} MB: the weights plus {ratio:.2f} times the live set of {live / 1e6:.2f} MB")
+    raise SystemExit("that is above the bound" if ratio > HEADROOM else 0)
 
 
 if __name__ == "__main__":

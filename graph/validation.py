@@ -86,7 +86,7 @@ class _Schema:
         self.required = {n: each.name for n, each in enumerate(schema.inputs) if each.option != Option.Optional}
         if len(self.required) > schema.min_input:  # A variadic input that may be empty.
             self.required.popitem()
-        self.attributes = {name: (int(each.type), each.required) for name, each in schema.attributes.items()}
+        self.attributes = {name: (each.type.value, each.required) for name, each in schema.attributes.items()}
         self.variables = [each.type_str if each.is_homogeneous else None for each in schema.inputs]
 
 

@@ -21,7 +21,8 @@ def read_weights(model: ir.Model, path: Path | None) -> None:
     """External data is mapped, not read: each file once, since a mapping holds a file descriptor."""
     reader = _Reader(path)
     graphs = [model.graph]
-    for node in (node for owner in (model.graph, *model.functions.values()) for node in owner.all_nodes()):
+    owners: list[Any] = [model.graph, *model.functions.values()]
+    for node in (node for owner in owners for node in owner.all_nodes()):
         graphs += subgraphs_of(node)
         for name, attribute in list(node.attributes.items()):
             if attribute.type == ir.AttributeType.TENSOR and not attribute.is_ref():

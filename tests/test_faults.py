@@ -246,9 +246,8 @@ def fork_and_use(device):
             for attempt in [*attempts, lambda: anygpu.InferenceSession(MODEL, device)]:
                 with pytest.raises(anygpu.Error, match="do not survive fork"):
                     attempt()
-            # Mesa's own exit handlers crash in a forked child, so there it leaves as multiprocessing does.
-            (os._exit if device.startswith("vulkan") or session.device.is_gpu else sys.exit)(0)
-    assert (status := os.waitpid(child, 0)[1]) == 0, status
+            sys.exit(7)  # It leaves as a program does, through the exit handlers.
+    assert (status := os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])) == 7, status
     assert_same([tensor.numpy()], expected(feeds_of(1)))
     is_right(session, 3)
 

@@ -22,8 +22,7 @@ from anygpu.shaders.tree import Kernel
 FORKED = "GPU drivers do not survive fork: use the 'spawn' start method, or fork before anygpu first looks for a device"
 
 _starters: dict[str, int] = {}  # The process that started each API's drivers.
-_devices: weakref.WeakSet[Device] = weakref.WeakSet()
-_never_released: list[Any] = []
+_alive: weakref.WeakSet[Device | Resource] = weakref.WeakSet()
 
 
 def claim_drivers(api: str) -> None:
@@ -33,10 +32,14 @@ def claim_drivers(api: str) -> None:
 
 
 def _after_fork() -> None:
-    for device in _devices:
-        device.problem = FORKED
-        _never_released.append(device)
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(_never_released))  # Not even at exit, where pyopencl would hang.
+    """The child must not touch the driver, so what it inherits is never released, not even at exit."""
+    for each in _alive:
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(each))
+        if isinstance(each, Device):
+            each.problem = FORKED
+    # Drivers' own exit handlers wait for threads that the child lacks. glibc can leave before them, with the status.
+    if _starters and hasattr(libc := ctypes.CDLL(None), "on_exit"):
+        libc.on_exit(libc._exit, None)
 
 
 if hasattr(os, "register_at_fork"):
@@ -49,16 +52,11 @@ class Resource:
 
     handle: Any
 
+    def __post_init__(self) -> None:
+        _alive.add(self)
+
     def on_release(self, destroy: Callable[..., Any], *arguments: Any) -> None:
-        owner = os.getpid()
-
-        def release() -> None:  # A forked child must not touch the driver, and at exit there is no need to.
-            if os.getpid() == owner:
-                destroy(*arguments)
-            else:
-                _never_released.append(arguments)
-
-        weakref.finalize(self, release).atexit = False
+        weakref.finalize(self, destroy, *arguments).atexit = False
 
 
 @dataclass(eq=False)
@@ -130,7 +128,7 @@ class Device(ABC):
         self._queue_lock = threading.Lock()
         self._in_flight: deque[Ticket] = deque()
         self.problem: str | None = None  # Why the device can never be used again.
-        _devices.add(self)
+        _alive.add(self)
 
     def check(self) -> None:
         if self.problem:

@@ -165,9 +165,7 @@ class OpenClDevice(Device):
             array, _ = cl.enqueue_map_buffer(self._queue, handle, access, 0, size, np.uint8)
         except cl.Error as error:
             _check(error.code, f"pin {size:,} bytes")
-        mapped = Mapped(handle, size, array, array.ctypes.data)
-        mapped.on_release(lambda array: None, array)  # Dropping the array unmaps it, which a forked child must not do.
-        return mapped
+        return Mapped(handle, size, array, array.ctypes.data)
 
     def emit(self, kernel: Kernel) -> bytes:
         return opencl.emit(kernel).encode()
