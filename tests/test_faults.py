@@ -158,8 +158,8 @@ def test_vulkan_is_never_asked_for_more_than_it_allows(device, own_devices):
         pytest.skip("OpenCL has no such limit")
     session = check(device, MODEL, feeds_of(0))
     gc.collect()
-    opened, held = session._engine.device, []
-    opened._most_allocations = len(opened._allocations) + 10
+    allocator, held = session._engine.device._allocator, []
+    allocator.most = len(allocator.allocations) + 10
     with pytest.raises(anygpu.Error, match="buffers at once"):
         held += (session.upload(normal(9000)) for _ in range(100))
     held.clear()

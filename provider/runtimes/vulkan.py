@@ -5,6 +5,7 @@ Calls go straight to the C library: the binding's wrappers cost tens of microsec
 
 from __future__ import annotations
 
+import functools
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -20,31 +21,14 @@ from anygpu.shaders.tree import Kernel
 
 from .device import Buffer, Command, Copy, Device, DeviceInfo, Pinned, Range, Resource, Ticket
 from .loans import Loans
+from .vulkan_calls import check, create
+from .vulkan_memory import Allocator
 
 NULL, COMPUTE = ffi.NULL, vk.VK_PIPELINE_BIND_POINT_COMPUTE
 UNIFORM, STORAGE = vk.VK_DESCRIPTOR_TYPE_UNIFORM_BUFFER, vk.VK_DESCRIPTOR_TYPE_STORAGE_BUFFER
-TRANSFERS = vk.VK_BUFFER_USAGE_TRANSFER_SRC_BIT | vk.VK_BUFFER_USAGE_TRANSFER_DST_BIT
-EVERY_USE = (
-    TRANSFERS
-    | vk.VK_BUFFER_USAGE_STORAGE_BUFFER_BIT
-    | vk.VK_BUFFER_USAGE_UNIFORM_BUFFER_BIT
-    | vk.VK_BUFFER_USAGE_INDIRECT_BUFFER_BIT
-)
-MAPPABLE = vk.VK_MEMORY_PROPERTY_HOST_VISIBLE_BIT | vk.VK_MEMORY_PROPERTY_HOST_COHERENT_BIT
-REQUIRE_FULL_SUBGROUPS, OUT_OF_MEMORY = 2, vk.VK_ERROR_OUT_OF_DEVICE_MEMORY
+REQUIRE_FULL_SUBGROUPS = 2
 SPIN_SECONDS = 1e-3  # Waking from a sleep takes 40 microseconds, so short runs are polled for.
 WAIT_NANOSECONDS = 100_000_000  # Waits are cut into pieces, so that Ctrl-C gets through.
-PROBLEMS = {
-    vk.VK_ERROR_OUT_OF_HOST_MEMORY: "the host is out of memory",
-    vk.VK_ERROR_OUT_OF_DEVICE_MEMORY: "the device is out of memory",
-    vk.VK_ERROR_DEVICE_LOST: "the device was lost",
-}
-
-
-def _check(result: int, doing: str) -> int:
-    if result < 0:
-        raise Error(f"Vulkan could not {doing}: {PROBLEMS.get(result, f'VkResult {result}')}")
-    return result
 
 
 def _barrier(before: int, writes: int, after: int, accesses: int) -> tuple[Any, ...]:
@@ -89,14 +73,14 @@ class Submission(Ticket):
         self.fence, self.copy_in, self.copy_out = device.take_slot(self)
 
     def is_done(self) -> bool:
-        return _check(lib.vkGetFenceStatus(self.device.handle, self.fence[0]), "run") == vk.VK_SUCCESS
+        return check(lib.vkGetFenceStatus(self.device.handle, self.fence[0]), "run") == vk.VK_SUCCESS
 
     def wait(self) -> None:
         deadline = time.perf_counter() + SPIN_SECONDS * self.device.info.is_gpu
         while time.perf_counter() < deadline:
             if self.is_done():
                 return
-        while _check(lib.vkWaitForFences(self.device.handle, 1, self.fence, 1, WAIT_NANOSECONDS), "run"):
+        while check(lib.vkWaitForFences(self.device.handle, 1, self.fence, 1, WAIT_NANOSECONDS), "run"):
             pass
 
 
@@ -112,7 +96,7 @@ class VulkanDevice(Device):
     ) -> None:
         super().__init__()
         self.info, self.capabilities, self._family, self._asks_for_size = info, capabilities, family, asks_for_size
-        _check(
+        check(
             lib.vkCreateDevice(physical, ffi.addressof(request), NULL, out := ffi.new("VkDevice*")), "open the device"
         )
         self.handle = out[0]
@@ -122,13 +106,8 @@ class VulkanDevice(Device):
         self.alignment = max(limits.minStorageBufferOffsetAlignment, limits.minUniformBufferOffsetAlignment, 256)
         self._tick = limits.timestampPeriod * 1e-9
         self._tick_bits = vk.vkGetPhysicalDeviceQueueFamilyProperties(physical)[family].timestampValidBits
-        self._most_allocations = limits.maxMemoryAllocationCount
-        self._allocations: set[Any] = set()
-        memory = vk.vkGetPhysicalDeviceMemoryProperties(physical)
-        self._memory_flags = [memory.memoryTypes[number].propertyFlags for number in range(memory.memoryTypeCount)]
-        heaps = [memory.memoryTypes[number].heapIndex for number in range(memory.memoryTypeCount)]
-        self._heap_sizes = [memory.memoryHeaps[heap].size for heap in heaps]  # For each type.
-        self.largest_buffer = max(self._heap_sizes)
+        self._allocator = Allocator(self.handle, physical, limits.maxMemoryAllocationCount)
+        self.largest_buffer, self._create = self._allocator.largest, functools.partial(create, self.handle)
         self._layouts: dict[tuple[int, ...], tuple[Any, Any]] = {}
         self._copy_pool = self._command_pool(vk.VK_COMMAND_POOL_CREATE_RESET_COMMAND_BUFFER_BIT)
         self._free_slots: list[tuple[Any, Any, Any]] = []
@@ -138,57 +117,11 @@ class VulkanDevice(Device):
             "VkSubmitInfo*", {"sType": vk.VK_STRUCTURE_TYPE_SUBMIT_INFO, "pCommandBuffers": self._batch}
         )
 
-    def _create(self, kind: str, structure: int, **fields: Any) -> Any:
-        request, out = ffi.new(f"Vk{kind}CreateInfo*", {"sType": structure, **fields}), ffi.new(f"Vk{kind}*")
-        _check(getattr(lib, f"vkCreate{kind}")(self.handle, request, NULL, out), f"create a {kind}")
-        return out[0]
-
-    # Memory
-
     def allocate(self, size: int) -> Buffer:
-        handle, memory = self._buffer(size, EVERY_USE, 0, vk.VK_MEMORY_PROPERTY_DEVICE_LOCAL_BIT)
-        buffer = Buffer(handle, size)
-        buffer.on_release(self._free, handle, memory)
-        return buffer
+        return self._allocator.on_device(size)
 
     def allocate_pinned(self, size: int) -> Pinned:
-        handle, memory = self._buffer(size, TRANSFERS, MAPPABLE, vk.VK_MEMORY_PROPERTY_HOST_CACHED_BIT)
-        pinned = Pinned(handle, size, np.empty(0, np.uint8))
-        pinned.on_release(self._free, handle, memory)
-        _check(lib.vkMapMemory(self.handle, memory, 0, size, 0, address := ffi.new("void**")), "map memory")
-        pinned.array = np.frombuffer(ffi.buffer(address[0], size), np.uint8)
-        return pinned
-
-    def _buffer(self, size: int, usage: int, required: int, preferred: int) -> tuple[Any, Any]:
-        handle = self._create("Buffer", vk.VK_STRUCTURE_TYPE_BUFFER_CREATE_INFO, size=size, usage=usage)
-        lib.vkGetBufferMemoryRequirements(self.handle, handle, needs := ffi.new("VkMemoryRequirements*"))
-        flags, memory = self._memory_flags, ffi.new("VkDeviceMemory*")
-        usable = [n for n in range(len(flags)) if needs.memoryTypeBits >> n & 1 and flags[n] & required == required]
-        chosen = min(usable, key=lambda n: (self._heap_sizes[n] < needs.size, flags[n] & preferred != preferred))
-        request = ffi.new(
-            "VkMemoryAllocateInfo*", [vk.VK_STRUCTURE_TYPE_MEMORY_ALLOCATE_INFO, NULL, needs.size, chosen]
-        )
-        try:
-            if len(self._allocations) >= self._most_allocations:
-                raise Error(f"Vulkan could not allocate: the driver allows {self._most_allocations:,} buffers at once")
-            fits = needs.size <= self._heap_sizes[chosen]  # To ask for more than the heap is undefined, not refused.
-            result = lib.vkAllocateMemory(self.handle, request, NULL, memory) if fits else OUT_OF_MEMORY
-            _check(result, f"allocate {size:,} bytes")
-        except Error:
-            self._free(handle, NULL)
-            raise
-        self._allocations.add(memory[0])
-        try:
-            _check(lib.vkBindBufferMemory(self.handle, handle, memory[0], 0), "bind memory")
-        except Error:
-            self._free(handle, memory[0])
-            raise
-        return handle, memory[0]
-
-    def _free(self, handle: Any, memory: Any) -> None:
-        self._allocations.discard(memory)
-        lib.vkDestroyBuffer(self.handle, handle, NULL)
-        lib.vkFreeMemory(self.handle, memory, NULL)
+        return self._allocator.pinned(size)
 
     # Kernels
 
@@ -229,7 +162,7 @@ class VulkanDevice(Device):
         fields = {"sType": vk.VK_STRUCTURE_TYPE_COMPUTE_PIPELINE_CREATE_INFO, "stage": stage, "layout": layout}
         request, out, size = ffi.new("VkComputePipelineCreateInfo*", fields), ffi.new("VkPipeline*"), ffi.new("size_t*")
         try:
-            _check(lib.vkCreateComputePipelines(self.handle, cache, 1, request, NULL, out), "compile a kernel")
+            check(lib.vkCreateComputePipelines(self.handle, cache, 1, request, NULL, out), "compile a kernel")
             pipeline = Pipeline(out[0], kinds, set_layout, layout)
             pipeline.on_release(lib.vkDestroyPipeline, self.handle, out[0], NULL)
             failed = lib.vkGetPipelineCacheData(self.handle, cache, size, NULL)
@@ -249,7 +182,7 @@ class VulkanDevice(Device):
     def _command_buffer(self, pool: Any) -> Any:
         fields = [vk.VK_STRUCTURE_TYPE_COMMAND_BUFFER_ALLOCATE_INFO, NULL, pool, vk.VK_COMMAND_BUFFER_LEVEL_PRIMARY, 1]
         request, out = ffi.new("VkCommandBufferAllocateInfo*", fields), ffi.new("VkCommandBuffer*")
-        _check(lib.vkAllocateCommandBuffers(self.handle, request, out), "allocate a command buffer")
+        check(lib.vkAllocateCommandBuffers(self.handle, request, out), "allocate a command buffer")
         return out[0]
 
     def _descriptor_sets(self, commands: Sequence[Command], owner: Resource) -> Any:
@@ -261,7 +194,7 @@ class VulkanDevice(Device):
         layouts = ffi.new("VkDescriptorSetLayout[]", [command.program.set_layout for command in commands])
         fields = [vk.VK_STRUCTURE_TYPE_DESCRIPTOR_SET_ALLOCATE_INFO, NULL, pool, len(commands), layouts]
         sets = ffi.new("VkDescriptorSet[]", len(commands))
-        _check(
+        check(
             lib.vkAllocateDescriptorSets(self.handle, ffi.new("VkDescriptorSetAllocateInfo*", fields), sets), "record"
         )
         infos, write = ffi.new("VkDescriptorBufferInfo[]", ranges), vk.VK_STRUCTURE_TYPE_WRITE_DESCRIPTOR_SET
@@ -278,7 +211,7 @@ class VulkanDevice(Device):
         recording.on_release(lib.vkDestroyCommandPool, self.handle, pool, NULL)
         recording.handle = buffer = self._command_buffer(pool)
         sets = self._descriptor_sets(commands, recording)
-        _check(lib.vkBeginCommandBuffer(buffer, BEGIN_REPLAYED), "record")
+        check(lib.vkBeginCommandBuffer(buffer, BEGIN_REPLAYED), "record")
         if timestamps:
             lib.vkCmdResetQueryPool(buffer, timestamps, 0, len(commands) + 1)
         for number, (pipeline, _, groups, waits) in enumerate(commands):
@@ -294,7 +227,7 @@ class VulkanDevice(Device):
                 lib.vkCmdDispatch(buffer, *groups, 1)
         if timestamps:
             lib.vkCmdWriteTimestamp(buffer, SHADER, timestamps, len(commands))
-        _check(lib.vkEndCommandBuffer(buffer), "record")
+        check(lib.vkEndCommandBuffer(buffer), "record")
         return recording
 
     def time(self, commands: Sequence[Command], parameters: np.ndarray | None) -> list[float]:
@@ -306,7 +239,7 @@ class VulkanDevice(Device):
         recording.on_release(lib.vkDestroyQueryPool, self.handle, pool, NULL)
         self.wait(self.submit(recording=recording))
         ticks, flags = np.zeros(count, np.uint64), vk.VK_QUERY_RESULT_64_BIT | vk.VK_QUERY_RESULT_WAIT_BIT
-        _check(
+        check(
             lib.vkGetQueryPoolResults(self.handle, pool, 0, count, ticks.nbytes, ffi.from_buffer(ticks), 8, flags),
             "time",
         )
@@ -318,7 +251,7 @@ class VulkanDevice(Device):
         self._free_slots += self._lent_slots.take_back()
         if self._free_slots:
             slot = self._free_slots.pop()
-            _check(lib.vkResetFences(self.handle, 1, slot[0]), "reset a fence")
+            check(lib.vkResetFences(self.handle, 1, slot[0]), "reset a fence")
         else:
             fence = ffi.new("VkFence*", self._create("Fence", vk.VK_STRUCTURE_TYPE_FENCE_CREATE_INFO))
             slot = fence, self._command_buffer(self._copy_pool), self._command_buffer(self._copy_pool)
@@ -326,12 +259,12 @@ class VulkanDevice(Device):
         return slot
 
     def _drain(self) -> None:
-        _check(lib.vkQueueWaitIdle(self._queue), "run")
-        _check(lib.vkResetCommandPool(self.handle, self._copy_pool, 0), "copy")  # One may be half recorded.
+        check(lib.vkQueueWaitIdle(self._queue), "run")
+        check(lib.vkResetCommandPool(self.handle, self._copy_pool, 0), "copy")  # One may be half recorded.
 
     def _record_copies(self, buffer: Any, copies: Sequence[Copy], to_device: bool) -> Any:
         region = self._region
-        _check(lib.vkBeginCommandBuffer(buffer, BEGIN_ONCE), "copy")
+        check(lib.vkBeginCommandBuffer(buffer, BEGIN_ONCE), "copy")
         lib.vkCmdPipelineBarrier(buffer, *BEFORE_COPIES)
         for (on_device, offset, region.size), pinned, pinned_offset in copies:
             if to_device:
@@ -341,7 +274,7 @@ class VulkanDevice(Device):
                 region.srcOffset, region.dstOffset = offset, pinned_offset
                 lib.vkCmdCopyBuffer(buffer, on_device.handle, pinned.handle, 1, region)
         lib.vkCmdPipelineBarrier(buffer, *(AFTER_UPLOADS if to_device else AFTER_DOWNLOADS))
-        _check(lib.vkEndCommandBuffer(buffer), "copy")
+        check(lib.vkEndCommandBuffer(buffer), "copy")
         return buffer
 
     def _enqueue(
@@ -356,5 +289,5 @@ class VulkanDevice(Device):
             batch.append(self._record_copies(ticket.copy_out, downloads, False))
         self._batch[0 : len(batch)] = batch
         self._submit_info.commandBufferCount = len(batch)
-        _check(lib.vkQueueSubmit(self._queue, 1, self._submit_info, ticket.fence[0]), "run")
+        check(lib.vkQueueSubmit(self._queue, 1, self._submit_info, ticket.fence[0]), "run")
         return ticket
