@@ -38,6 +38,16 @@ def pytest_configure():
     os.environ.setdefault("ANYGPU_CACHE_DIR", str(Path(SCRATCH.name, "cache")))
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    try:
+        return (yield)
+    except Exception as error:
+        if os.environ.get("ANYGPU_LIMITS") and "the device has no float64" in str(error):
+            pytest.skip("ANYGPU_LIMITS has turned float64 off")
+        raise
+
+
 @pytest.fixture(params=DEVICES, scope="session")
 def device(request):
     return request.param

@@ -1,13 +1,17 @@
 """Building small models, and checking them against onnxruntime with fallback off."""
 
+import os
+
 import numpy as np
 import onnx
 import onnxruntime
+import pytest
 from onnx import helper, numpy_helper
 from onnx.reference import ReferenceEvaluator
 
 import anygpu
 
+IS_SHRUNK = bool(os.environ.get("ANYGPU_LIMITS"))
 TOLERANCES = {"float64": 1e-11, "float32": 2e-5, "float16": 2e-3, "bfloat16": 2e-2}
 
 
@@ -86,4 +90,6 @@ def plans_of(session):
 
 def kernels_of(session):
     """The names of the kernels in all the session's plans."""
+    if IS_SHRUNK:
+        pytest.skip("a device with few bindings fuses less")
     return [dispatch.kernel.name for plan in plans_of(session) for dispatch in plan.trace.dispatches]

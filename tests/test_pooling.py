@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from spatial_support import FEW, check_one_plan_serves, with_constants
-from support import build, check, i64, kernels_of, node, normal, on_reference, single
+from support import build, check, i64, kernels_of, node, normal, single
 
 import anygpu
 
