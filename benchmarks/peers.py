@@ -48,9 +48,10 @@ def _on_cuda(model, feeds, dtype):
 
 
 @torch.no_grad()
-def exact(model, feeds):
-    """The reference: the torch module in float64."""
-    model, inputs = _on_cuda(model, feeds, torch.float64)
+def exact(model, feeds, dtype):
+    """The reference: the torch module, in float64 where it can be."""
+    torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
+    model, inputs = _on_cuda(model, feeds, dtype)
     return _arrays(model(*inputs))
 
 

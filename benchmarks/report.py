@@ -31,6 +31,8 @@ def cell(number, form="{:.3g}"):
 def table(results, title, peer, precision, kind, extras=()):
     """`extras` are (heading, function of a result, format)."""
     rows = {name: result for name, result in results.items() if figure(result, peer, kind)}
+    if not rows:
+        return
     headings = [
         title,
         peer.split()[0],
@@ -99,7 +101,7 @@ def main(source, picture):
         table(members, f"{group}, fp32", "torch fp32", "fp32", "device", errors("fp32"))
         table(members, f"{group}, fp16", "torch fp16", "fp16", "device", errors("fp16") + compiled)
         table(members, f"{group}, numpy to numpy", "webgpu fp32", "fp32", "host", plugin)
-    Path(picture).write_text(chart(groups["models"] | groups["held_out"]))
+    Path(picture).write_text(chart(groups["models"] | groups["other_models"]))
 
 
 if __name__ == "__main__":

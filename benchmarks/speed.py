@@ -1,6 +1,6 @@
 """Measure anygpu beside torch on CUDA and onnxruntime's WebGPU provider, and check every result.
 
-python benchmarks/speed.py operators models held_out matmul --output speed.json
+python benchmarks/speed.py operators models other_models matmul --output speed.json
 """
 
 import argparse
@@ -18,6 +18,7 @@ import workloads
 import anygpu
 
 APIS = ("vulkan", "opencl")
+ONLY_FLOAT32 = ("raft_small",)  # The torch module makes float32 tensors as it runs.
 LARGEST_ERROR = {"fp32": 1e-3, "fp16": 1e-1}  # Beside the largest output value. The tables show the real errors.
 
 
@@ -32,19 +33,19 @@ def contenders(name, model, path, feeds, arguments):
     if all(array.dtype != np.float16 for array in feeds.values()):
         yield "torch fp32", partial(peers.torch_cuda, model, feeds, torch.float32)
         yield from ((f"{api} fp32", partial(ours, api, "fp32")) for api in APIS)
-    if name not in workloads.OPERATORS and name != "raft_small":  # torch's RAFT does not run in float16.
+    if name not in workloads.OPERATORS and name not in ONLY_FLOAT32:
         yield "torch fp16", partial(peers.torch_cuda, model, feeds, torch.float16)
         yield from ((f"{api} fp16", partial(ours, api, "fp16")) for api in APIS)
     if name in arguments.compile:
         yield "torch.compile fp16", partial(peers.torch_cuda, model, feeds, torch.float16, compiled=True)
-    if name in (*workloads.MODELS, *workloads.HELD_OUT, "warp", "small"):
+    if name in (*workloads.MODELS, *workloads.OTHER_MODELS, "warp", "small"):
         yield "webgpu fp32", partial(peers.webgpu, path, feeds)
         yield from ((f"plugin {api} fp32", partial(peers.plugin, path, feeds, api)) for api in APIS)
 
 
 def measure(name, arguments):
     model, path, feeds = workloads.load(name)
-    expected, results = peers.exact(model, feeds), {}
+    expected, results = peers.exact(model, feeds, torch.float32 if name in ONLY_FLOAT32 else torch.float64), {}
     for label, run in contenders(name, model, path, feeds, arguments):
         if not any(word in label for word in arguments.skip):
             try:

@@ -94,8 +94,8 @@ MODELS = {
     "minilm_b32": lambda: bert(384, 6, 32, 128),
     "raft_small": raft,
 }
-# Models and sizes that played no part in choosing the defaults.
-HELD_OUT = {
+# Models and sizes to which the cost model for matrix products was not fitted.
+OTHER_MODELS = {
     "resnet18_b8": lambda: (tv.resnet18(), images(8, 288)),
     "efficientnet_b0_b16": lambda: (tv.efficientnet_b0(), images(16)),
     "convnext_tiny_b4": lambda: (tv.convnext_tiny(), images(4)),
@@ -106,7 +106,7 @@ MATMUL = {
     "matmul_4096_half": lambda: (Call(torch.matmul), (square().half(), square().half())),
     "linear_4096_half": lambda: (torch.nn.Linear(4096, 4096, bias=False).half(), (square().half(),)),
 }
-GROUPS = {"operators": OPERATORS, "models": MODELS, "held_out": HELD_OUT, "matmul": MATMUL}
+GROUPS = {"operators": OPERATORS, "models": MODELS, "other_models": OTHER_MODELS, "matmul": MATMUL}
 WORKLOADS = {name: make for group in GROUPS.values() for name, make in group.items()}
 
 

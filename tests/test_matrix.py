@@ -126,6 +126,23 @@ def test_conv_transpose(device, case):
     check(device, *case, TOLERANCE["fp32"])
 
 
+@pytest.mark.parametrize(
+    ("size", "kernel", "copies", "options"),
+    [
+        ((31, 33), (7, 7), 1, {"pads": [3] * 4}),
+        ((40, 43), (3, 3), 2, {"strides": [2, 2]}),
+        ((1101,), (31,), 1, {"dilations": [2]}),
+    ],
+)
+@pytest.mark.parametrize("channels_last", [False, True])
+def test_depthwise(device, size, kernel, copies, options, channels_last):
+    feeds = {"x": normal(2, *size, 8) if channels_last else normal(2, 8, *size)}
+    order = [0, len(size) + 1, *range(1, len(size) + 1)] if channels_last else range(len(size) + 2)
+    nodes = [node("Transpose", "x", "t", perm=list(order)), node("Conv", "t w b", group=8, **options)]
+    weights = {"w": scaled(8 * copies, 1, *kernel, depth=np.prod(kernel)), "b": normal(8 * copies)}
+    assert kernels_of(check(device, build(nodes, feeds, weights), feeds)) == ["depthwise"]
+
+
 @precisions
 def test_a_convolutional_block_serves_every_image_size_of_a_class(device, precision):
     weights = {
