@@ -203,6 +203,9 @@ class _Scheduler:
             return False
         if self.footprints[step].bundled or group.stages[0].footprint.bundled:
             return False
+        tilings = () if anchor else group.stages[0].step.reads[0].tilings
+        if tilings and isinstance(step, Reduction) and (len(step.axes) > 1 or not tilings[0].group):
+            return False  # Only a sampler's channels keep sharing their work when a thread reduces them.
         stage = self._place(group, step)
         if stage is None:
             return False
