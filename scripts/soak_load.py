@@ -1,7 +1,9 @@
 """Long runs under load: memory must stay flat, and results right. Each part prints what it measured. Linux only."""
 
 import argparse
+import contextlib
 import os
+import signal
 import sys
 import tempfile
 from pathlib import Path
@@ -13,7 +15,7 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
 import test_faults
 from allocations import Allocations
-from support import build, node, normal
+from support import build, check, node, normal, single
 
 import anygpu
 from anygpu.runtimes import open_device
@@ -70,6 +72,15 @@ def sessions(device, count=500):
 
 def interrupts(device, count=5000):
     test_faults.interrupt_at_random(device, count)
+    x = normal(2200, 1000)  # It goes up in pieces, on other threads.
+    session = check(device, *single("Neg", x))
+    for number, seconds in enumerate(np.random.default_rng(0).uniform(1e-5, 5e-3, count // 25)):
+        given = x + number
+        with contextlib.suppress(KeyboardInterrupt):
+            signal.setitimer(signal.ITIMER_REAL, seconds)
+            session.run(None, {"x0": x})
+            signal.setitimer(signal.ITIMER_REAL, 0)
+        assert np.array_equal(session.run(None, {"x0": given})[0], -given)
     print(f"{count:,} runs under a timer that raises KeyboardInterrupt: all results were right")
 
 

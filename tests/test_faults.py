@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import assert_same, build, check, kernels_of, node, normal, on_onnxruntime, single
+from support import assert_same, build, check, kernels_of, node, normal, on_onnxruntime, plans_of, single
 
 import anygpu
 from anygpu import runtimes, watchdog
@@ -68,14 +68,16 @@ def break_calls(patch, device, positions):
 @pytest.mark.parametrize("lasts", [1, 1000], ids=["once", "from_then_on"])
 def test_a_failure_at_every_call(device, own_devices, lasts):
     assert_same(expected(feeds_of(0)), on_onnxruntime(MODEL, feeds_of(0)))
+    kernels = len(set(plans_of(check(device, MODEL, feeds_of(0)))[0].programs))
     opened, seen = runtimes.open_device(device), set()
     for position in itertools.count():
         session = anygpu.InferenceSession(MODEL, device, fallback=False)
         session._engine.memory.trim()
-        if position < 3:  # Compiling comes first, and is slow.
+        if position < kernels:  # Compiling comes first. It is slow, so the later positions leave it out.
             session._engine.compiler._programs.clear()
+        first = position if position < kernels else position - kernels
         with pytest.MonkeyPatch.context() as patch:
-            failed = break_calls(patch, opened, range(position % 3 if position < 3 else position - 3, 10**6)[:lasts])
+            failed = break_calls(patch, opened, range(first, first + lasts))
             try:
                 is_right(session, position)
                 is_right(session, position, rows=16)
