@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import ctypes
 import os
 import signal
 import sys
@@ -25,6 +26,7 @@ MOST_GROWTH = 16 << 20  # Of the host's memory, after the first fifth of a part.
 
 
 def resident():
+    ctypes.CDLL(None).malloc_trim(0)  # glibc keeps a varying amount of what has been freed.
     return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGESIZE")
 
 
