@@ -22,6 +22,7 @@ from . import arithmetic, shapes
 from .nodes import attributes_of, opset_of
 from .sizes import derive, is_symbolic
 
+HUGE_WEIGHT = 32 << 20  # Bytes.
 LARGEST_GENERATED = 1024  # Larger ranges and fills are cheaper to compute inside a kernel than to read.
 LARGEST_FOLDED = 1 << 26  # Beyond it, a result that outgrows its operands is left to the device, which may refuse it.
 # Other operators are left to their kernels: the reference is slow on them, or ignores an attribute or an old opset.
@@ -234,8 +235,9 @@ def _reshape(x: Known, shape: Known, *, allowzero: int = 0) -> Known:
 
 
 @_rule("Transpose")
-def _transpose(x: Known, *, perm: Sequence[int] | None = None) -> Known:
-    return Known(x.array.transpose(perm), x.dtype)
+def _transpose(x: Known, *, perm: Sequence[int] | None = None) -> Known | None:
+    """A huge weight stays a view: an embedding is often the last layer too, and should be on the device once."""
+    return None if x.array.nbytes >= HUGE_WEIGHT else Known(x.array.transpose(perm), x.dtype)
 
 
 @_rule("Squeeze")
