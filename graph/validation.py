@@ -86,7 +86,7 @@ class _Schema:
         self.required = {n: each.name for n, each in enumerate(schema.inputs) if each.option != Option.Optional}
         if len(self.required) > schema.min_input:  # A variadic input that may be empty.
             self.required.popitem()
-        self.attributes = {name: (each.type.value, each.required) for name, each in schema.attributes.items()}
+        self.attributes = {name: (each.type.name, each.required) for name, each in schema.attributes.items()}  # type: ignore[attr-defined]
         self.variables = [each.type_str if each.is_homogeneous else None for each in schema.inputs]
 
 
@@ -110,8 +110,8 @@ def _wrong_attribute(node: ir.Node, schema: _Schema) -> str | None:
         given = node.attributes.get(name)
         if given is None and is_required:
             return f"its attribute {name!r} is missing"
-        if given is not None and given.type != type:
-            return f"its attribute {name!r} must be of type {ir.AttributeType(type).name}, not {given.type.name}"
+        if given is not None and given.type.name != type:
+            return f"its attribute {name!r} must be of type {type}, not {given.type.name}"
     return None
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 import os
 from collections.abc import Sequence
@@ -20,7 +21,9 @@ from .runtimes.loans import Loans
 MOST_IDLE_DEVICE, MOST_IDLE_PINNED = 512 << 20, 512 << 20
 MOST_LENT = 1 << 30  # Pinned memory that callers' arrays may hold; beyond it, results are copied out.
 SMALLEST_LENT = 64 << 10
-PIECE = 4 << 20  # Large uploads go in pieces, so that the device copies one while the host stages the next.
+COPIERS = min(os.cpu_count() or 1, 8)
+# Threads stage a large upload in pieces, and the device copies each while the host stages the next.
+SMALLEST_PIECE, LARGEST_PIECE = 768 << 10, 4 << 20
 
 
 class Outcome:
@@ -134,7 +137,7 @@ def memory_of(device: Device) -> Memory:
 
 @functools.cache
 def _copiers() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(min(os.cpu_count() or 1, 4), "anygpu-copy")
+    return ThreadPoolExecutor(COPIERS, "anygpu-copy")
 
 
 class Batch:
@@ -154,20 +157,22 @@ class Batch:
             return
         lease = self.memory.pinned.take(size)
         pinned = lease.buffer
-        if size < 2 * PIECE or not array.flags.c_contiguous:
+        if size < 2 * SMALLEST_PIECE or not array.flags.c_contiguous:
             np.ndarray(array.shape, array.dtype, pinned.array)[...] = array
             self.uploads.append(Copy(Range(buffer, offset, size), pinned))
             self.leases.append(lease)
             return
         data = array.reshape(-1).view(np.uint8)
+        each = min(max(-(-size // (COPIERS * 4096)) * 4096, SMALLEST_PIECE), LARGEST_PIECE)
 
         def stage(start: int) -> Copy:
-            piece = data[start : start + PIECE]
+            piece = data[start : start + each]
             lease.buffer.array[start : start + len(piece)] = piece  # After Ctrl-C, this still holds the lease.
             return Copy(Range(buffer, offset + start, len(piece)), pinned, start)
 
-        for copy in _copiers().map(stage, range(0, size, PIECE)):
-            self.memory.device.submit([copy], holds=lease)
+        staged = _copiers().map(stage, range(0, size, each))
+        while copies := list(itertools.islice(staged, LARGEST_PIECE // each)):
+            self.memory.device.submit(copies, holds=lease)
 
     def upload_together(self, arrays: Sequence[tuple[np.ndarray, Range]]) -> None:
         """Upload many arrays through one staging buffer."""
