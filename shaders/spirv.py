@@ -113,6 +113,13 @@ class _Printer:
         if op.code in BINARY:
             code = BINARY[op.code][KINDS.index(op.args[0].type.kind)]
             assert code is not None, f"{op.code} does not take {op.args[0].type}"
+            zeros = [arg.code == "constant" and repr(arg.attr) == "0.0" for arg in op.args]
+            if op.code in ("mul", "div") and any(zeros) and not self.kernel.capabilities.is_gpu:
+                # lavapipe takes x * 0 for 0 and x / 0 for undefined, whatever x is, but does not recognise -0.
+                args[zeros.index(True)] = self.module.constant(op.type, -0.0)
+                id = self.make(code, op.type, *args)
+                self.module.decorate(id, Decoration.NoContraction)
+                return self.make(Code.FNegate, op.type, id)
             id = self.make(code, op.type, *args)
         elif op.code in ("pack_halves", "unpack_half"):
             return self.halves(op, args)

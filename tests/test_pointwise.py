@@ -120,3 +120,11 @@ def test_a_constant_infinity_is_rounded_to_float16(device):
     """PoCL's own rint makes such a kernel undefined."""
     feeds = {"x": np.zeros(2, np.float16)}
     check(device, build([node("CastLike", "low x")], feeds, {"low": np.float32([-np.inf])}), feeds)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_a_constant_zero_meets_special_values(device, dtype):
+    feeds = {"x": np.array([1, -1, 0, np.nan, np.inf], dtype)}
+    nodes = [node("Mul", "x zero", "a"), node("Div", "x zero", "b"), node("Div", "zero x", "c")]
+    nodes += [node("Mul", "zero x", "d"), node("Reciprocal", "d", "e")]
+    check(device, build(nodes, feeds, {"zero": dtype(0)}), feeds)

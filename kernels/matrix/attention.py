@@ -61,7 +61,7 @@ class Blocks:
 def attend(weights: Tensor, values: Tensor, batch: Shape) -> Tensor | None:
     """weights @ values, with values given as (..., width, keys); None if this is no attention that fits."""
     softmax = weights.made_as
-    if softmax is None or weights.storage or weights.dtype.register is not F32:
+    if softmax is None or weights.storage or {weights.dtype.register, softmax.scores.dtype.register} != {F32}:
         return None
     found, scores = _product_under(softmax.scores), softmax.scores
     if not found or not found.factors or not same(product(batch), product(scores.shape[:-2])):

@@ -6,6 +6,7 @@ import itertools
 
 import numpy as np
 
+from anygpu.graph.folding import HUGE_WEIGHT
 from anygpu.graph.sizes import divides, same, typical
 from anygpu.shaders import F16, F32, Scalar
 
@@ -39,6 +40,8 @@ def prepared(x: Tensor, is_right: bool) -> Tensor:
         return x
     type = kept_type(x)
     if x.is_weight and not x.layout.is_broadcast:
+        if x.storage_type is type and int(x.count) * type.bytes >= HUGE_WEIGHT and x.layout.covers(x.count):
+            return x  # A gather may be reading it too, and a second layout would not be worth its memory.
         by_depth = not is_right or panel_type(x) is F16
         return _packed_weight(x, type) if by_depth else swapped(_packed_weight(swapped(x), type))
     inner = [axis for axis in x.layout.order if not same(x.shape[axis], 1)][-1:]

@@ -11,7 +11,7 @@ from anygpu.shaders import I32, Index, Scalar, Value, constant, ravel, unravel
 
 from ..movement import broadcast_to, reshape
 from ..reduction import SUM, reduce
-from ..tensor import Tensor, computed
+from ..tensor import Tensor, Width, computed
 from .attention import attend
 from .operands import panel_type, prepared, result_width, swapped
 from .panels import Factor
@@ -20,8 +20,11 @@ from .skeleton import multiply
 THIN = 4  # With no more rows or columns than this, a product is limited by memory, and is done as a reduction.
 
 
-def matmul(a: Tensor, b: Tensor) -> Tensor:
-    """numpy's matmul. Integers narrower than 32 bits give int32."""
+def matmul(a: Tensor, b: Tensor, *, wide: bool = False) -> Tensor:
+    """numpy's matmul. Integers narrower than 32 bits give int32.
+
+    `wide` keeps the sums out of 16 bits, where a product that is yet to be scaled may overflow.
+    """
     if min(a.rank, b.rank) == 0 or a.shape[-1] != b.shape[-min(b.rank, 2)]:
         raise Error(f"cannot multiply matrices of shapes {list(a.shape)} and {list(b.shape)}")
     batch = shapes.broadcast(a.shape[:-2], b.shape[:-2])
@@ -39,7 +42,7 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
         right.stays_lazy = b.stays_lazy
     left = broadcast_to(prepared(left, is_right=False), (*batch, *left.shape[-2:]))
     right = broadcast_to(prepared(right, is_right=True), (*batch, *right.shape[-2:]))
-    result = contract(Factor(left), Factor(right))
+    result = contract(Factor(left), Factor(right), wide=wide)
     if result.storage:
         result.storage.factors = left, right
     return reshape(result, shape)
@@ -49,12 +52,15 @@ def _sum_type(x: Tensor) -> Scalar:
     return I32 if x.dtype.is_integer and x.dtype.bits < 32 else x.dtype
 
 
-def contract(a: Factor, b: Factor, order: Sequence[int] | None = None) -> Tensor:
+def contract(a: Factor, b: Factor, order: Sequence[int] | None = None, wide: bool = False) -> Tensor:
     """Sum a[..., m, k] * b[..., n, k] over k."""
-    dtype = _sum_type(a.tensor)
+    dtype, width = (a.tensor.dtype.register, Width.WHOLE) if wide else (_sum_type(a.tensor), result_width())
     if min(typical(a.outer), typical(b.outer)) <= THIN:
-        return _as_reduction(a, b, dtype, order)
-    return multiply(a, b, panel_type(a.tensor) if dtype.is_float else dtype, dtype, result_width(), order)
+        result = _as_reduction(a, b, dtype, order)
+    else:
+        result = multiply(a, b, panel_type(a.tensor) if dtype.is_float else dtype, dtype, width, order)
+    result.width = result_width()
+    return result
 
 
 def _as_reduction(a: Factor, b: Factor, dtype: Scalar, order: Sequence[int] | None) -> Tensor:
@@ -70,6 +76,4 @@ def _as_reduction(a: Factor, b: Factor, dtype: Scalar, order: Sequence[int] | No
     kept = list(order or range(rank))
     through = [*kept, rank] if large.along_depth or axis != kept[-1] else [*kept[:-1], rank, axis]
     products = computed((*shape, a.depth), dtype.register, element, [a.tensor, b.tensor], order=through)
-    result = reshape(reduce(products, [rank], SUM, dtype), shape)
-    result.width = result_width()
-    return result
+    return reshape(reduce(products, [rank], SUM, dtype), shape)

@@ -52,10 +52,11 @@ def attend(
         return reshape(x, [x.shape[0], *parts, *x.shape[2:]])
 
     factor = from_array(derive(_default_scale, width) if scale is None else scale, q.dtype.register)
+    of_one_type(q, k)
     if scales_first := q.dtype is F16:  # An unscaled product may overflow.
         q = pointwise(python.mul, q, factor)
-    raw = matmul(*of_one_type(grouped(q), swapped(grouped(k))))
-    raw = raw if scales_first else pointwise(python.mul, raw, factor)
+    raw = matmul(grouped(q), swapped(grouped(k)), wide=not scales_first)
+    raw = raw if scales_first else pointwise(python.mul, raw, factor, dtype=q.dtype)
     capped = pointwise(lambda x: maths.tanh(x * (1 / softcap)) * softcap, raw, cost=COSTLY) if softcap > 0 else raw
     scores = capped
     for mask in masks:

@@ -20,6 +20,13 @@ def matrix_product(a: Tensor, b: Tensor) -> Tensor:
     return matmul(*of_one_type(a, b))
 
 
+def scaled_product(a: Tensor, b: Tensor, scale: float) -> Tensor:
+    if scale == 1:
+        return matrix_product(a, b)
+    of_one_type(a, b)
+    return pointwise(lambda value: value * scale, matmul(a, b, wide=True), dtype=a.dtype)
+
+
 @operator("Gemm")
 def gemm(
     a: Tensor,
@@ -33,8 +40,10 @@ def gemm(
 ) -> Tensor:
     if a.rank < 1 or b.rank != 2:
         raise Error(f"it multiplies rows by a matrix, not shapes {list(a.shape)} and {list(b.shape)}")
-    result = matrix_product(swapped(a) if transA and a.rank > 1 else a, swapped(b) if transB else b)
-    terms = [result] if c is None or beta == 0 else of_one_type(result, broadcast_to(c, result.shape))
+    addends = [] if c is None or beta == 0 else [c]
+    of_one_type(a, b, *addends)
+    result = matmul(swapped(a) if transA and a.rank > 1 else a, swapped(b) if transB else b, wide=alpha != 1)
+    terms = [result, *(broadcast_to(addend, result.shape) for addend in addends)]
     is_whole = a.dtype.is_integer and float(alpha).is_integer() and float(beta).is_integer()
     first, second = (int(alpha), int(beta)) if is_whole else (alpha, beta)
 

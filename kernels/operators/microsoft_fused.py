@@ -10,7 +10,6 @@ from anygpu.shaders import I32, Value, special
 
 from ..constants import from_array
 from ..matrix.operands import swapped
-from ..matrix.product import matmul
 from ..movement import broadcast_to, move_axis, narrow, reshape
 from ..pointwise import COSTLY, convert, pointwise, widened
 from ..refusals import MICROSOFT
@@ -19,6 +18,7 @@ from ..tensor import Tensor
 from .activations import exact_gelu, tanh_gelu
 from .arithmetic import of_one_type
 from .gathering import gather
+from .matmul import scaled_product
 from .normalizing import layer_norm, rms_norm
 from .reducing import total
 
@@ -61,8 +61,7 @@ def fused_matmul(
         x = move_axis(x, 0, -2) if batch_moves and x.rank > 2 else x
         return swapped(x) if transposes and x.rank > 1 else x
 
-    product = matmul(*of_one_type(arranged(a, transBatchA, transA), arranged(b, transBatchB, transB)))
-    return product if alpha == 1 else pointwise(lambda value: value * alpha, product)
+    return scaled_product(arranged(a, transBatchA, transA), arranged(b, transBatchB, transB), alpha)
 
 
 @operator("SimplifiedLayerNormalization")

@@ -9,7 +9,7 @@ from ..movement import reshape
 from ..pointwise import COSTLY, pointwise
 from ..registry import operator
 from ..tensor import Tensor
-from .matmul import matrix_product
+from .matmul import scaled_product
 from .normalizing import softmax
 from .shaping import flatten
 
@@ -20,8 +20,8 @@ def gelu_gate(x: Tensor) -> Tensor:
 
 
 @operator("ScaledMatMul", domain=INTERNAL)
-def scaled_product(a: Tensor, b: Tensor, *, scale: float) -> Tensor:
-    return pointwise(lambda value: value * scale, matrix_product(a, b))
+def scaled_matmul(a: Tensor, b: Tensor, *, scale: float) -> Tensor:
+    return scaled_product(a, b, scale)
 
 
 @operator("FlatSoftmax", domain=INTERNAL)
