@@ -3,9 +3,10 @@
 import numpy as np
 import pytest
 from onnx import TensorProto
-from support import assert_same, build, check, kernels_of, node
+from support import assert_same, build, check, kernels_of, node, normal, plans_of
 
 import anygpu
+from anygpu.graph import folding
 
 EXTREMES = np.float32([0, -0.0, 0.9, -0.9, 2.5, 300, -300, 3e9, -3e9, 1e30, np.inf, -np.inf, np.nan])
 DIVIDENDS, DIVISORS = [7, -7, 7, -7, 5, -(2**31), 0], [2, 2, -2, -2, 0, -1, 3]
@@ -49,3 +50,12 @@ def test_quantised_weights_of_any_opset_are_folded(device):
     constants = {"w": np.int8([[1, -2], [3, 4]]), "scale": np.float32([0.5, 2]), "zero": np.int8([1, 0])}
     model = build([node("DequantizeLinear", "w scale zero", axis=0)], {}, constants, opset=13)
     assert not kernels_of(check(device, model, {}))
+
+
+def test_a_huge_weight_is_transposed_by_a_view_and_so_uploaded_once(device, monkeypatch):
+    monkeypatch.setattr(folding, "HUGE_WEIGHT", 4096)
+    nodes = [node("Gather", "table ids", "x"), node("Transpose", "table", "last"), node("MatMul", "x last")]
+    feeds = {"ids": np.int64([7])}
+    (plan,) = plans_of(check(device, build(nodes, feeds, {"table": normal(100, 32)}), feeds))
+    read = {storage for dispatch in plan.trace.dispatches for storage in dispatch.storages(written=False)}
+    assert len({storage.weight for storage in read if storage.weight}) == 1
