@@ -279,7 +279,8 @@ def _divide(dividend: Index, divisor: Index) -> tuple[Index, Index]:
                 return whole + quotient, remainder * common + fine
     elif len(divisor.terms) == 1 and not divisor.offset:
         whole, rest = _split(dividend, *divisor.terms[0])
-    if rest.number == 0 or (_test_sign(*(rest - divisor).key, False).number and rest.bounds[0] >= 0):
+    excess = rest - divisor
+    if rest.number == 0 or (_test_sign(excess.terms, excess.offset, False).number and rest.bounds[0] >= 0):
         return whole, rest
     quotient, remainder = _emit_division(rest, divisor)
     return whole + quotient, remainder
