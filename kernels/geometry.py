@@ -81,9 +81,7 @@ class Space:
             widths = [lanes, 1, _widest(self.rows, 2)]
             return [self._with_team(Geometry(threads, lanes), more) for more in (1, 2) for lanes in widths]
         repeat = 1 if spare < 4 * lanes else max(4 // lanes, 1)
-        options = [Geometry(size, lanes, repeat * more) for more in (1, 2, 4) for size in (threads, threads // 2)]
-        is_streaming = spare >= 64 * lanes and capabilities().is_gpu  # Two vectors in flight for each thread.
-        return [Geometry(threads // 2, lanes, 2 * repeat), *options] if is_streaming else options
+        return [Geometry(size, lanes, repeat * more) for more in (1, 2, 4) for size in (threads, threads // 2)]
 
     def _transposing(self) -> list[Tiling]:
         """Where the data is read along one axis and written along another, threads transpose small cells."""
