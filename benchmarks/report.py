@@ -10,6 +10,7 @@ import sys
 from pathlib import Path
 
 APIS = {"vulkan": "Vulkan", "opencl": "OpenCL"}
+PEERS = {"torch": "torch", "webgpu": "WebGPU"}
 COLOURS = {"vulkan": "#c2410c", "opencl": "#2563eb"}
 
 
@@ -35,7 +36,7 @@ def table(results, title, peer, precision, kind, extras=()):
         return
     headings = [
         title,
-        peer.split()[0],
+        PEERS[peer.split()[0]],
         *(text for api in APIS.values() for text in (api, "speed")),
         *(e[0] for e in extras),
     ]
@@ -50,7 +51,9 @@ def table(results, title, peer, precision, kind, extras=()):
     means = [
         cell(statistics.geometric_mean(each) if each and all(each) else None, "**{:.2f}x**") for each in ratios.values()
     ]
-    print(f"| geometric mean | | | {means[0]} | | {means[1]} |" + " |" * len(extras) + "\n")
+    if "models" in title:
+        print(f"| geometric mean | | | {means[0]} | | {means[1]} |" + " |" * len(extras))
+    print()
 
 
 def errors(precision):
@@ -65,16 +68,12 @@ def chart(results):
     parts = []
     for column, precision in enumerate(("fp32", "fp16")):
         centre = 290 + 330 * column
-        parts.append(
-            f'<text x="{centre}" y="18" text-anchor="middle" font-weight="bold">{precision}: speed against torch CUDA</text>'
-        )
+        parts.append(f'<text x="{centre}" y="18" text-anchor="middle">{precision}: speed against torch CUDA</text>')
         for row, result in enumerate(results.values()):
             for offset, (api, colour) in enumerate(COLOURS.items()):
                 if ratio := speedup(result, f"{api} {precision}", f"torch {precision}", "device"):
                     width, y = 62 * math.log2(ratio), 32 + 30 * row + 12 * offset
-                    parts.append(
-                        f'<rect x="{centre + min(width, 0):.0f}" y="{y}" width="{abs(width):.0f}" height="11" fill="{colour}"/>'
-                    )
+                    parts.append(f'<path d="M{centre} {y + 5}h{width:.0f}" stroke-width="11" stroke="{colour}"/>')
                     parts.append(
                         f'<text x="{centre + max(width, 0) + 4:.0f}" y="{y + 10}" font-size="11">{ratio:.2f}</text>'
                     )
@@ -85,7 +84,7 @@ def chart(results):
         f'<text x="{10 + 60 * n}" y="{height - 10}" fill="{COLOURS[api]}">{APIS[api]}</text>'
         for n, api in enumerate(APIS)
     ]
-    head = f'<svg xmlns="http://www.w3.org/2000/svg" width="800" height="{height}" font-family="sans-serif" font-size="13">'
+    head = f'<svg xmlns="http://www.w3.org/2000/svg" width="800" height="{height}" style="font: 13px sans-serif">'
     return "\n".join([head, '<rect width="100%" height="100%" fill="white"/>', *parts, "</svg>\n"])
 
 
@@ -95,11 +94,14 @@ def main(source, picture):
     groups = {}
     for name, result in results.items():
         groups.setdefault(result.pop("group"), {})[name] = result
-    plugin = [(f"plugin, {api}", lambda r, api=api: figure(r, f"plugin {api} fp32", "host"), "{:.3g}") for api in APIS]
+    plugin = [
+        (f"Plugin, {APIS[api]}", lambda r, api=api: figure(r, f"plugin {api} fp32", "host"), "{:.3g}") for api in APIS
+    ]
     compiled = [("torch.compile", lambda result: figure(result, "torch.compile fp16"), "{:.3g}")]
-    for group, members in groups.items():
+    for name, members in groups.items():
+        group = name.replace("_", " ")
         table(members, f"{group}, fp32", "torch fp32", "fp32", "device", errors("fp32"))
-        table(members, f"{group}, fp16", "torch fp16", "fp16", "device", errors("fp16") + compiled)
+        table(members, f"{group}, fp16", "torch fp16", "fp16", "device", errors("fp16") + compiled * (name == "models"))
         table(members, f"{group}, numpy to numpy", "webgpu fp32", "fp32", "host", plugin)
     Path(picture).write_text(chart(groups["models"] | groups["other_models"]))
 
