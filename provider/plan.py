@@ -205,7 +205,7 @@ class Plan:
         assert self._placement
         scratch = self.engine.reserve(self._placement.chunks)
         ranges = {storage: storage.weight.on_device for storage in self.weights if storage.weight}
-        ranges |= {s: Range(scratch[b.chunk], b.offset, b.size) for s, b in self._placement.blocks.items()}  # type: ignore[index]
+        ranges |= {s: Range(scratch[b.chunk], b.offset, b.size) for s, b in self._placement.blocks.items()}  # type: ignore[index, call-overload]
         return ranges | {s: Range(each, 0, each.size) for s, each in zip([*self.inputs, *self.trace.outputs], buffers)}
 
     def commands(self, ranges: Mapping[Storage, Range]) -> list[Command]:

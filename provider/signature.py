@@ -46,7 +46,7 @@ class Input:
     def __init__(self, value: ir.Value) -> None:
         self.value, self.argument = value, argument_of(value)
         is_numeric = isinstance(value.type, ir.TensorType) and value.dtype != ir.DataType.STRING
-        self._dtype = value.type.dtype.numpy() if value.type and is_numeric else None
+        self._dtype = value.dtype.numpy() if value.dtype and is_numeric else None
         self._accepted: tuple[int, ...] | None = None
 
     def check(self, given: Any, memory: Memory | None) -> Any:

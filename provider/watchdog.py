@@ -22,7 +22,8 @@ def cut(dispatches: Sequence[Dispatch], device: Device) -> list[slice]:
     if device.info.kind == "discrete":  # Other GPUs' compute units differ too much in size to go by.
         units = device.capabilities.compute_units
         speeds = SLOW_DISCRETE_UNIT[0] * units, SLOW_DISCRETE_UNIT[1] * units
-    starts, total = [], 0.0
+    starts: list[int] = []
+    total = 0.0
     for number, dispatch in enumerate(dispatches):
         traffic = sum(_largest(each.bytes) for written in (False, True) for each in dispatch.storages(written))
         seconds = LAUNCH_SECONDS + max(_largest(dispatch.flops) / speeds[0], traffic / speeds[1])

@@ -7,6 +7,7 @@ from support import assert_same, build, check, kernels_of, node, normal, plans_o
 
 import anygpu
 from anygpu.graph import folding
+from anygpu.kernels.matrix import operands
 
 EXTREMES = np.float32([0, -0.0, 0.9, -0.9, 2.5, 300, -300, 3e9, -3e9, 1e30, np.inf, -np.inf, np.nan])
 DIVIDENDS, DIVISORS = [7, -7, 7, -7, 5, -(2**31), 0], [2, 2, -2, -2, 0, -1, 3]
@@ -53,7 +54,8 @@ def test_quantised_weights_of_any_opset_are_folded(device):
 
 
 def test_a_huge_weight_is_transposed_by_a_view_and_so_uploaded_once(device, monkeypatch):
-    monkeypatch.setattr(folding, "HUGE_WEIGHT", 4096)
+    for module in (folding, operands):
+        monkeypatch.setattr(module, "HUGE_WEIGHT", 4096)
     nodes = [node("Gather", "table ids", "x"), node("Transpose", "table", "last"), node("MatMul", "x last")]
     feeds = {"ids": np.int64([7])}
     (plan,) = plans_of(check(device, build(nodes, feeds, {"table": normal(100, 32)}), feeds))
