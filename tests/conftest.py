@@ -91,3 +91,11 @@ def checkers():
 def checkers_are_silent(checkers):
     yield
     assert not checkers.spirv_complaints() + checkers.layer_complaints()
+
+
+@pytest.fixture(scope="module")
+def guarded_memory():
+    """Runs are rehearsed between guard bytes. It costs a third more time, so only some files ask for it."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("ANYGPU_CHECK_MEMORY", os.environ.get("ANYGPU_CHECK_MEMORY", "1"))
+        yield

@@ -11,6 +11,8 @@ from support import assert_same, build, check, i64, kernels_of, node, normal, on
 
 import anygpu
 
+pytestmark = pytest.mark.usefixtures("guarded_memory")
+
 INF, NAN = np.inf, np.nan
 BFLOAT16 = ml_dtypes.bfloat16
 FLOATS = [np.float32, np.float16, np.float64, BFLOAT16]

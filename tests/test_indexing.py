@@ -7,6 +7,8 @@ from support import assert_same, build, check, i64, node, normal, on_onnxruntime
 
 import anygpu
 
+pytestmark = pytest.mark.usefixtures("guarded_memory")
+
 
 def run(device, model, feeds):
     return anygpu.InferenceSession(model, device, fallback=False).run(None, feeds)

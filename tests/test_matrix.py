@@ -14,6 +14,8 @@ from anygpu.kernels.matrix import blocking, skeleton
 from anygpu.runtimes import open_device
 from anygpu.shaders import F16, F32
 
+pytestmark = pytest.mark.usefixtures("guarded_memory")
+
 precisions = pytest.mark.parametrize("precision", ["fp32", "fp16"])
 TOLERANCE = {"fp32": 1e-4, "fp16": 1e-2}
 

@@ -9,6 +9,8 @@ from support import build, check, i64, kernels_of, node, normal, single
 
 import anygpu
 
+pytestmark = pytest.mark.usefixtures("guarded_memory")
+
 IMAGE = {2: "height", 3: "width"}
 
 

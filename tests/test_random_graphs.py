@@ -9,6 +9,8 @@ from anygpu.graph.sizes import Scope, derive
 from anygpu.shaders import Capabilities, break_if, loop, thread_id
 from anygpu.shaders.tree import Builder, building
 
+pytestmark = pytest.mark.usefixtures("guarded_memory")
+
 
 @pytest.mark.parametrize("seed", range(60))
 def test_a_random_graph(device, seed):

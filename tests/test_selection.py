@@ -9,6 +9,8 @@ from support import build, check, i64, node, normal, on_reference, single
 
 import anygpu
 
+pytestmark = pytest.mark.usefixtures("guarded_memory")
+
 
 def integers(*shape, high=9, dtype=np.int32, seed=0):
     return np.random.default_rng(seed).integers(0, high, shape).astype(dtype)
