@@ -85,9 +85,10 @@ def slices(
         size = shape[axis]
         start, end = (bound + size if bound < 0 else bound for bound in (start, end))
         if step > 0:
-            start, end = (min(size, max(bound, 0)) for bound in (start, end))
+            # A tie keeps the bound, so that a slice which grows to the whole axis stays under one guard.
+            start, end = (min(max(bound, 0), size) for bound in (start, end))
         elif step < 0:
-            start, end = min(size - 1, max(start, 0)), min(size - 1, max(end, -1))
+            start, end = min(max(start, 0), size - 1), min(max(end, -1), size - 1)
         else:
             raise Error("a slice's step is 0")
         span = end - start if step > 0 else start - end

@@ -122,3 +122,11 @@ def test_fp16_mode_keeps_sums_and_coordinates_whole(device):
         node("GridSample", "image grid", "second", padding_mode="reflection"),
     ]
     check(device, build(nodes, feeds, constants), feeds, 1e-3, precision="fp16")
+
+
+def test_a_slice_of_a_table_may_grow_to_the_whole_table_in_one_plan(device):
+    nodes = [node("Shape", "x", "length"), node("Slice", "table zero length", "rows"), node("Add", "x rows")]
+    model = build(nodes, {"x": normal(5)}, {"table": normal(12), "zero": i64(0)}, dynamic={"x": {0: "n"}})
+    session = check(device, model, {"x": normal(5)})
+    np.testing.assert_array_equal(session.run(None, {"x": normal(12)})[0], 2 * normal(12))
+    assert len(plans_of(session)) == 1
