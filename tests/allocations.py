@@ -10,11 +10,10 @@ class Allocations:
         self.sizes, self.peak = weakref.WeakKeyDictionary(), 0
         self._allocate = getattr(device, method)
 
-    def __call__(self, size, *flags):
-        buffer = self._allocate(size, *flags)
-        if not flags:  # With flags, it is OpenCL's pinned memory.
-            self.sizes[buffer] = size
-            self.peak = max(self.peak, self.now)
+    def __call__(self, size):
+        buffer = self._allocate(size)
+        self.sizes[buffer] = size
+        self.peak = max(self.peak, self.now)
         return buffer
 
     @property

@@ -138,7 +138,7 @@ def test_a_fault_follows_a_tensor_into_later_runs(device):
 @pytest.mark.parametrize("stage", ["listing", "opening"])
 def test_one_broken_driver_does_not_hide_the_others(own_devices, monkeypatch, stage):
     def fail():
-        raise anygpu.Error("this driver is broken")
+        raise RuntimeError("this driver is broken")
 
     best, *others = runtimes.devices()
     api, discover = best.id.partition(":")[0], runtimes._discover
@@ -146,7 +146,7 @@ def test_one_broken_driver_does_not_hide_the_others(own_devices, monkeypatch, st
         pytest.skip("there is only one API")
     monkeypatch.delenv("ANYGPU_DEVICE", raising=False)
     if stage == "listing":
-        monkeypatch.setattr(sys.modules[f"anygpu.runtimes.{runtimes.APIS[api]}"], "discover", fail)
+        monkeypatch.setattr(sys.modules[f"anygpu.runtimes.{api}_setup"], "discover", fail)
         monkeypatch.setattr(runtimes, "_discover", discover.__wrapped__)
     else:
         monkeypatch.setattr(

@@ -12,12 +12,12 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from anygpu.graph.errors import Error
+from anygpu.graph.errors import Error, reported_as
 from anygpu.shaders import Capabilities
 
 from .device import Device, DeviceInfo
 
-APIS = {"vulkan": "vulkan_setup", "opencl": "opencl"}
+APIS = ("vulkan", "opencl")
 KINDS = ("discrete", "integrated", "virtual", "software")
 ADVICE = (
     "install your GPU's Vulkan or OpenCL driver, or a software one "
@@ -38,7 +38,7 @@ class NoDevice(Error):
 @functools.cache
 def _discover(api: str) -> Found:
     try:
-        return importlib.import_module(f"{__name__}.{APIS[api]}").discover()
+        return importlib.import_module(f"{__name__}.{api}_setup").discover()
     except Exception as error:  # A missing or broken driver must not hide the other API's devices.
         logging.getLogger("anygpu").info("%s offers no device: %r", api, error)
         return {}
@@ -46,6 +46,8 @@ def _discover(api: str) -> Found:
 
 def devices(api: str | None = None) -> list[DeviceInfo]:
     """Every device, best first."""
+    if api and api not in APIS:
+        raise Error(f"there is no API {api!r}: use 'vulkan' or 'opencl'")
     with _lock:
         found = [info for name in ([api] if api else APIS) for info in _discover(name)]
     return sorted(found, key=lambda info: KINDS.index(info.kind))
@@ -90,8 +92,9 @@ def _open(info: DeviceInfo) -> Device:
     api, limits = info.id.partition(":")[0], os.environ.get("ANYGPU_LIMITS", "")
     device = _opened.get((info, limits))
     if device is None or device.problem:
-        device = _discover(api)[info]()
-        if api == "vulkan" and not info.is_gpu:
+        with reported_as(lambda: f"{info.name} could not be opened"):
+            device = _discover(api)[info]()
+        if "llvmpipe" in info.name:  # It is also behind Mesa's OpenCL driver for CPUs.
             device.capabilities = dataclasses.replace(device.capabilities, loop_turns=LAVAPIPE_LOOP_TURNS)
         device.capabilities = _shrunk(device.capabilities, limits)
         _opened[info, limits] = device

@@ -25,6 +25,10 @@ _starters: dict[str, int] = {}  # The process that started each API's drivers.
 _alive: weakref.WeakSet[Device | Resource] = weakref.WeakSet()
 
 
+class DeviceLost(Error):
+    """The driver says that the device is gone."""
+
+
 def claim_drivers(api: str) -> None:
     """Call this before the API's drivers, so that a forked child gets an error where it would hang."""
     if _starters.setdefault(api, os.getpid()) != os.getpid():
@@ -188,6 +192,8 @@ class Device(ABC):
                 ticket = self._enqueue(uploads, recording, parameters, downloads)
                 ticket.holds = uploads, recording, downloads, holds
                 in_flight.append(ticket)
+            except DeviceLost as error:  # A wait on a lost device may well succeed, so it would not tell.
+                raise self._lose(error) from None
             except BaseException:  # Work may be under way, with no ticket to hold what it uses.
                 try:
                     self._drain()

@@ -1,14 +1,14 @@
 """The OpenCL runtime. A run enqueues kernels whose arguments were set when they were recorded.
 
-pyopencl finds devices and builds programs. Enqueuing goes straight to the C library, because
+pyopencl makes buffers and builds programs. Enqueuing goes straight to the C library, because
 pyopencl makes an event for every command, which costs more than a small kernel does.
 """
 
 from __future__ import annotations
 
-import functools
+import contextlib
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,11 +20,13 @@ from anygpu.graph.errors import Error
 from anygpu.shaders import Capabilities, opencl
 from anygpu.shaders.tree import Kernel
 
-from .device import Buffer, Command, Copy, Device, DeviceInfo, Pinned, Range, Resource, Ticket, claim_drivers
+from .device import Buffer, Command, Copy, Device, DeviceInfo, Pinned, Range, Resource, Ticket
 
 ffi = cffi.FFI()
 ffi.cdef("""
     uintptr_t clCreateKernel(uintptr_t program, const char *name, int *status);
+    int clGetKernelWorkGroupInfo(uintptr_t kernel, uintptr_t device, unsigned name, size_t size, void *value,
+        size_t *written);
     int clReleaseKernel(uintptr_t kernel);
     int clSetKernelArg(uintptr_t kernel, unsigned index, size_t size, const void *value);
     int clEnqueueNDRangeKernel(uintptr_t queue, uintptr_t kernel, unsigned rank, const size_t *offset,
@@ -33,6 +35,8 @@ ffi.cdef("""
         uintptr_t host, unsigned waits, void *wait_list, uintptr_t *event);
     int clEnqueueReadBuffer(uintptr_t queue, uintptr_t buffer, unsigned blocking, size_t offset, size_t size,
         uintptr_t host, unsigned waits, void *wait_list, uintptr_t *event);
+    int clEnqueueMigrateMemObjects(uintptr_t queue, unsigned count, const uintptr_t *buffers, uint64_t flags,
+        unsigned waits, void *wait_list, uintptr_t *event);
     int clFlush(uintptr_t queue);
     int clFinish(uintptr_t queue);
 """)
@@ -48,51 +52,17 @@ def _check(status: int, doing: str) -> None:
         raise Error(f"OpenCL could not {doing}: {reason}")
 
 
-def discover() -> dict[DeviceInfo, Any]:
-    claim_drivers("opencl")
-    found: dict[DeviceInfo, Any] = {}
-    for platform in cl.get_platforms():
-        try:
-            for device in filter(_is_usable, platform.get_devices()):
-                is_gpu = device.type & cl.device_type.GPU and not device.type & cl.device_type.CPU
-                kind = ("integrated" if device.host_unified_memory else "discrete") if is_gpu else "software"
-                info = DeviceInfo(
-                    f"opencl:{len(found)}", device.name.strip(), kind, device.driver_version, device.vendor_id
-                )
-                found[info] = functools.partial(OpenClDevice, info, device)
-        except cl.Error:  # One broken platform must not hide the rest.
-            continue
-    return found
+@contextlib.contextmanager
+def _checked(doing: str) -> Iterator[None]:
+    try:
+        yield
+    except cl.Error as error:
+        _check(error.code, doing)
 
 
-def _is_usable(device: Any) -> bool:
-    """Kernels are OpenCL C 1.2 source, and take 64-bit and narrow elements from little-endian words."""
-    is_old = device.version.startswith(("OpenCL 1.0", "OpenCL 1.1"))
-    return bool(device.available and device.compiler_available and device.endian_little and not is_old)
-
-
-def _capabilities(info: DeviceInfo, device: Any) -> Capabilities:
-    extensions = device.extensions.split()
-    generation = device.compute_capability_major_nv if "cl_nv_device_attribute_query" in extensions else 0
-    has_ptx = "NVIDIA" in device.platform.name
-    has_tiles = has_ptx and generation >= 8
-    return Capabilities(
-        is_gpu=info.is_gpu,
-        compute_units=device.max_compute_units,
-        group_size=1 << min(device.max_work_group_size, device.max_work_item_sizes[0], 1024).bit_length() - 1,
-        group_count=2**31 - 1,
-        shared_bytes=min(device.local_mem_size - 16 * has_ptx, 64 << 10),  # NVIDIA keeps a few bytes for itself.
-        bindings=24,
-        binding_bytes=1 << 33,
-        subgroup_size=32 if has_ptx and generation >= 7 else 0,
-        tile=(16, 16, 16) if has_tiles else None,
-        tile_layout_known=has_tiles,
-        narrow_stores=True,
-        int64=device.profile == "FULL_PROFILE" or "cles_khr_int64" in extensions,
-        float64="cl_khr_fp64" in extensions,
-        preserves_special_floats=bool(device.single_fp_config & cl.device_fp_config.INF_NAN),
-        rounds_halves=True,
-    )
+def is_nvidia(device: Any) -> bool:
+    """Whether the driver is NVIDIA's own, which takes inline PTX."""
+    return "NVIDIA" in device.platform.name
 
 
 @dataclass(eq=False)
@@ -100,6 +70,11 @@ class Program:
     built: Any
     name: bytes
     group_size: Any
+
+    def new_kernel(self) -> int:
+        kernel = lib.clCreateKernel(self.built.int_ptr, self.name, status := ffi.new("int*"))
+        _check(status[0], "create a kernel")
+        return kernel
 
 
 @dataclass(eq=False)
@@ -142,29 +117,27 @@ class Submission(Ticket):
 class OpenClDevice(Device):
     most_in_flight = 1024  # Waiting for a submission with no event drains the queue, so do it seldom.
 
-    def __init__(self, info: DeviceInfo, device: Any) -> None:
-        claim_drivers("opencl")
+    def __init__(self, info: DeviceInfo, capabilities: Capabilities, device: Any) -> None:
         super().__init__()
-        self.info, self.capabilities, self._device = info, _capabilities(info, device), device
+        self.info, self.capabilities, self._device = info, capabilities, device
         self.alignment, self.largest_buffer = 256, device.max_mem_alloc_size // 256 * 256
-        try:
-            self._context = cl.Context([device])
-            self._queue = cl.CommandQueue(self._context)
-        except cl.Error as error:
-            _check(error.code, "open the device")
+        self._context = cl.Context([device])
+        self._queue = cl.CommandQueue(self._context)
 
-    def allocate(self, size: int, flags: int = 0) -> Buffer:
-        try:
-            return Buffer(cl.Buffer(self._context, cl.mem_flags.READ_WRITE | flags, size), size)
-        except cl.Error as error:
-            raise Error(f"OpenCL could not allocate {size:,} bytes: {error}") from None
+    def allocate(self, size: int) -> Buffer:
+        """Drivers find the memory only at a buffer's first use. Use it now, while a pool can still make room."""
+        with _checked(doing := f"allocate {size:,} bytes"):
+            handle = cl.Buffer(self._context, cl.mem_flags.READ_WRITE, size)
+        buffers, flags = [handle.int_ptr], cl.mem_migration_flags.CONTENT_UNDEFINED
+        _check(lib.clEnqueueMigrateMemObjects(self._queue.int_ptr, 1, buffers, flags, 0, NULL, NULL), doing)
+        return Buffer(handle, size)
 
     def allocate_pinned(self, size: int) -> Pinned:
-        handle, access = self.allocate(size, cl.mem_flags.ALLOC_HOST_PTR).handle, cl.map_flags.READ | cl.map_flags.WRITE
-        try:
+        """It stays mapped, so no command may name the buffer. Copies name its address, as plain host memory."""
+        with _checked(f"pin {size:,} bytes"):
+            handle = cl.Buffer(self._context, cl.mem_flags.READ_WRITE | cl.mem_flags.ALLOC_HOST_PTR, size)
+            access = cl.map_flags.READ | cl.map_flags.WRITE
             array, _ = cl.enqueue_map_buffer(self._queue, handle, access, 0, size, np.uint8)
-        except cl.Error as error:
-            _check(error.code, f"pin {size:,} bytes")
         return Mapped(handle, size, array, array.ctypes.data)
 
     def emit(self, kernel: Kernel) -> bytes:
@@ -179,17 +152,27 @@ class OpenClDevice(Device):
                 return self.compile(kernel, source, None)
             raise Error(f"OpenCL could not compile a kernel: {' '.join(str(error).split())}") from None
         program = Program(built, f"anygpu_{kernel.name}".encode(), ffi.new("size_t[2]", [kernel.group_size, 1]))
+        if not is_nvidia(self._device):  # Its driver answers 256 for kernels that run with more.
+            self._require_fit(program, kernel.group_size)
         # PoCL compiles again for its binary, and has a cache of its own.
         return program, cached or (built.get_info(cl.program_info.BINARIES)[0] if self.info.is_gpu else b"")
+
+    def _require_fit(self, program: Program, threads: int) -> None:
+        """A kernel with many registers may get a smaller group than the device's limit."""
+        kernel, most, name = program.new_kernel(), ffi.new("size_t*"), cl.kernel_work_group_info.WORK_GROUP_SIZE
+        status = lib.clGetKernelWorkGroupInfo(kernel, self._device.int_ptr, name, ffi.sizeof("size_t"), most, NULL)
+        lib.clReleaseKernel(kernel)
+        _check(status, "compile a kernel")
+        if most[0] < threads:
+            advice = ": set ANYGPU_LIMITS=group_size" if threads > Capabilities().group_size else ""
+            raise Error(f"{self.info.name} runs a kernel of {threads} threads with at most {most[0]}{advice}")
 
     def record(self, commands: Sequence[Command]) -> Recording:
         recording = Recording([], commands, [])
         recording.on_release(lambda launches: [lib.clReleaseKernel(each[0]) for each in launches], recording.handle)
-        status, pointer, start = ffi.new("int*"), ffi.new("uintptr_t*"), ffi.new("unsigned*")
+        pointer, start = ffi.new("uintptr_t*"), ffi.new("unsigned*")
         for program, ranges, groups, _ in commands:
-            kernel = lib.clCreateKernel(program.built.int_ptr, program.name, status)
-            _check(status[0], "create a kernel")
-            size, threads = ffi.new("size_t[2]"), program.group_size[0]
+            kernel, size, threads = program.new_kernel(), ffi.new("size_t[2]"), program.group_size[0]
             recording.handle.append((kernel, size, program.group_size))
             for number, (buffer, offset, _) in enumerate(ranges):
                 pointer[0], start[0] = buffer.handle.int_ptr, offset // 16
@@ -211,7 +194,8 @@ class OpenClDevice(Device):
         return recording.handle
 
     def time(self, commands: Sequence[Command], parameters: np.ndarray | None) -> list[float]:
-        queue = cl.CommandQueue(self._context, properties=cl.command_queue_properties.PROFILING_ENABLE)
+        with _checked("time kernels"):
+            queue = cl.CommandQueue(self._context, properties=cl.command_queue_properties.PROFILING_ENABLE)
         recording, out, events = self.record(commands), ffi.new("uintptr_t*"), []
         with self._queue_lock:
             _check(lib.clFinish(self._queue.int_ptr), "run")

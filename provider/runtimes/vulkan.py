@@ -96,17 +96,17 @@ class VulkanDevice(Device):
     ) -> None:
         super().__init__()
         self.info, self.capabilities, self._family, self._asks_for_size = info, capabilities, family, asks_for_size
-        check(
-            lib.vkCreateDevice(physical, ffi.addressof(request), NULL, out := ffi.new("VkDevice*")), "open the device"
-        )
+        out = ffi.new("VkDevice*")
+        check(lib.vkCreateDevice(physical, ffi.addressof(request), NULL, out), "open the device")
         self.handle = out[0]
         self._queue = vk.vkGetDeviceQueue(self.handle, family, 0)
         properties = vk.vkGetPhysicalDeviceProperties(physical)
         limits = properties.limits
         self.alignment = max(limits.minStorageBufferOffsetAlignment, limits.minUniformBufferOffsetAlignment, 256)
         self._tick = limits.timestampPeriod * 1e-9
-        self._tick_bits = vk.vkGetPhysicalDeviceQueueFamilyProperties(physical)[family].timestampValidBits
-        self._allocator = Allocator(self.handle, physical, limits.maxMemoryAllocationCount)
+        families = vk.vkGetPhysicalDeviceQueueFamilyProperties(physical)  # An element does not keep its array alive.
+        self._tick_bits = families[family].timestampValidBits
+        self._allocator = Allocator(self.handle, physical, limits.maxMemoryAllocationCount, info.kind == "discrete")
         self.largest_buffer, self._create = self._allocator.largest, functools.partial(create, self.handle)
         self._layouts: dict[tuple[int, ...], tuple[Any, Any]] = {}
         self._copy_pool = self._command_pool(vk.VK_COMMAND_POOL_CREATE_RESET_COMMAND_BUFFER_BIT)
@@ -194,9 +194,8 @@ class VulkanDevice(Device):
         layouts = ffi.new("VkDescriptorSetLayout[]", [command.program.set_layout for command in commands])
         fields = [vk.VK_STRUCTURE_TYPE_DESCRIPTOR_SET_ALLOCATE_INFO, NULL, pool, len(commands), layouts]
         sets = ffi.new("VkDescriptorSet[]", len(commands))
-        check(
-            lib.vkAllocateDescriptorSets(self.handle, ffi.new("VkDescriptorSetAllocateInfo*", fields), sets), "record"
-        )
+        request = ffi.new("VkDescriptorSetAllocateInfo*", fields)
+        check(lib.vkAllocateDescriptorSets(self.handle, request, sets), "record")
         infos, write = ffi.new("VkDescriptorBufferInfo[]", ranges), vk.VK_STRUCTURE_TYPE_WRITE_DESCRIPTOR_SET
         slots = [(one, *slot) for one, command in zip(sets, commands) for slot in enumerate(command.program.kinds)]
         writes = [
@@ -239,10 +238,8 @@ class VulkanDevice(Device):
         recording.on_release(lib.vkDestroyQueryPool, self.handle, pool, NULL)
         self.wait(self.submit(recording=recording))
         ticks, flags = np.zeros(count, np.uint64), vk.VK_QUERY_RESULT_64_BIT | vk.VK_QUERY_RESULT_WAIT_BIT
-        check(
-            lib.vkGetQueryPoolResults(self.handle, pool, 0, count, ticks.nbytes, ffi.from_buffer(ticks), 8, flags),
-            "time",
-        )
+        out = ffi.from_buffer(ticks)
+        check(lib.vkGetQueryPoolResults(self.handle, pool, 0, count, ticks.nbytes, out, 8, flags), "time")
         return ((np.diff(ticks) & np.uint64((1 << self._tick_bits) - 1)) * self._tick).tolist()
 
     # Running

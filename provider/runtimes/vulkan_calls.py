@@ -9,6 +9,8 @@ from vulkan import ffi, lib
 
 from anygpu.graph.errors import Error
 
+from .device import DeviceLost
+
 PROBLEMS = {
     vk.VK_ERROR_OUT_OF_HOST_MEMORY: "the host is out of memory",
     vk.VK_ERROR_OUT_OF_DEVICE_MEMORY: "the device is out of memory",
@@ -18,7 +20,8 @@ PROBLEMS = {
 
 def check(result: int, doing: str) -> int:
     if result < 0:
-        raise Error(f"Vulkan could not {doing}: {PROBLEMS.get(result, f'VkResult {result}')}")
+        kind = DeviceLost if result == vk.VK_ERROR_DEVICE_LOST else Error
+        raise kind(f"Vulkan could not {doing}: {PROBLEMS.get(result, f'VkResult {result}')}")
     return result
 
 

@@ -21,45 +21,59 @@ EVERY_USE = (
     | vk.VK_BUFFER_USAGE_INDIRECT_BUFFER_BIT
 )
 MAPPABLE = vk.VK_MEMORY_PROPERTY_HOST_VISIBLE_BIT | vk.VK_MEMORY_PROPERTY_HOST_COHERENT_BIT
-DEVICE_LOCAL = vk.VK_MEMORY_PROPERTY_DEVICE_LOCAL_BIT
+DEVICE_LOCAL, CACHED = vk.VK_MEMORY_PROPERTY_DEVICE_LOCAL_BIT, vk.VK_MEMORY_PROPERTY_HOST_CACHED_BIT
+ORDINARY = DEVICE_LOCAL | MAPPABLE | CACHED  # Other kinds, such as AMD's device-coherent one, need a feature.
 
 
 class Allocator:
-    def __init__(self, device: Any, physical: Any, most: int) -> None:
+    def __init__(self, device: Any, physical: Any, most: int, is_discrete: bool) -> None:
         self._device, self.most = device, most
         self.allocations: set[Any] = set()
         memory = vk.vkGetPhysicalDeviceMemoryProperties(physical)
         types = [memory.memoryTypes[number] for number in range(memory.memoryTypeCount)]
         self._flags = [each.propertyFlags for each in types]
-        self._heap_sizes = [memory.memoryHeaps[each.heapIndex].size for each in types]
-        self.largest = max(size for size, flags in zip(self._heap_sizes, self._flags) if flags & DEVICE_LOCAL)
+        self._heaps = [each.heapIndex for each in types]
+        self._heap_sizes = [memory.memoryHeaps[heap].size for heap in self._heaps]
+        # An integrated GPU's own heap may be a small part of the memory that it shares with the host.
+        self._own = DEVICE_LOCAL if is_discrete else 0
+        self.largest = max(self._heap_sizes[number] for number in self._types(-1, self._own, 0, 0))
 
     def on_device(self, size: int) -> Buffer:
-        self._back(buffer := Buffer(None, size), EVERY_USE, 0, DEVICE_LOCAL)
+        self._back(buffer := Buffer(None, size), EVERY_USE, self._own, DEVICE_LOCAL)
         return buffer
 
     def pinned(self, size: int) -> Pinned:
         pinned = Pinned(None, size, np.empty(0, np.uint8))
-        memory = self._back(pinned, TRANSFERS, MAPPABLE, vk.VK_MEMORY_PROPERTY_HOST_CACHED_BIT)
+        memory = self._back(pinned, TRANSFERS, MAPPABLE, CACHED)
         check(lib.vkMapMemory(self._device, memory, 0, size, 0, address := ffi.new("void**")), "map memory")
         pinned.array = np.frombuffer(ffi.buffer(address[0], size), np.uint8)
         return pinned
+
+    def _types(self, allowed: int, required: int, preferred: int, size: int) -> list[int]:
+        """The best memory type of each heap, best first. To ask for more than a heap is undefined, not refused."""
+        flags, best = self._flags, dict[int, int]()
+        for number in sorted(range(len(flags)), key=lambda number: flags[number] & preferred != preferred):
+            has_flags = flags[number] & required == required and not flags[number] & ~ORDINARY
+            if allowed >> number & 1 and has_flags and size <= self._heap_sizes[number]:
+                best.setdefault(self._heaps[number], number)
+        return list(best.values())
 
     def _back(self, buffer: Buffer, usage: int, required: int, preferred: int) -> Any:
         """Give the buffer a handle and memory, and return the memory."""
         if len(self.allocations) >= self.most:
             raise Error(f"Vulkan could not allocate: the driver allows {self.most:,} buffers at once")
-        device, flags, doing = self._device, self._flags, f"allocate {buffer.size:,} bytes"
+        device, doing = self._device, f"allocate {buffer.size:,} bytes"
         buffer.handle = create(device, "Buffer", vk.VK_STRUCTURE_TYPE_BUFFER_CREATE_INFO, size=buffer.size, usage=usage)
         buffer.on_release(lib.vkDestroyBuffer, device, buffer.handle, ffi.NULL)
         lib.vkGetBufferMemoryRequirements(device, buffer.handle, needs := ffi.new("VkMemoryRequirements*"))
-        usable = [n for n in range(len(flags)) if needs.memoryTypeBits >> n & 1 and flags[n] & required == required]
-        chosen = min(usable, key=lambda n: (self._heap_sizes[n] < needs.size, flags[n] & preferred != preferred))
-        if needs.size > self._heap_sizes[chosen]:  # To ask for more than the heap is undefined, not refused.
-            check(vk.VK_ERROR_OUT_OF_DEVICE_MEMORY, doing)
-        fields = [vk.VK_STRUCTURE_TYPE_MEMORY_ALLOCATE_INFO, ffi.NULL, needs.size, chosen]
-        request, out = ffi.new("VkMemoryAllocateInfo*", fields), ffi.new("VkDeviceMemory*")
-        check(lib.vkAllocateMemory(device, request, ffi.NULL, out), doing)
+        result, out = vk.VK_ERROR_OUT_OF_DEVICE_MEMORY, ffi.new("VkDeviceMemory*")
+        types = self._types(needs.memoryTypeBits, required, preferred, needs.size)
+        for number in types[:1] if self._own else types:  # A discrete GPU's other heaps are far slower.
+            fields = [vk.VK_STRUCTURE_TYPE_MEMORY_ALLOCATE_INFO, ffi.NULL, needs.size, number]
+            result = lib.vkAllocateMemory(device, ffi.new("VkMemoryAllocateInfo*", fields), ffi.NULL, out)
+            if result != vk.VK_ERROR_OUT_OF_DEVICE_MEMORY:
+                break
+        check(result, doing)
         buffer.on_release(self._free, memory := out[0])
         self.allocations.add(memory)
         check(lib.vkBindBufferMemory(device, buffer.handle, memory, 0), doing)
