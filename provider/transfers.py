@@ -24,6 +24,14 @@ SMALLEST_LENT = 64 << 10
 COPIERS = min(os.cpu_count() or 1, 8)
 # Threads stage a large upload in pieces, and the device copies each while the host stages the next.
 SMALLEST_PIECE, LARGEST_PIECE = 768 << 10, 4 << 20
+SMALLEST_SPLIT = 2 * SMALLEST_PIECE
+ALIGNMENT = 64  # Of the uploads that share a staging buffer.
+
+
+def wait_for_downloads(device: Device, ticket: Ticket) -> None:
+    """A submission with downloads lets go of what it holds only once it is done, so the driver is asked only once."""
+    if ticket.holds is not None or device.problem:
+        device.wait(ticket)
 
 
 class Outcome:
@@ -36,7 +44,7 @@ class Outcome:
 
     def fault(self) -> str | None:
         if (status := self._status) is not None:
-            self.device.wait(self.ticket)
+            wait_for_downloads(self.device, self.ticket)
             words = status.buffer.array.view(np.int32)
             self._message = next((texts[words[at] - 1] for at, texts in self._faults if words[at]), None)
             self._status = None
@@ -59,11 +67,12 @@ class Outcome:
 class Tensor:
     """A dense array on a device. It belongs to whoever holds it, and no run overwrites it."""
 
-    __slots__ = ("_lease", "_memory", "_outcomes", "dtype", "shape")
+    __slots__ = ("_download", "_lease", "_memory", "_outcomes", "dtype", "shape")
 
     def __init__(self, memory: Memory, shape: tuple[int, ...], dtype: np.dtype[Any], lease: Lease) -> None:
         self._memory, self.shape, self.dtype, self._lease = memory, shape, dtype, lease
         self._outcomes: Sequence[Outcome] = ()
+        self._download: tuple[Ticket, Lease] | None = None  # A copy for the host that went with the tensor's own run.
 
     @property
     def nbytes(self) -> int:
@@ -71,13 +80,23 @@ class Tensor:
 
     def numpy(self) -> np.ndarray:
         """Wait for the tensor, and copy it to the host."""
-        self._memory.device.check()
-        batch = Batch(self._memory)
-        staged = batch.download(self._lease.buffer, self.nbytes)
-        self._memory.device.wait(batch.submit())
+        memory, download, self._download = self._memory, self._download, None
+        if download:
+            ticket, staged = download
+            wait_for_downloads(memory.device, ticket)
+        else:
+            memory.device.check()
+            batch = Batch(memory)
+            staged = batch.download(self._lease.buffer, self.nbytes)
+            memory.device.wait(batch.submit())
         for outcome in self._outcomes:
             outcome.check()
-        return self._memory.array(staged, self.shape, self.dtype)
+        return memory.array(staged, self.shape, self.dtype)
+
+    def _viewed_as(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Tensor:
+        view = Tensor(self._memory, shape, dtype, self._lease)
+        view._outcomes = self._outcomes
+        return view
 
     def __repr__(self) -> str:
         return f"anygpu.Tensor(shape={self.shape}, dtype={self.dtype}, device={self._memory.device.info.id!r})"
@@ -89,6 +108,12 @@ class _Lent:
     def __init__(self, lease: Lease, size: int) -> None:
         self.lease = lease
         self.__array_interface__ = lease.buffer.array[:size].__array_interface__
+
+
+class _Staged(_Lent):
+    """No caller has its array, so the device may read it where it is."""
+
+    memory: Memory
 
 
 class Memory:
@@ -114,17 +139,30 @@ class Memory:
         self.device.check()
         tensor, batch = self.empty(array.shape, array.dtype), Batch(self)
         batch.upload(array, tensor._lease.buffer)
-        batch.submit()
+        if batch.uploads:
+            batch.submit()
         return tensor
+
+    def stage(self, data: np.ndarray) -> np.ndarray:
+        """Copy bytes to pinned memory, from where a later run uploads them with no further copy."""
+        self.device.check()
+        owner = _Staged(self.pinned.take(len(data)), len(data))
+        owner.memory, staged = self, np.asarray(owner)
+        staged[:] = data
+        return staged
+
+    def may_lend(self, lease: Lease) -> bool:
+        """Count pinned memory as a caller's for as long as its lease lives, unless callers hold too much."""
+        self._lent.take_back()
+        if has_room := lease.buffer.size + sum(list(self._lent.out.values())) <= MOST_LENT:
+            self._lent.lend(lease, lease.buffer.size)
+        return has_room
 
     def array(self, staged: Lease, shape: tuple[int, ...], dtype: np.dtype[Any]) -> np.ndarray:
         """Downloaded data as an array of the caller's. A large one stays where it landed."""
         size = math.prod(shape) * dtype.itemsize
-        if size >= SMALLEST_LENT:
-            self._lent.take_back()
-            if size + sum(list(self._lent.out.values())) <= MOST_LENT:
-                self._lent.lend(staged, size)
-                return np.asarray(_Lent(staged, size)).view(dtype).reshape(shape)
+        if size >= SMALLEST_LENT and self.may_lend(staged):
+            return np.ndarray(shape, dtype, np.asarray(_Lent(staged, size)))
         return np.ndarray(shape, dtype, staged.buffer.array).copy()
 
 
@@ -143,45 +181,63 @@ def _copiers() -> ThreadPoolExecutor:
 class Batch:
     """The copies that go with one submission."""
 
-    __slots__ = ("downloads", "leases", "memory", "uploads")
+    __slots__ = ("_room", "_staging", "downloads", "leases", "memory", "uploads")
 
     def __init__(self, memory: Memory) -> None:
         self.memory = memory
         self.uploads: list[Copy] = []
         self.downloads: list[Copy] = []
         self.leases: list[Lease] = []
+        self._room = 0  # The bytes that are left at the end of `_staging`.
 
     def upload(self, array: np.ndarray, buffer: Any, offset: int = 0) -> None:
         size = array.nbytes
-        if size == 0:
-            return
+        if size >= SMALLEST_LENT and array.flags.c_contiguous:
+            if size >= SMALLEST_SPLIT:
+                return self._upload_in_pieces(array, buffer, offset)
+            whole: Any = array.base
+            if (
+                type(owner := getattr(whole, "base", None)) is _Staged
+                and owner.memory is self.memory
+                and whole.nbytes == size
+            ):
+                self.leases.append(owner.lease)
+                return self.uploads.append(Copy(Range(buffer, offset, size), owner.lease.buffer))
+        if size:
+            self._stage(array, Range(buffer, offset, size))
+
+    def upload_together(self, arrays: Sequence[tuple[np.ndarray, Range]]) -> None:
+        """Upload many arrays through one staging buffer."""
+        self._make_room(sum(where.size for _, where in arrays))
+        for array, where in arrays:
+            self._stage(array, where)
+
+    def _make_room(self, size: int) -> None:
+        self.leases.append(lease := self.memory.pinned.take(size))
+        self._staging, self._room = lease.buffer, lease.buffer.size
+
+    def _stage(self, array: np.ndarray, where: Range) -> None:
+        if where.size > self._room:
+            self._make_room(where.size)
+        start = self._staging.size - self._room
+        self._room += -where.size // ALIGNMENT * ALIGNMENT
+        np.ndarray(array.shape, array.dtype, self._staging.array, start)[...] = array
+        self.uploads.append(Copy(where, self._staging, start))
+
+    def _upload_in_pieces(self, array: np.ndarray, buffer: Any, offset: int) -> None:
+        size = array.nbytes
         lease = self.memory.pinned.take(size)
-        pinned = lease.buffer
-        if size < 2 * SMALLEST_PIECE or not array.flags.c_contiguous:
-            np.ndarray(array.shape, array.dtype, pinned.array)[...] = array
-            self.uploads.append(Copy(Range(buffer, offset, size), pinned))
-            self.leases.append(lease)
-            return
         data = array.reshape(-1).view(np.uint8)
         each = min(max(-(-size // (COPIERS * 4096)) * 4096, SMALLEST_PIECE), LARGEST_PIECE)
 
         def stage(start: int) -> Copy:
             piece = data[start : start + each]
             lease.buffer.array[start : start + len(piece)] = piece  # After Ctrl-C, this still holds the lease.
-            return Copy(Range(buffer, offset + start, len(piece)), pinned, start)
+            return Copy(Range(buffer, offset + start, len(piece)), lease.buffer, start)
 
         staged = _copiers().map(stage, range(0, size, each))
         while copies := list(itertools.islice(staged, LARGEST_PIECE // each)):
             self.memory.device.submit(copies, holds=lease)
-
-    def upload_together(self, arrays: Sequence[tuple[np.ndarray, Range]]) -> None:
-        """Upload many arrays through one staging buffer."""
-        lease, start = self.memory.pinned.take(sum(where.size for _, where in arrays)), 0
-        self.leases.append(lease)
-        for array, where in arrays:
-            np.ndarray(array.shape, array.dtype, lease.buffer.array, start)[...] = array
-            self.uploads.append(Copy(where, lease.buffer, start))
-            start += where.size
 
     def download(self, buffer: Any, size: int, offset: int = 0) -> Lease:
         lease = self.memory.pinned.take(size)
