@@ -6,6 +6,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 
 
@@ -27,6 +28,14 @@ def power(base: np.ndarray, exponent: np.ndarray) -> Any:
     exact = np.where((whole < 0) & (np.abs(base) != 1), 0, np.power(base.astype(np.int64), np.abs(whole)))
     rough = converted(np.power(base, exponent, dtype=np.float64), base.dtype)
     return np.where(whole == exponent, exact.astype(base.dtype), rough)
+
+
+def clip_bounds(dtype: np.dtype[Any], low: float | None, high: float | None) -> list[Any]:
+    """Clip's attributes in this type. A missing bound is the type's last finite value, so infinities are clipped."""
+    limits: Any = np.iinfo(dtype) if dtype.kind in "iu" else ml_dtypes.finfo(dtype)
+    bounds = limits.min if low is None else low, limits.max if high is None else high
+    with np.errstate(over="ignore"):
+        return [np.array(bound).astype(dtype).item() for bound in bounds]
 
 
 def converted(x: Any, dtype: np.dtype[Any]) -> Any:

@@ -15,27 +15,16 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import onnx
 import onnx_ir as ir
 
 from . import arithmetic, shapes
-from .nodes import attributes_of, opset_of
+from .nodes import attributes_of, defaults_of
+from .reference import by_reference
 from .sizes import derive, is_symbolic
 
 HUGE_WEIGHT = 32 << 20  # Bytes.
 LARGEST_GENERATED = 1024  # Larger ranges and fills are cheaper to compute inside a kernel than to read.
 LARGEST_FOLDED = 1 << 26  # Beyond it, a result that outgrows its operands is left to the device, which may refuse it.
-# Other operators are left to their kernels: the reference is slow on them, or ignores an attribute or an old opset.
-BY_REFERENCE = frozenset(
-    {
-        "AffineGrid", "ArgMax", "ArgMin", "BitwiseAnd", "BitwiseNot", "BitwiseOr", "BitwiseXor", "BlackmanWindow",
-        "Clip", "Compress", "Cos", "CumSum", "DequantizeLinear", "Einsum", "Exp", "EyeLike", "Flatten",
-        "GatherElements", "GatherND", "HammingWindow", "HannWindow", "IsInf", "IsNaN", "Log", "MatMul",
-        "MelWeightMatrix", "NonZero", "Pad", "QuantizeLinear", "ReduceMax", "ReduceMean", "ReduceMin",
-        "ReduceSum", "Relu", "Round", "ScatterND", "Shape", "Sigmoid", "Sign", "Sin", "Size", "Split", "Sum", "Tanh",
-        "Tile", "Trilu", "Xor",
-    }
-)  # fmt: skip
 
 
 @dataclass(frozen=True, eq=False)
@@ -81,10 +70,11 @@ def fold(node: ir.Node, inputs: Sequence[Known | None]) -> list[Known] | None:
             if _grows_huge(node, [each.array for each in inputs if each]):
                 return None
             if node.op_type in RULES:
-                results = RULES[node.op_type](*inputs, **attributes_of(node))
+                results = RULES[node.op_type](*inputs, **{**defaults_of(node), **attributes_of(node)})
                 return [results] if isinstance(results, Known) else results
-            if node.op_type in BY_REFERENCE and not any(each and each.is_symbolic for each in inputs):
-                return _by_reference(node, inputs)
+            if not any(each and each.is_symbolic for each in inputs):
+                arrays = by_reference(node, [each.array if each else None for each in inputs], LARGEST_GENERATED)
+                return None if arrays is None else [Known(array, array.dtype) for array in arrays]
     except Exception:  # The node's kernel, or onnxruntime, will say what is wrong with it.
         return None
     return None
@@ -104,28 +94,6 @@ def _grows_huge(node: ir.Node, arrays: Sequence[np.ndarray]) -> bool:
         columns = itertools.zip_longest(*(array.shape[::-1] for array in arrays), fillvalue=1)
         count = math.prod(map(max, columns))
     return count > max(LARGEST_FOLDED, *sizes)
-
-
-def _by_reference(node: ir.Node, inputs: Sequence[Known | None]) -> list[Known] | None:
-    from onnx.reference import ReferenceEvaluator
-
-    sizes = [math.prod(v.shape.numpy()) if v.shape is not None and v.shape.is_static() else None for v in node.outputs]
-    budget = LARGEST_GENERATED + 8 * sum(each.array.size for each in inputs if each)
-    may_grow = node.op_type in ("Tile", "Pad", "AffineGrid")
-    if any(may_grow if size is None else size > budget for size in sizes):
-        return None
-    feeds = {str(value.name): each.array for value, each in zip(node.inputs, inputs) if value and each}
-    proto = ir.serde.serialize_node(node)
-    taken, given = ([onnx.ValueInfoProto(name=name) for name in names] for names in (feeds, proto.output))
-    graph = onnx.helper.make_graph([proto], "fold", taken, given)
-    # The reference has no DequantizeLinear before opset 19, which only added types.
-    opset = max(opset_of(node), 19) if node.op_type == "DequantizeLinear" else opset_of(node)
-    with np.errstate(invalid="raise"):  # Its casts to integers do not saturate.
-        results: Any = ReferenceEvaluator(graph, opsets={"": opset}).run(None, feeds)
-    if not all(isinstance(result, (np.ndarray, np.generic)) for result in results):
-        return None
-    types = [value.dtype.numpy() if value.dtype else result.dtype for value, result in zip(node.outputs, results)]
-    return list(map(Known.of, results, types))
 
 
 def _rule(*op_types: str) -> Callable[[Rule], Rule]:
@@ -197,6 +165,12 @@ def _mod(a: Known, b: Known, *, fmod: int = 0) -> Any:
     return (_elementwise(np.fmod, None) if fmod else _elementwise(np.mod, operator.mod))(a, b)
 
 
+@_rule("Clip")
+def _clip(x: Known, low: Known | None = None, high: Known | None = None, **bounds: float) -> Any:
+    least, most = arithmetic.clip_bounds(x.dtype, bounds.get("min"), bounds.get("max"))
+    return RULES["Min"](RULES["Max"](x, low or Known.of(least, x.dtype)), high or Known.of(most, x.dtype))
+
+
 @_rule("Cast")
 def _cast(x: Known, *, to: int, **rounding: Any) -> Any:
     return _convert(x, ir.DataType(to).numpy())
@@ -242,7 +216,7 @@ def _transpose(x: Known, *, perm: Sequence[int] | None = None) -> Known | None:
 
 @_rule("Squeeze")
 def _squeeze(x: Known, given: Known | None = None, *, axes: Sequence[int] | None = None) -> Known:
-    return Known(x.array.reshape(shapes.squeezed(x.array.shape, given.ints if given else axes)), x.dtype)
+    return Known(x.array.reshape(shapes.squeezed(x.array.shape, given.ints if given else axes or None)), x.dtype)
 
 
 @_rule("Unsqueeze")

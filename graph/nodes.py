@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import functools
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
+import onnx
 import onnx_ir as ir
 
 INTERNAL = "anygpu"  # The domain of the operators that rewrites introduce.
@@ -17,6 +19,19 @@ def attributes_of(node: ir.Node) -> dict[str, Any]:
         name: attribute.value.numpy() if attribute.type == ir.AttributeType.TENSOR else attribute.value
         for name, attribute in node.attributes.items()
     }
+
+
+def defaults_of(node: ir.Node) -> Mapping[str, Any]:
+    """The attributes' defaults in the node's version of its operator. Some differ between versions."""
+    return _defaults(node.domain, node.op_type, opset_of(node))
+
+
+@functools.lru_cache(maxsize=1024)
+def _defaults(domain: str, op_type: str, opset: int) -> Mapping[str, Any]:
+    if not onnx.defs.has(op_type, opset, domain):
+        return {}
+    given = (each.default_value for each in onnx.defs.get_schema(op_type, opset, domain).attributes.values())
+    return {each.name: ir.serde.deserialize_attribute(each).value for each in given if each.type}
 
 
 def name_of(node: ir.Node) -> str:

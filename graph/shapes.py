@@ -55,7 +55,7 @@ def reshaped(shape: Shape, wanted: Sequence[Dim], allowzero: int = 0) -> Shape:
 
 
 def squeezed(shape: Shape, axes: Sequence[int] | None) -> Shape:
-    if not axes:
+    if axes is None:
         return tuple(size for size in shape if size != 1)
     dropped = {axis_of(axis, len(shape)) for axis in axes}
     if any(shape[axis] != 1 for axis in dropped):

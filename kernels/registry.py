@@ -1,7 +1,8 @@
 """The table of operators.
 
 An operator is a function. Its positional parameters are the node's inputs, None where one is left
-out, and its keyword-only parameters are the attributes. Two more keywords are supplied on request:
+out, and its keyword-only parameters are the attributes. One that the node leaves out gets the default
+of the node's opset, or if there is none, the function's. Two more keywords are supplied on request:
 `opset`, and `outputs`, which says for each output whether the node has it.
 """
 
@@ -15,7 +16,7 @@ from typing import Any, TypeVar
 import onnx_ir as ir
 
 from anygpu.graph.errors import Error
-from anygpu.graph.nodes import INTERNAL, attributes_of, opset_of, subgraphs_of
+from anygpu.graph.nodes import INTERNAL, attributes_of, defaults_of, opset_of, subgraphs_of
 from anygpu.shaders import F64, SCALARS, Capabilities
 
 from .movement import narrow
@@ -82,9 +83,10 @@ def refusal(node: ir.Node, capabilities: Capabilities) -> str | None:
 
 
 def apply(node: ir.Node, inputs: Sequence[Tensor | None]) -> Sequence[Tensor | None]:
-    found, keywords = OPERATORS[node.domain, node.op_type], attributes_of(node)
-    supplied = {"opset": opset_of(node), "outputs": [bool(value.name) for value in node.outputs]}
-    keywords |= {name: value for name, value in supplied.items() if name in found.signature.parameters}
+    found = OPERATORS[node.domain, node.op_type]
+    supplied = {**defaults_of(node), "opset": opset_of(node), "outputs": [bool(value.name) for value in node.outputs]}
+    keywords = {name: value for name, value in supplied.items() if name in found.signature.parameters}
+    keywords |= attributes_of(node)
     inputs = list(inputs)
     while inputs and inputs[-1] is None:
         inputs.pop()

@@ -7,7 +7,19 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import assert_same, build, check, i64, kernels_of, node, normal, on_onnxruntime, on_reference, single
+from support import (
+    IS_SHRUNK,
+    assert_same,
+    build,
+    check,
+    i64,
+    kernels_of,
+    node,
+    normal,
+    on_onnxruntime,
+    on_reference,
+    single,
+)
 
 import anygpu
 
@@ -220,6 +232,27 @@ def test_grid_sample_far_outside(device, mode, padding):
     corners = [x[0, 0, row, column] if padding == "border" else 0 for column in (0, -1) for row in (0, -1)]
     found = run(device, *single("GridSample", x, grid, mode=mode, padding_mode=padding))
     assert_same(found, [np.array([[[corners, corners]]], np.float32)])
+
+
+@pytest.mark.parametrize(("mode", "align"), [("linear", 0), ("nearest", 1), ("cubic", 0)])
+def test_grid_sample_reflects_exactly_from_any_distance(device, mode, align):
+    """The reflections repeat every 4 units of the grid."""
+    x, far = normal(1, 1, 7, 5), np.float32([3e38, -3e38, 1e30, 2**24 + 2, -(2**23) - 1, 2**21 + 2.75, -1e6 - 1.25])
+    grids = [np.stack([each, each[::-1]], -1)[None, None] for each in (far, np.fmod(far, 4))]
+    attributes = {"mode": mode, "padding_mode": "reflection", "align_corners": align}
+    expected = on_reference(*single("GridSample", x, grids[1], **attributes))
+    assert_same(run(device, *single("GridSample", x, grids[0], **attributes)), expected)
+
+
+@pytest.mark.parametrize(
+    ("mode", "dtype", "base"), [("nearest", "i8", 2**62), ("nearest", "i4", 2**30), ("linear", "i4", 2**30)]
+)
+def test_grid_sample_of_large_integers(device, mode, dtype, base):
+    if mode == "linear" and IS_SHRUNK:
+        pytest.skip("a device with no float64 blends integers in float32")
+    x, grid = np.array([[[1, 5, 9]]], dtype) + base, np.float32([[[-1], [0], [0.75], [1]]])
+    expected = np.array([[[1, 5, 8 if mode == "linear" else 9, 9]]], dtype) + base
+    assert_same(run(device, *single("GridSample", x, grid, mode=mode, align_corners=1)), [expected])
 
 
 @pytest.mark.parametrize("padding", ["zeros", "border", "reflection"])

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import assume, given
 from hypothesis import strategies as st
 from spatial_support import FEW, check_one_plan_serves, f32, with_constants
-from support import build, check, i64, node, normal, on_reference, single
+from support import IS_SHRUNK, build, check, i64, node, normal, on_reference, single
 
 import anygpu
 
@@ -48,6 +48,13 @@ def test_a_long_signal_is_resampled_exactly(device):
     x = np.arange(size, dtype=np.int32)
     expected = (np.arange(wanted) * size // wanted).astype(np.int32)
     check(device, *with_constants("Resize", x, None, None, i64(wanted), **FLOOR), reference=lambda *_: [expected])
+
+
+@pytest.mark.skipif(IS_SHRUNK, reason="a device with no float64 blends integers in float32")
+def test_large_integers_are_blended_exactly(device):
+    x, attributes = np.int32([1, 5]) + 2**30, {"mode": "linear", "coordinate_transformation_mode": "align_corners"}
+    expected = np.int32([1, 3, 5]) + 2**30
+    check(device, *with_constants("Resize", x, None, None, i64(3), **attributes), reference=lambda *_: [expected])
 
 
 def test_a_symmetric_resize_lands_exactly_on_pixels(device):

@@ -7,11 +7,12 @@ import math
 from anygpu.graph.errors import Error
 from anygpu.shaders import Value, cast, fma, maths, special, where
 
-from ..movement import broadcast_to
+from ..movement import broadcast_to, reshape
 from ..pointwise import COSTLY, pointwise
 from ..registry import operator
 from ..tensor import Tensor
-from .arithmetic import of_one_type, unary
+from .arguments import of_one_type
+from .arithmetic import unary
 from .reducing import as_real
 
 
@@ -54,7 +55,9 @@ def leaky_relu(x: Tensor, *, alpha: float = 0.01) -> Tensor:
 
 
 @operator("PRelu")
-def parametric_relu(x: Tensor, slope: Tensor) -> Tensor:
+def parametric_relu(x: Tensor, slope: Tensor, *, opset: int) -> Tensor:
+    if opset < 7 and slope.rank == 1:  # A slope for each channel.
+        slope = reshape(slope, [slope.count, *[1] * (x.rank - 2)])
     operands = of_one_type(x, broadcast_to(slope, x.shape))
     return pointwise(lambda value, factor: where(value < 0, value * factor, value), *operands)
 

@@ -6,17 +6,16 @@ import functools
 import operator as python
 from collections.abc import Callable, Iterable
 
-import onnx_ir as ir
-
+from anygpu.graph.arithmetic import clip_bounds
 from anygpu.graph.errors import Error
 from anygpu.graph.nodes import INTERNAL
-from anygpu.shaders import F32, F64, Value, cast, maths, special, trigonometry, where
+from anygpu.shaders import F32, Value, cast, maths, special, trigonometry, where
 
-from ..constants import from_array, scalar_type
-from ..context import capabilities
 from ..pointwise import COSTLY, convert, pointwise, widened
 from ..registry import operator
 from ..tensor import Tensor
+from .arguments import of_one_type, type_of
+from .reducing import widest_float
 
 
 def unary(op_type: str, function: Callable[[Value], Value], cost: int = 1, domain: str = "") -> None:
@@ -34,12 +33,6 @@ def variadic(op_type: str, function: Callable[[Value, Value], Value]) -> None:
 def _folded(function: Callable[[Value, Value], Value], tensors: Iterable[Tensor]) -> Tensor:
     """Two at a time, so that fusion can cut the chain where a kernel runs out of bindings."""
     return functools.reduce(functools.partial(pointwise, function), tensors)
-
-
-def of_one_type(*tensors: Tensor) -> tuple[Tensor, ...]:
-    if len({tensor.dtype for tensor in tensors}) > 1:
-        raise Error(f"its inputs must have one type, but are {' and '.join(str(t.dtype) for t in tensors)}")
-    return tensors
 
 
 unary("Abs", abs)
@@ -97,9 +90,12 @@ def power(base: Tensor, exponent: Tensor) -> Tensor:
     def element(x: Value, y: Value) -> Value:
         if y.number in SIMPLE_POWERS and (x.type.is_float or y.number >= 1):
             return SIMPLE_POWERS[y.number](x)
+        if x.type.is_float and y.type.is_integer:  # A large exponent loses its last bit when it becomes a float.
+            size = maths.power(abs(x), y.to(x.type))
+            return where(maths.sign_bit(x) & ((y & 1) != 0), -size, size)
         if x.type.is_float or y.type.is_integer:
-            return maths.power(x, y.to(x.type))
-        real = F64 if capabilities().float64 else F32
+            return maths.power(x, y.to(x.type) if x.type.is_float else y)
+        real = widest_float()
         whole = (maths.floor(y) == y) & (abs(y) < 2.0**31)
         return where(whole, maths.power(x, cast(y, x.type)), cast(maths.power(x.to(real), y.to(real)), x.type))
 
@@ -115,16 +111,17 @@ def clip(
     min: float | None = None,
     max: float | None = None,
 ) -> Tensor:
-    for bound, attribute, limit in ((low, min, maths.maximum), (high, max, maths.minimum)):
-        bound = bound if attribute is None else from_array(attribute, x.dtype)
-        if bound is not None:
+    for bound, number, limit in zip((low, high), clip_bounds(x.dtype.numpy, min, max), (maths.maximum, maths.minimum)):
+        if bound:
             x = pointwise(limit, *of_one_type(x, bound))
+        elif x.dtype.is_float:
+            x = pointwise(functools.partial(limit, b=number), x)
     return x
 
 
 @operator("Cast")
 def cast_to(x: Tensor, *, to: int, saturate: int = 1, round_mode: str = "up") -> Tensor:
-    return convert(x, scalar_type(ir.DataType(to).numpy()))
+    return convert(x, type_of(to))
 
 
 @operator("CastLike")

@@ -21,7 +21,7 @@ from ..pointwise import COSTLY, convert, pointwise
 from ..reduction import MAXIMUM, reduce
 from ..registry import operator
 from ..tensor import Tensor, computed
-from .arithmetic import of_one_type
+from .arguments import of_one_type
 from .normalizing import softmax
 from .rotary import join_heads, split_heads
 
@@ -134,6 +134,7 @@ def attention(
     past_value: Tensor | None = None,
     lengths: Tensor | None = None,
     *,
+    opset: int,
     is_causal: int = 0,
     kv_num_heads: int = 0,
     left_window_size: int = -1,
@@ -164,7 +165,9 @@ def attention(
 
     if mask and mask.dtype.is_integer:
         mask = convert(mask, q.dtype)
-    masks = [] if mask is None else [_lengthened(mask, keys)]
+    if mask and (opset >= 24 or mask.shape[-1:] != (1,)):  # In opset 23, a last axis of one is broadcast.
+        mask = _lengthened(mask, keys)
+    masks = [mask] if mask else []
     if lengths or ahead >= 0 or left_window_size >= 0:
         masks.append(by_position(queries, keys, allows, lengths))
     output, stages = attend(q, k, v, masks, scale, softcap)

@@ -19,9 +19,9 @@ from ..reduction import MAXIMUM, SUM
 from ..registry import operator
 from ..storage import Writer
 from ..tensor import Tensor, computed
-from .padding import image_order
-from .pooling import fold_last, spatial_sizes
-from .shaping import sizes_in
+from .arguments import sizes_in
+from .images import image_order, spatial_sizes
+from .pooling import fold_last
 
 
 def _check_blocks(x: Tensor, blocksize: int, mode: str) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from anygpu.graph.errors import Error
-from anygpu.graph.sizes import Dim, ceil_div
+from anygpu.graph.sizes import ceil_div
 from anygpu.graph.windows import Window, windows
 from anygpu.shaders import Index, Value, masked, where
 
@@ -20,12 +20,14 @@ from ..movement import narrow, permute, reshape
 from ..pointwise import pointwise
 from ..registry import operator
 from ..tensor import Tensor, computed
-from .arithmetic import of_one_type
+from .arguments import of_one_type
 
 
-def _check(x: Tensor, weights: Tensor, channels: Dim, group: int, kernel_shape: Sequence[int] | None) -> None:
-    of_one_type(x, weights)
-    if x.rank < 3 or weights.rank != x.rank or group < 1 or x.shape[1] != channels or int(weights.shape[0]) % group:
+def check_weights(
+    x: Tensor, weights: Tensor, group: int, kernel_shape: Sequence[int] | None, transposed: bool = False
+) -> None:
+    fits = 3 <= x.rank == weights.rank and group >= 1 and int(weights.shape[0]) % group == 0
+    if not fits or x.shape[1] != (weights.shape[0] if transposed else weights.shape[1] * group):
         raise Error(f"weights of shape {list(weights.shape)} in {group} groups do not fit the input {list(x.shape)}")
     if kernel_shape and tuple(kernel_shape) != weights.shape[2:]:
         raise Error(f"its kernel_shape {list(kernel_shape)} does not fit weights of shape {list(weights.shape)}")
@@ -52,7 +54,8 @@ def conv(
     pads: Sequence[int] | None = None,
     strides: Sequence[int] | None = None,
 ) -> Tensor:
-    _check(x, weights, weights.shape[1] * group if weights.rank > 1 else 0, group, kernel_shape)
+    of_one_type(x, weights)
+    check_weights(x, weights, group, kernel_shape)
     axes = windows(x.shape[2:], weights.shape[2:], strides, dilations, pads, auto_pad)
     return _with_bias(convolve(x, weights, axes, group), bias)
 
@@ -72,8 +75,12 @@ def conv_transpose(
     pads: Sequence[int] | None = None,
     strides: Sequence[int] | None = None,
 ) -> Tensor:
-    """Outputs with the same remainder modulo the stride are an ordinary convolution, so no zero is multiplied."""
-    _check(x, weights, weights.shape[0] if weights.rank else 0, group, kernel_shape)
+    """Outputs with the same remainder modulo the stride make a phase, and one convolution gives them all.
+
+    Where the phases differ in their number of taps, the shorter ones are filled with zero weights.
+    """
+    of_one_type(x, weights)
+    check_weights(x, weights, group, kernel_shape, transposed=True)
     rank = x.rank - 2
     strides, dilations, extra = strides or [1] * rank, dilations or [1] * rank, output_padding or [0] * rank
     pads = pads if pads and auto_pad != "VALID" else [0] * 2 * rank
@@ -90,11 +97,13 @@ def conv_transpose(
             start = int(total // 2 if auto_pad == "SAME_UPPER" else total - total // 2)
         if length < 0:
             raise Error("its pads are larger than its output")
-        taps, (skipped, phase) = -(-span // stride), divmod(start, stride)
-        outputs, before = ceil_div(phase + length, stride), taps - 1 - skipped
-        axes.append(Window(size, taps, 1, 1, before, outputs + taps - 1 - before - size, outputs))
+        reach, (skipped, phase) = (span - 1) // stride, divmod(start, stride)
+        outputs, before = ceil_div(phase + length, stride), reach - skipped
+        spacing = dilations[axis] if stride == 1 else 1  # A lone phase can skip its gaps.
+        axes.append(Window(size, reach // spacing + 1, 1, spacing, before, outputs + skipped - size, outputs))
         crops.append((phase, length))
     filters = int(weights.shape[1])
+    dilations = [dilation // window.dilation for dilation, window in zip(dilations, axes)]
     phased = convolve(x, _phase_weights(weights, group, axes, strides, dilations), axes, group)
     outputs_by_axis = [window.outputs for window in axes]
     phased = reshape(phased, (x.shape[0], group, *strides, filters, *outputs_by_axis))

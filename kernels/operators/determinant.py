@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from anygpu.graph.errors import Error, Unsupported
-from anygpu.graph.sizes import ceil_div, product, upper_bound
+from anygpu.graph.sizes import ceil_div, power_of_two_above, product, upper_bound
 from anygpu.shaders import (
     I32,
     Index,
@@ -28,7 +28,6 @@ from ..pointwise import convert
 from ..registry import operator
 from ..storage import Writer
 from ..tensor import Tensor, Width, computed
-from .scans import power_of_two_above
 
 MOST_IN_REGISTERS = 4  # Matrices up to this size take one thread each.
 

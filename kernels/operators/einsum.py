@@ -18,7 +18,7 @@ from ..movement import broadcast_to, permute, reshape
 from ..pointwise import convert, pointwise, widened
 from ..registry import operator
 from ..tensor import Tensor, computed
-from .arithmetic import of_one_type
+from .arguments import of_one_type
 from .reducing import total
 
 Label = str | int  # A letter, or the place of an axis under the ellipsis, counted from the end.

@@ -11,21 +11,20 @@ import math
 from collections.abc import Callable, Sequence
 
 import numpy as np
-import onnx_ir as ir
 
 from anygpu.graph import shapes
 from anygpu.graph.errors import Error
-from anygpu.graph.sizes import Dim, product, same, upper_bound
+from anygpu.graph.sizes import Dim, power_of_two_above, product, same, upper_bound
 from anygpu.shaders import F32, I32, Index, Scalar, Value, as_index, cast, constant, fma, masked, maths, where
 
-from ..constants import from_array, scalar_type
+from ..constants import from_array
 from ..matrix.product import matmul
 from ..movement import move_axis, narrow, permute, replaced, reshape
 from ..pointwise import COSTLY, convert, pointwise, widened
 from ..registry import operator
 from ..tensor import Tensor, Tiling, computed
-from .padding import scalar_value, surround
-from .scans import power_of_two_above
+from .arguments import scalar_value, type_of
+from .padding import surround
 
 LONGEST_DIRECT = 512
 LARGEST_RADIX = 128  # Long transforms take as few equal stages as this allows.
@@ -100,9 +99,8 @@ def _by_convolution(x: Tensor, sign: int, outputs: Dim) -> Tensor:
         distance = Index.of(maths.minimum(position, size - position), 0)
         cos, sin = _root(distance, distance, 2 * length, sign, real)
         signal, is_filter = _times(value, (cos, sin)), (row >= rows) & (distance < length)
-        return where(is_filter, cos, where(is_signal, signal[0], 0)), where(
-            is_filter, -sin, where(is_signal, signal[1], 0)
-        )
+        first, second = (where(is_signal, part, 0) for part in signal)
+        return where(is_filter, cos, first), where(is_filter, -sin, second)
 
     def filtered(row: Index, frequency: Index) -> Complex:
         gain = _read(spectra, as_index(rows), frequency)
@@ -166,13 +164,12 @@ def discrete_fourier_transform(
     dft_length: Tensor | None = None,
     given_axis: Tensor | None = None,
     *,
-    opset: int,
-    axis: int = 1,
+    axis: int = -2,
     inverse: int = 0,
     onesided: int = 0,
 ) -> Tensor:
     _check_signal(x)
-    axis = shapes.axis_of(scalar_value(given_axis, "axis") if given_axis else -2 if opset >= 20 else axis, x.rank)
+    axis = shapes.axis_of(scalar_value(given_axis, "axis") if given_axis else axis, x.rank)
     length = 2 * (x.shape[axis] - 1) if inverse and onesided else x.shape[axis]
     length = scalar_value(dft_length, "dft_length") if dft_length else length
     if axis == x.rank - 1 or length < 1:
@@ -221,7 +218,7 @@ def mel_weight_matrix(
         raise Error(f"it cannot make {count} bands from {low} to {high} Hz for {length} samples at {samples} Hz")
     hertz = 700 * np.expm1(np.linspace(math.log1p(low / 700), math.log1p(high / 700), count + 2, endpoint=False))
     hertz[0] = low  # Rounding must not move a corner that lies exactly on a bin.
-    corners, dtype = from_array((length + 1) * hertz // samples, F32), scalar_type(ir.DataType(output_datatype).numpy())
+    corners, dtype = from_array((length + 1) * hertz // samples, F32), type_of(output_datatype)
     real = dtype.register if dtype.is_float else F32
 
     def element(frequency: Index, band: Index) -> Value:

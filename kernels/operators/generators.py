@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 
 import numpy as np
-import onnx_ir as ir
 
 from anygpu.graph import shapes
 from anygpu.graph.errors import Error
@@ -14,12 +13,11 @@ from anygpu.shaders import I32, Index, Value, cast, fma, where
 from anygpu.shaders.conversions import wrap
 from anygpu.shaders.index import LIMIT
 
-from ..constants import from_array, number, scalar_type
+from ..constants import from_array, number
 from ..movement import broadcast_to, reshape
 from ..registry import operator
 from ..tensor import Tensor, computed
-from .arithmetic import of_one_type
-from .shaping import sizes_in
+from .arguments import of_one_type, sizes_in, type_of
 
 
 def _integer_length(start: Dim, limit: Dim, delta: Dim) -> Dim:
@@ -57,7 +55,7 @@ def constant_of_shape(shape: Tensor, *, value: np.ndarray | None = None) -> Tens
 def eye_like(like: Tensor, *, dtype: int | None = None, k: int = 0) -> Tensor:
     if like.rank != 2:
         raise Error(f"its input must be a matrix, not of shape {list(like.shape)}")
-    type = like.dtype if dtype is None else scalar_type(ir.DataType(dtype).numpy())
+    type = like.dtype if dtype is None else type_of(dtype)
     diagonal = max(-LIMIT, min(k, LIMIT))
     return computed(like.shape, type, lambda row, column: (column - row == diagonal).to(type))
 

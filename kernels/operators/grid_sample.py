@@ -20,9 +20,10 @@ from anygpu.shaders.types import BOOL, F32
 
 from ..registry import operator
 from ..tensor import Tensor, Tiling, computed
+from .images import cubic_weights, image_order, interpolating_type
 
 MODES = {"linear": 2, "bilinear": 2, "nearest": 1, "cubic": 4, "bicubic": 4}  # Taps along each axis.
-CUBIC = -0.75
+PERIOD = 4  # Of the reflections, in the grid's units.
 MARGIN = 4  # Further outside than this, every tap is outside too, and positions need not be exact.
 
 
@@ -33,30 +34,15 @@ class Tap:
     weight: Value
 
 
-def cubic_weights(fraction: Value, a: float = CUBIC) -> list[Value]:
-    """Keys' weights for the four samples around a point that lies `fraction` past the second."""
-
-    def near(x: Value) -> Value:
-        return fma(fma(x, a + 2, -(a + 3)) * x, x, 1)
-
-    def far(x: Value) -> Value:
-        return fma(fma(fma(x, a, -5 * a), x, 8 * a), x, -4 * a)
-
-    return [far(fraction + 1), near(fraction), near(1 - fraction), far(2 - fraction)]
-
-
 def _reflect(x: Value, low: Value, high: Value) -> Value:
-    """Fold a coordinate into [low, high], as between two mirrors."""
-    span = high - low
-    distance = abs(x - low)
-    flips = maths.floor(maths.divide(distance, span))
-    rest = fma(-flips, span, distance)
-    folded = where(maths.floor(flips * 0.5) * 2 == flips, low + rest, high - rest)
-    return where((x >= low) & (x <= high), x, where(span > 0, maths.clamp(folded, low, high), low))
+    """Mirror a coordinate in the bound that it has passed."""
+    return where(x < low, 2 * low - x, where(x > high, 2 * high - x, x))
 
 
 def _taps(point: Value, size: Dim, count: int, padding: str, align_corners: int) -> list[Tap]:
     length = as_index(size).to(point.type)
+    if padding == "reflection":  # Whole periods come off exactly, so nothing overflows and one mirror is enough.
+        point = fma(maths.round_even(point * (1 / PERIOD)), -PERIOD, point)
     x = (point + 1) * 0.5 * (length - 1) if align_corners else ((point + 1) * length - 1) * 0.5
     low, high = (length * 0, length - 1) if align_corners else (length * 0 - 0.5, length - 0.5)
     if padding == "reflection":
@@ -102,7 +88,7 @@ def grid_sample(
     if x.rank < 3 or grid.rank != x.rank or grid.shape[0] != x.shape[0] or grid.shape[-1] != len(sizes):
         raise Error(f"a grid of shape {list(grid.shape)} does not fit an input of shape {list(x.shape)}")
     x = x.stored()
-    real = x.dtype.register if x.dtype.is_float else F32
+    real = F32 if mode == "nearest" and not x.dtype.is_float else interpolating_type(x.dtype)
 
     def corners(batch: Index, point: Sequence[Index]) -> list[tuple[list[Index], Value, Value]]:
         # The grid lists x first, but the input's axes end with it.
@@ -128,5 +114,5 @@ def grid_sample(
         return total if x.dtype.is_float else cast(total, x.dtype)
 
     shape, cost = (*x.shape[:2], *grid.shape[1:-1]), 16 * MODES[mode] ** len(sizes)
-    order = [0, *range(2, x.rank), 1] if x.layout.order[-1] == 1 else None
+    order = image_order(x)
     return computed(shape, x.dtype, element, [x, grid], cost=cost, order=order, tilings=_tilings(x), width=x.width)

@@ -5,17 +5,15 @@ from __future__ import annotations
 import operator as python
 from collections.abc import Callable
 
-import onnx_ir as ir
-
 from anygpu.graph.errors import Error
 from anygpu.shaders import BOOL, Index, Value, maths, where
 from anygpu.shaders.conversions import pack, unpack
 
-from ..constants import scalar_type
 from ..pointwise import pointwise
 from ..registry import operator
 from ..tensor import Tensor
-from .arithmetic import binary, of_one_type, unary
+from .arguments import of_one_type, type_of
+from .arithmetic import binary, unary
 
 
 def comparison(op_type: str, function: Callable[[Value, Value], Value]) -> None:
@@ -71,7 +69,7 @@ def bit_shift(x: Tensor, amounts: Tensor, *, direction: str) -> Tensor:
 
 @operator("BitCast")
 def bit_cast(x: Tensor, *, to: int) -> Tensor:
-    dtype = scalar_type(ir.DataType(to).numpy())
+    dtype = type_of(to)
     if dtype.bits != x.dtype.bits:
         raise Error(f"{x.dtype} and {dtype} differ in width")
     return pointwise(lambda value: unpack(pack([value], x.dtype), Index(), dtype), x, dtype=dtype)

@@ -11,7 +11,7 @@ from ..movement import broadcast_to
 from ..pointwise import pointwise
 from ..registry import operator
 from ..tensor import Tensor
-from .arithmetic import of_one_type
+from .arguments import of_one_type
 from .reducing import as_real
 
 

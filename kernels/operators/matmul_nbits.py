@@ -15,7 +15,7 @@ from ..pointwise import pointwise
 from ..refusals import MICROSOFT, beyond
 from ..registry import operator
 from ..tensor import Tensor, Width, computed
-from .arithmetic import of_one_type
+from .arguments import of_one_type
 
 
 def _rows(x: Tensor, count: int, length: int, role: str) -> Tensor:

@@ -17,7 +17,7 @@ from ..pointwise import pointwise
 from ..refusals import MICROSOFT, beyond
 from ..registry import operator
 from ..tensor import Tensor, computed
-from .arithmetic import of_one_type
+from .arguments import of_one_type
 from .attention import attend, by_position, with_past
 from .rotary import counting_from, join_heads, rotated, split_heads
 
@@ -138,9 +138,8 @@ def _checked(starts: Tensor, pasts: Sequence[Tensor | None], latest: Dim) -> Ten
         return where(valid, starts[batch], 0)
 
     result = computed(starts.shape, I32, element, [starts], checks=True)
-    return (
-        result if capabilities().bindings > 4 else result.stored()
-    )  # A cache's kernel has no room for the error word.
+    # With the fewest bindings, a cache's kernel has no room for the error word.
+    return result if capabilities().bindings > 4 else result.stored()
 
 
 def _cache(past: Tensor | None, new: Tensor, starts: Tensor, total: Dim) -> Tensor:

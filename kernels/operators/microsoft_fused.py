@@ -16,7 +16,7 @@ from ..refusals import MICROSOFT
 from ..registry import operator
 from ..tensor import Tensor
 from .activations import exact_gelu, tanh_gelu
-from .arithmetic import of_one_type
+from .arguments import of_one_type
 from .gathering import gather
 from .matmul import scaled_product
 from .normalizing import layer_norm, rms_norm

@@ -6,7 +6,6 @@ import operator as python
 from collections.abc import Callable, Sequence
 
 import numpy as np
-import onnx_ir as ir
 
 from anygpu.graph import shapes
 from anygpu.graph.errors import Error
@@ -14,7 +13,7 @@ from anygpu.graph.nodes import INTERNAL
 from anygpu.graph.sizes import Dim, product
 from anygpu.shaders import Scalar, Value, fma, maths, where
 
-from ..constants import packed, scalar_type
+from ..constants import packed
 from ..matrix.attention import Softmax
 from ..movement import broadcast_to, narrow, reshape
 from ..pointwise import convert, pointwise, widened
@@ -22,6 +21,7 @@ from ..reduction import MAXIMUM, reduce
 from ..registry import operator
 from ..storage import Reducer
 from ..tensor import Tensor
+from .arguments import type_of
 from .reducing import l1_norm, l2_norm, mean, position_of, positions_along, total
 
 TINY = 2.0**-126  # Carries a sign where -0 might lose it.
@@ -75,8 +75,8 @@ def _along_an_axis(op_type: str, function: Callable[[Tensor, int], Tensor]) -> N
     """Before opset 13, these operators treat all the axes from `axis` on as one."""
 
     @operator(op_type)
-    def apply(x: Tensor, *, opset: int, axis: int | None = None) -> Tensor:
-        axis = shapes.axis_of((-1 if opset >= 13 else 1) if axis is None else axis, x.rank)
+    def apply(x: Tensor, *, opset: int, axis: int) -> Tensor:
+        axis = shapes.axis_of(axis, x.rank)
         if opset >= 13 or axis == x.rank - 1:
             return function(x, axis)
         return reshape(function(reshape(x, [product(x.shape[:axis]), product(x.shape[axis:])]), 1), x.shape)
@@ -141,7 +141,7 @@ def layer_normalization(
     x: Tensor, scale: Tensor, bias: Tensor | None = None, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
 ) -> list[Tensor]:
     result, *statistics = layer_norm(x, range(shapes.axis_of(axis, x.rank), x.rank), epsilon, scale, bias)
-    return [result, *(convert(each, scalar_type(ir.DataType(stash_type).numpy())) for each in statistics)]
+    return [result, *(convert(each, type_of(stash_type)) for each in statistics)]
 
 
 @operator("RMSNormalization")
@@ -209,9 +209,8 @@ def batch_normalization(
             return old * momentum + new.to(old.type) * (1 - momentum)
 
         running = [pointwise(blend, means, average), pointwise(blend, variances, variance)]
-        statistics = [
-            reshape(each, shape) for each in (*running, convert(average, x.dtype), convert(variance, x.dtype))
-        ]
+        saved = [convert(each, x.dtype) for each in (average, variance)]
+        statistics = [reshape(each, shape or [1]) for each in (*running, *saved)]  # A vector has one channel.
         return [_rescaled(centred, _inverse_root(variance, epsilon), scale, bias, x.dtype), *statistics]
     if all(each.is_weight for each in parameters):
         return [pointwise(fma, x, *_slope_and_intercept(parameters, epsilon, x.dtype.register))]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 from anygpu.graph import shapes
 from anygpu.graph.errors import Error
@@ -11,29 +10,13 @@ from anygpu.graph.sizes import Dim, same
 from anygpu.shaders import BOOL, Index, Value, constant, masked, where
 
 from ..constants import from_array
-from ..movement import narrow, reshape
+from ..movement import narrow
 from ..registry import operator
 from ..tensor import Tensor, computed
-from .arithmetic import of_one_type
+from .arguments import of_one_type, scalar
+from .images import image_order
 
 Margins = dict[int, tuple[Dim, Dim]]  # By axis: the elements added before and after.
-
-
-def image_order(x: Tensor) -> list[int] | None:
-    """The order for a result whose channels lie as those of `x` do: last, or else row-major."""
-    return [0, *range(2, x.rank), 1] if x.rank > 2 and x.layout.order[-1] == 1 else None
-
-
-def scalar(x: Tensor, name: str) -> Tensor:
-    if x.count != 1:
-        raise Error(f"its {name} must be one number, but has the shape {list(x.shape)}")
-    return reshape(x, ())
-
-
-def scalar_value(x: Tensor, name: str) -> Any:
-    """The one number, perhaps symbolic, of an input that decides a shape."""
-    scalar(x, name)
-    return x.values()[0]
 
 
 def _padded_shape(x: Tensor, margins: Margins) -> list[Dim]:

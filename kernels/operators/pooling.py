@@ -6,7 +6,7 @@ import functools
 from collections.abc import Callable, Sequence
 
 from anygpu.graph.errors import Error
-from anygpu.graph.sizes import Dim, product, same
+from anygpu.graph.sizes import product, same
 from anygpu.graph.windows import Window, windows
 from anygpu.shaders import BOOL, I32, I64, Index, Scalar, Value, constant, masked, maths, ravel, unravel, where
 
@@ -16,7 +16,7 @@ from ..reduction import MAXIMUM, MINIMUM, SUM, reduce
 from ..registry import operator
 from ..storage import Reducer
 from ..tensor import Tensor, computed
-from .padding import image_order
+from .images import image_order, spatial_sizes
 from .reducing import mean
 
 MOST_UNROLLED = 32  # Larger windows become reductions, which loop and can share a window among threads.
@@ -36,12 +36,6 @@ def fold_last(terms: Tensor, reducer: Reducer) -> Tensor:
         return functools.reduce(reducer.combine, (terms[(*indices, tap)] for tap in range(count)))
 
     return computed(shape, terms.dtype, element, [terms], cost=count * (terms.cost + 1), order=order)
-
-
-def spatial_sizes(x: Tensor) -> tuple[Dim, ...]:
-    if x.rank < 3:
-        raise Error(f"its input needs a batch, channels and a spatial axis, but has the shape {list(x.shape)}")
-    return x.shape[2:]
 
 
 def _overhangs(window: Window) -> bool:

@@ -7,7 +7,6 @@ import operator as python
 from collections.abc import Sequence
 
 import numpy as np
-import onnx_ir as ir
 
 from anygpu.graph import shapes
 from anygpu.graph.errors import Error
@@ -15,7 +14,7 @@ from anygpu.graph.sizes import ceil_div
 from anygpu.graph.windows import windows
 from anygpu.shaders import F32, I16, I32, U8, Index, Scalar, Value, cast, maths, where
 
-from ..constants import from_array, packed, scalar_type
+from ..constants import from_array, packed
 from ..matrix.convolution import convolve
 from ..matrix.product import matmul
 from ..movement import broadcast_to, narrow, replaced, reshape
@@ -23,10 +22,8 @@ from ..pointwise import pointwise
 from ..reduction import MAXIMUM, reduce
 from ..registry import operator
 from ..tensor import Tensor, computed
-
-
-def _type_of(code: int) -> Scalar:
-    return scalar_type(ir.DataType(code).numpy())
+from .arguments import type_of
+from .conv import check_weights
 
 
 def _spread(parameter: Tensor, x: Tensor, axis: int, block_size: int = 0) -> Tensor:
@@ -60,8 +57,8 @@ def quantize(
     precision: int = 0,
     saturate: int = 1,
 ) -> Tensor:
-    dtype = zero.dtype if zero else _type_of(output_dtype) if output_dtype else U8
-    real = _type_of(precision) if precision else scale.dtype if scale.dtype.is_float else F32
+    dtype = zero.dtype if zero else type_of(output_dtype) if output_dtype else U8
+    real = type_of(precision) if precision else scale.dtype if scale.dtype.is_float else F32
 
     def element(value: Value, step: Value, shift: Value) -> Value:
         return _saturated(cast(maths.divide(cast(value, real), cast(step, real)), real), shift, dtype)
@@ -74,7 +71,7 @@ def quantize(
 def dequantize(
     x: Tensor, scale: Tensor, zero: Tensor | None = None, *, axis: int = 1, block_size: int = 0, output_dtype: int = 0
 ) -> Tensor:
-    dtype = _type_of(output_dtype) if output_dtype else scale.dtype
+    dtype = type_of(output_dtype) if output_dtype else scale.dtype
 
     def element(value: Value, step: Value, shift: Value) -> Value:
         return (value.to(I32) - shift.to(I32)).to(dtype) * step.to(dtype)
@@ -167,9 +164,7 @@ def conv_integer(
     pads: Sequence[int] | None = None,
     strides: Sequence[int] | None = None,
 ) -> Tensor:
-    fits = x.rank >= 3 and weights.rank == x.rank and group >= 1 and x.shape[1] == weights.shape[1] * group
-    if not fits or int(weights.shape[0]) % group or tuple(kernel_shape or weights.shape[2:]) != weights.shape[2:]:
-        raise Error(f"weights of shape {list(weights.shape)} in {group} groups do not fit the input {list(x.shape)}")
+    check_weights(x, weights, group, kernel_shape)
     axes = windows(x.shape[2:], weights.shape[2:], strides, dilations, pads, auto_pad)
     weights = _centred(weights, weights_zero and _by_filter(weights_zero, x.rank - 1))
     return convolve(_centred(x, x_zero), weights, axes, group)

@@ -13,7 +13,7 @@ from anygpu.graph.errors import Error
 from anygpu.graph.sizes import Dim, derive
 from anygpu.shaders import BOOL, F32, F64, U32, Index, Scalar, Value, as_index, fma, maths, ravel, trigonometry
 
-from ..constants import from_array, scalar_type
+from ..constants import from_array
 from ..context import context
 from ..launch import check
 from ..movement import broadcast_to, reshape
@@ -21,6 +21,7 @@ from ..pointwise import COSTLY, convert, pointwise
 from ..reduction import MAXIMUM
 from ..registry import operator
 from ..tensor import Tensor, computed
+from .arguments import type_of
 from .reducing import position_of
 
 ROTATIONS = (13, 15, 26, 6, 17, 29, 16, 24)
@@ -72,7 +73,7 @@ def _exponential(word: Value, dtype: Scalar) -> Value:
 
 
 def _type(code: int | None, default: Scalar) -> Scalar:
-    return default if code is None else scalar_type(ir.DataType(code).numpy())
+    return default if code is None else type_of(code)
 
 
 def _float_type(code: int | None, like: Tensor | None) -> Scalar:
@@ -147,11 +148,13 @@ def dropout(
     training: Tensor | None = None,
     *,
     opset: int,
+    is_test: int = 1,  # Only before opset 7.
     ratio: float = 0.5,
     seed: int | None = None,
 ) -> list[Tensor]:
-    if not (training and training.values()[0]):
-        return [x, broadcast_to(from_array(1, BOOL if opset >= 10 else x.dtype), x.shape)]
+    mask_type = BOOL if opset >= 10 else x.dtype
+    if is_test and not (training and training.values()[0]):
+        return [x, broadcast_to(from_array(1, mask_type), x.shape)]
     given, origin = reshape(convert(rate or from_array(ratio, F32), x.dtype.register), ()), context().origin
 
     def checked_rate() -> Value:
@@ -161,4 +164,4 @@ def dropout(
     rate = computed((), given.dtype, checked_rate, [given], checks=True)
     kept = pointwise(lambda fraction, chance: fraction >= chance, _fractions(x, seed), rate, dtype=BOOL)
     scaled = pointwise(lambda value, chance: value * maths.divide(1, 1 - chance), x, rate)
-    return [pointwise(lambda value, keep: value * keep.to(value.type), scaled, kept), kept]
+    return [pointwise(lambda value, keep: value * keep.to(value.type), scaled, kept), convert(kept, mask_type)]

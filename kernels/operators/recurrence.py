@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from operator import add
 
-from anygpu.graph.sizes import upper_bound
+from anygpu.graph.sizes import power_of_two_above, upper_bound
 from anygpu.shaders import (
     Index,
     Memory,
@@ -33,7 +33,6 @@ from ..movement import concat, narrow, permute, reshape
 from ..storage import Writer
 from ..tensor import Tensor, Tiling, Width, computed
 from .cells import Cell, Unit
-from .scans import power_of_two_above
 
 UNROLLED = 16  # Rows of the weights that a thread loads together.
 TURNS_IN_A_LAUNCH = 30_000  # Desktop drivers reset a long kernel, and Mesa's software one ends loops at 65,535 turns.

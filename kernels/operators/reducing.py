@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from anygpu.graph import shapes
 from anygpu.graph.errors import Error
 from anygpu.graph.sizes import product
-from anygpu.shaders import F32, F64, I32, I64, U32, U64, Value, cast, maths, where
+from anygpu.shaders import F32, F64, I32, I64, U32, U64, Scalar, Value, maths, where
 
 from ..constants import from_array
 from ..context import capabilities
@@ -51,7 +51,8 @@ def total(x: Tensor, axes: Sequence[int]) -> Tensor:
 
 @reduce_operator("ReduceMean")
 def mean(x: Tensor, axes: Sequence[int]) -> Tensor:
-    summed = total(x, axes)
+    """Integers are summed in 64 bits, since their mean may fit where their sum does not."""
+    summed = total(x if x.dtype.is_float else convert(x, I64 if x.dtype.kind == "int" else U64), axes)
     return pointwise(maths.divide, summed, from_array(product(x.shape[axis] for axis in axes), summed.dtype))
 
 
@@ -147,11 +148,10 @@ _arg_operator("ArgMax", MAXIMUM)
 _arg_operator("ArgMin", MINIMUM)
 
 
+def widest_float() -> Scalar:
+    return F64 if capabilities().float64 else F32
+
+
 def as_real(x: Tensor) -> Tensor:
     """An integer tensor in the widest float that the device has."""
-    real = F64 if capabilities().float64 else F32
-
-    def element(value: Value) -> Value:
-        return cast(value, real)
-
-    return x if x.dtype.is_float else pointwise(element, x, dtype=real)
+    return x if x.dtype.is_float else convert(x, widest_float())

@@ -32,9 +32,9 @@ from ..movement import concat, move_axis, permute, reshape
 from ..pointwise import pointwise, widened
 from ..registry import operator
 from ..tensor import Tensor, Width, computed
-from .padding import image_order
-from .pooling import spatial_sizes
-from .shaping import sizes_in
+from .arguments import sizes_in
+from .conv import check_weights
+from .images import image_order
 
 MOST_UNROLLED = 2  # Samples along each axis of a bin.
 SAMPLING_COST = 64
@@ -102,16 +102,14 @@ def roi_align(
     regions: Tensor,
     batches: Tensor,
     *,
-    opset: int,
     mode: str = "avg",
     output_height: int = 1,
     output_width: int = 1,
     sampling_ratio: int = 0,
     spatial_scale: float = 1.0,
-    coordinate_transformation_mode: str | None = None,
+    coordinate_transformation_mode: str = "output_half_pixel",  # As it was before opset 16 gave a choice.
 ) -> Tensor:
-    bins, origin = (output_height, output_width), context().origin
-    transform = coordinate_transformation_mode or ("half_pixel" if opset >= 16 else "output_half_pixel")
+    bins, transform, origin = (output_height, output_width), coordinate_transformation_mode, context().origin
     _check_regions(x, regions, 4, bins)
     if mode not in ("avg", "max") or transform not in ("half_pixel", "output_half_pixel") or sampling_ratio < 0:
         raise Error(f"it has no mode {mode!r} with {transform!r} and a sampling ratio of {sampling_ratio}")
@@ -192,14 +190,13 @@ def deformable_convolution(
     offset_group: int = 1,
 ) -> Tensor:
     """A matrix product of the weights and each window's samples. Channels lie last, and share their points."""
-    axes = windows(spatial_sizes(x), weights.shape[2:], strides, dilations, pads)
+    check_weights(x, weights, group, kernel_shape)
+    axes = windows(x.shape[2:], weights.shape[2:], strides, dilations, pads)
     (batches, channels), filters = x.shape[:2], weights.shape[0]
     kernel, points = [axis.taps for axis in axes], [axis.outputs for axis in axes]
     taps, depth = product(kernel), weights.shape[1]
-    if min(group, offset_group) < 1 or channels != depth * group or filters % group or channels % offset_group:
-        raise Error(f"weights of shape {list(weights.shape)} and its groups do not fit {channels!r} channels")
-    if list(kernel_shape or kernel) != kernel:
-        raise Error(f"its kernel_shape {kernel_shape} is not that of its weights, {kernel}")
+    if offset_group < 1 or channels % offset_group:
+        raise Error(f"{channels!r} channels do not make {offset_group} groups of offsets")
     masks = (batches, offset_group * taps, *points)
     wanted = [(batches, masks[1] * len(axes), *points), (filters,), masks]
     for name, tensor, shape in zip(("offsets", "bias", "mask"), (offsets, bias, mask), wanted):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 
 from anygpu.graph import shapes
-from anygpu.graph.sizes import ceil_div, product, same, upper_bound
+from anygpu.graph.sizes import ceil_div, power_of_two_above, product, same, upper_bound
 from anygpu.shaders import Index, Value, barrier, constant, masked, shared, thread_id, unravel, where
 
 from ..anchors import blank, launch
@@ -16,14 +16,10 @@ from ..reduction import PRODUCT, SUM, reduce
 from ..registry import operator
 from ..storage import Reducer, Writer
 from ..tensor import Tensor, computed
-from .padding import scalar_value
+from .arguments import scalar_value
 
 RUN_ALONG, RUN_ACROSS = 8, 16  # Elements in a thread, for rows that lie along memory and across it.
 SIDE_BY_SIDE = 32  # Rows across memory that a group takes, so that its loads are whole lines.
-
-
-def power_of_two_above(number: int) -> int:
-    return 1 << max(number - 1, 0).bit_length()
 
 
 def _before_in_team(total: Value, reducer: Reducer, member: Index, team: int, spacing: int, threads: int) -> Value:

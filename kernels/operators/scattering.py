@@ -44,7 +44,7 @@ from ..reduction import MAXIMUM, MINIMUM, PRODUCT, SUM, reduce
 from ..registry import operator
 from ..storage import Reducer, Writer
 from ..tensor import Tensor, computed
-from .arithmetic import of_one_type
+from .arguments import of_one_type
 from .gathering import checked_position, require_fit
 
 REDUCERS = {"add": SUM, "mul": PRODUCT, "max": MAXIMUM, "min": MINIMUM}

@@ -14,7 +14,7 @@ from ..constants import from_array
 from ..movement import broadcast_to, concat, narrow, permute, reshape
 from ..registry import operator
 from ..tensor import Tensor
-from .arithmetic import of_one_type
+from .arguments import of_one_type, sizes_in
 
 
 @operator("Identity", "OptionalGetElement")
@@ -51,7 +51,7 @@ def flatten(x: Tensor, *, axis: int = 1) -> Tensor:
 
 @operator("Squeeze")
 def squeeze(x: Tensor, given: Tensor | None = None, *, axes: Sequence[int] | None = None) -> Tensor:
-    return reshape(x, shapes.squeezed(x.shape, given.ints() if given else axes))
+    return reshape(x, shapes.squeezed(x.shape, given.ints() if given else axes or None))
 
 
 @operator("Unsqueeze")
@@ -70,13 +70,6 @@ def transpose(x: Tensor, *, perm: Sequence[int] | None = None) -> Tensor:
 @operator("Expand")
 def expand(x: Tensor, shape: Tensor) -> Tensor:
     return broadcast_to(x, shapes.broadcast(x.shape, sizes_in(shape)))
-
-
-def sizes_in(shape: Tensor) -> tuple[Dim, ...]:
-    sizes = tuple(shape.values())
-    if any(size < 0 for size in sizes):
-        raise Error(f"the shape {list(sizes)} has a negative size")
-    return sizes
 
 
 @operator("Tile")

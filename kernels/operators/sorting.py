@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 from anygpu.graph import shapes
 from anygpu.graph.errors import Error
-from anygpu.graph.sizes import Dim, ceil_div, product, upper_bound
+from anygpu.graph.sizes import Dim, ceil_div, power_of_two_above, product, upper_bound
 from anygpu.shaders import (
     I32,
     I64,
@@ -38,8 +38,7 @@ from ..pointwise import convert
 from ..registry import operator
 from ..storage import Writer
 from ..tensor import Tensor, computed
-from .padding import scalar_value
-from .scans import power_of_two_above
+from .arguments import scalar_value
 
 FAN_IN = 16  # Runs that one kernel merges.
 SIGN = 1 << 31

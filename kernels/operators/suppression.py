@@ -9,7 +9,7 @@ from __future__ import annotations
 from typing import Any
 
 from anygpu.graph.errors import Error
-from anygpu.graph.sizes import ceil_div, derive, upper_bound
+from anygpu.graph.sizes import ceil_div, derive, power_of_two_above, upper_bound
 from anygpu.shaders import (
     BOOL,
     F32,
@@ -42,8 +42,7 @@ from ..pointwise import pointwise
 from ..registry import operator
 from ..storage import Writer
 from ..tensor import Tensor, computed
-from .padding import scalar_value
-from .scans import power_of_two_above
+from .arguments import scalar_value
 from .selecting import selected
 
 NONE = int(I32.highest)  # Stands for no box, and loses every tie.

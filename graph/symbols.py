@@ -1,0 +1,220 @@
+"""Symbolic numbers: integer polynomials in a scope's atoms, and floats that are single atoms."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+if TYPE_CHECKING:
+    from .scope import Scope
+
+Monomial = tuple[int, ...]
+Dim: TypeAlias = "int | Size"
+
+MOST_TERMS = 32  # A longer polynomial becomes an atom, so that arithmetic on sizes takes bounded time.
+
+
+class Samples(NamedTuple):
+    """A number's value now, in the middle of the inputs' size classes, and at their top."""
+
+    now: Any
+    middle: Any
+    top: Any
+
+
+class Real:
+    """A float that is computed from sizes, or given as an input. `derive` does arithmetic on it."""
+
+    def __init__(self, scope: Scope, atom: int) -> None:
+        self.scope, self.atom, self.samples = scope, atom, scope.samples[atom]
+
+    def __str__(self) -> str:
+        return f"a{self.atom}"
+
+    def __float__(self) -> float:
+        self.scope.guard(f"repr({self}) == {repr(self.samples.now)!r}")
+        return self.samples.now
+
+
+class Size:
+    """An integer polynomial in a scope's atoms. It is never a constant: those are plain ints."""
+
+    __slots__ = ("samples", "scope", "terms")
+    __array_ufunc__ = None
+
+    def __init__(self, scope: Scope, terms: tuple[tuple[Monomial, int], ...]) -> None:
+        self.scope, self.terms = scope, terms
+        self.samples = Samples(
+            *(sum(c * math.prod(scope.samples[a][i] for a in atoms) for atoms, c in terms) for i in range(3))
+        )
+
+    def __str__(self) -> str:
+        return f"({' + '.join('*'.join([str(c), *(f'a{a}' for a in atoms)]) for atoms, c in self.terms)})"
+
+    def __repr__(self) -> str:
+        return str(self.samples.now)  # Error messages show shapes as the user gave them.
+
+    def __hash__(self) -> int:
+        return hash(self.terms)
+
+    @property
+    def least(self) -> float:
+        lows = self.scope.least
+        if any(atoms and (c < 0 or min(lows[a] for a in atoms) < 0) for atoms, c in self.terms):
+            return -math.inf
+        return sum(c * math.prod(lows[a] for a in atoms) for atoms, c in self.terms)
+
+    @property
+    def has_large_parts(self) -> bool:
+        """Whether it is a sum with a part beyond int32, as the length of a range far from zero is."""
+        samples = self.scope.samples
+        parts = [n for atoms, c in self.terms for n in (c, *(sample for atom in atoms for sample in samples[atom]))]
+        return len(self.terms) > 1 and max(map(abs, parts)) >= 2**31
+
+    def _make(self, terms: Iterable[tuple[Monomial, int]]) -> Dim:
+        summed: dict[Monomial, int] = {}
+        for atoms, coefficient in terms:
+            summed[atoms] = summed.get(atoms, 0) + coefficient
+        kept = tuple(sorted(term for term in summed.items() if term[1]))
+        if not any(atoms for atoms, _ in kept):
+            return summed.get((), 0)
+        size = Size(self.scope, kept)
+        return size if len(kept) <= MOST_TERMS else self.scope.size(str(size), size.samples, size.least)
+
+    def __add__(self, other: Any) -> Dim:
+        terms = terms_of(other)
+        return NotImplemented if terms is None else self._make(self.terms + terms)
+
+    def __mul__(self, other: Any) -> Dim:
+        terms = terms_of(other)
+        if terms is None:
+            return NotImplemented
+        return self._make((tuple(sorted(x + y)), a * b) for x, a in self.terms for y, b in terms)
+
+    __radd__, __rmul__ = __add__, __mul__
+
+    def __neg__(self) -> Dim:
+        return self * -1
+
+    def __sub__(self, other: Any) -> Dim:
+        return self + -other
+
+    def __rsub__(self, other: Any) -> Dim:
+        return -self + other
+
+    def __floordiv__(self, other: Any) -> Dim:
+        if terms_of(other) is None:
+            return NotImplemented
+        if not isinstance(other, Size) and all(c % other == 0 for atoms, c in self.terms if atoms):
+            return self._make((atoms, c // int(other)) for atoms, c in self.terms)
+        quotient = _exact_quotient(self, other)
+        return _floor_divide(self, other) if quotient is None else quotient
+
+    def __rfloordiv__(self, other: Any) -> Dim:
+        return _floor_divide(other, self) if other else 0
+
+    def __mod__(self, other: Any) -> Dim:
+        return self - self // other * other
+
+    def __rmod__(self, other: Any) -> Dim:
+        return other - other // self * self
+
+    def _holds(self, relation: str, difference: Dim) -> bool:
+        """Decide `difference >= 0` or `difference == 0`, with a guard unless the bounds prove it."""
+        now = value_of(difference)
+        result = now >= 0 if relation == ">=" else now == 0
+        if isinstance(difference, Size) and not (difference.least > 0 or least(-difference) > 0):
+            self.scope.guard(f"({difference} {relation} 0) is {result}")
+        return result
+
+    def __eq__(self, other: Any) -> bool:
+        return terms_of(other) is not None and self._holds("==", self - other)
+
+    def __ge__(self, other: Any) -> bool:
+        return NotImplemented if terms_of(other) is None else self._holds(">=", self - other)
+
+    def __le__(self, other: Any) -> bool:
+        return NotImplemented if terms_of(other) is None else self._holds(">=", other - self)
+
+    def __gt__(self, other: Any) -> bool:
+        return NotImplemented if terms_of(other) is None else self >= other + 1
+
+    def __lt__(self, other: Any) -> bool:
+        return NotImplemented if terms_of(other) is None else self <= other - 1
+
+    def __bool__(self) -> bool:
+        return self != 0
+
+    def __abs__(self) -> Dim:
+        return self if self >= 0 else -self
+
+    def __index__(self) -> int:
+        """Fix the size at its present value: another value will need another plan."""
+        self._holds("==", self - self.samples.now)
+        return self.samples.now
+
+
+def terms_of(item: Any) -> tuple[tuple[Monomial, int], ...] | None:
+    if isinstance(item, Size):
+        return item.terms
+    return (((), int(item)),) if isinstance(item, (int, np.integer)) else None
+
+
+def _exact_quotient(dividend: Size, divisor: Dim) -> Dim | None:
+    """Long division of polynomials; None if it leaves a remainder."""
+
+    def leading(item: Dim) -> tuple[Monomial, int]:
+        return max(terms_of(item) or (), key=lambda term: (len(term[0]), term[0]))
+
+    (factors, scale), rest = leading(divisor), dividend + 0
+    quotient: Dim = 0
+    while not same(rest, 0):
+        atoms, coefficient = leading(rest)
+        remaining = list(atoms)
+        for atom in factors:
+            if atom not in remaining:
+                return None
+            remaining.remove(atom)
+        if coefficient % scale:
+            return None
+        term = dividend._make([(tuple(remaining), coefficient // scale)])
+        quotient, rest = quotient + term, rest - term * divisor
+    return quotient
+
+
+def _floor_divide(dividend: Dim, divisor: Dim) -> Dim:
+    lower = -math.inf
+    if least(dividend) >= 0 and least(divisor) > 0:
+        lower = 0 if isinstance(divisor, Size) else least(dividend) // divisor
+    return derive(
+        int.__floordiv__, *(each + 0 if is_symbolic(each) else int(each) for each in (dividend, divisor)), least=lower
+    )
+
+
+def is_symbolic(item: Any) -> bool:
+    return isinstance(item, (Size, Real))
+
+
+def derive(function: Callable[..., Any], *arguments: Any, least: float = -math.inf) -> Any:
+    """Apply a pure function that returns an int or a float, now and again on every run."""
+    scope = next((each.scope for each in arguments if is_symbolic(each)), None)
+    return function(*arguments) if scope is None else scope.call(function, arguments, least)
+
+
+def value_of(item: Any) -> Any:
+    """The present value, with no guard: only for choices that are right whatever it is."""
+    return item.samples.now if is_symbolic(item) else item
+
+
+def least(size: Dim) -> float:
+    return size.least if isinstance(size, Size) else size
+
+
+def same(a: Dim, b: Dim) -> bool:
+    """Whether two sizes are equal on every run. It records no guard."""
+    if isinstance(a, Size) or isinstance(b, Size):
+        return terms_of(a) == terms_of(b)
+    return a == b
