@@ -9,10 +9,21 @@ import numpy as np
 import onnx
 from onnx.backend import base
 
+from anygpu.graph.errors import Error
+
 from .runtimes import devices
 from .session import InferenceSession
 
 ONNX_DEVICES = ("CPU", "CUDA")  # The interface knows only these. Both stand for the best device here.
+
+
+def _named(inputs: Any, names: list[str]) -> Mapping[str, Any]:
+    if isinstance(inputs, Mapping):
+        return inputs
+    listed = inputs if isinstance(inputs, (list, tuple)) else [inputs]
+    if len(listed) > len(names):
+        raise Error(f"{len(listed)} inputs were given, but the model takes {len(names)}")
+    return dict(zip(names, listed))
 
 
 class Prepared(base.BackendRep):
@@ -20,9 +31,7 @@ class Prepared(base.BackendRep):
         self.session = session
 
     def run(self, inputs: Any, **options: Any) -> tuple[Any, ...]:
-        if not isinstance(inputs, Mapping):
-            names = [argument.name for argument in self.session.get_inputs()]
-            inputs = dict(zip(names, inputs if isinstance(inputs, (list, tuple)) else [inputs]))
+        inputs = _named(inputs, [argument.name for argument in self.session.get_inputs()])
         outputs = base.namedtupledict("Outputs", [argument.name for argument in self.session.get_outputs()])
         return outputs(*self.session.run(None, inputs))
 
@@ -40,7 +49,7 @@ class Backend(base.Backend):
     def run_node(
         cls, node: onnx.NodeProto, inputs: Any, device: str = "auto", outputs_info: Any = None, **options: Any
     ) -> tuple[Any, ...]:
-        feeds = dict(zip(filter(None, node.input), map(np.asarray, inputs)))
+        feeds = {name: np.asarray(each) for name, each in _named(inputs, [*filter(None, node.input)]).items()}
         declared = [
             onnx.helper.make_tensor_value_info(name, onnx.helper.np_dtype_to_tensor_dtype(array.dtype), array.shape)
             for name, array in feeds.items()

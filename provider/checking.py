@@ -88,7 +88,7 @@ class CheckedPlan(Plan):
     def _fetch(self, ranges: Mapping[Storage, Range]) -> dict[Storage, np.ndarray]:
         batch = Batch(self.engine.memory)
         staged = {storage: batch.download(buffer, size, offset) for storage, (buffer, offset, size) in ranges.items()}
-        batch.submit().wait()
+        self.engine.device.wait(batch.submit())
         return {storage: lease.buffer.array[: ranges[storage].size].copy() for storage, lease in staged.items()}
 
 

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ import onnx
 import onnx_ir as ir
 
 from anygpu.graph.errors import Error
+from anygpu.graph.loading import ModelSource
 from anygpu.graph.lowering import type_proto_of
 from anygpu.graph.nodes import constant_of, describe, subgraphs_of, values_read
 
@@ -21,17 +23,33 @@ NEWEST_IR_VERSION = 10
 AS_FLOAT = ".anygpu.float32"
 
 
-def cpu_session(model: str | os.PathLike[str] | bytes) -> Any:
+def cpu_session(model: ModelSource, optimised: bool = True) -> Any:
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-    return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+    if not optimised:
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    return onnxruntime.InferenceSession(path_or_bytes(model), options, providers=["CPUExecutionProvider"])
+
+
+def path_or_bytes(model: ModelSource) -> str | os.PathLike[str] | bytes:
+    return model.SerializeToString() if isinstance(model, onnx.ModelProto) else model
 
 
 def one_line(error: Exception) -> str:
     return " ".join(str(error).split())
+
+
+@contextlib.contextmanager
+def blamed_on_onnxruntime(doing: str, kind: type[Error] = Error) -> Iterator[None]:
+    try:
+        yield
+    except Error:
+        raise
+    except Exception as error:
+        raise kind(f"onnxruntime cannot {doing}: {one_line(error)}") from None
 
 
 class CpuNodes:
@@ -39,6 +57,7 @@ class CpuNodes:
         self.nodes, self.outputs, self._opsets = nodes, outputs, opsets
         made = {value for node in nodes for value in node.outputs}
         self._reads = list(dict.fromkeys(value for node in nodes for value in values_read(node) if value not in made))
+        self._task = f"run {describe(nodes[0])} or its neighbours"
         self._opened: tuple[Any, dict[str, ir.Value]] | None = None
 
     def _open(self, frame: Frame) -> tuple[Any, dict[str, ir.Value]]:
@@ -52,7 +71,7 @@ class CpuNodes:
             given, type = frame.on_host(value), type_proto_of(value)
             if isinstance(given, np.ndarray) and not type.HasField("optional_type"):
                 element = ir.DataType.STRING if given.dtype.kind in "OSU" else ir.DataType.from_numpy(given.dtype)
-                if _is_foreign(given.dtype):
+                if is_foreign(given.dtype):
                     graph.node.append(_cast(f"{name}{AS_FLOAT}", name, element))
                     name, element = f"{name}{AS_FLOAT}", ir.DataType.FLOAT
                 type = onnx.helper.make_tensor_type_proto(element, None)
@@ -69,34 +88,28 @@ class CpuNodes:
             graph.output.append(onnx.ValueInfoProto(name=name))
         opsets = [onnx.helper.make_opsetid(domain, version) for domain, version in self._opsets.items()]
         model = onnx.helper.make_model(graph, opset_imports=opsets, ir_version=NEWEST_IR_VERSION)
-        return cpu_session(model.SerializeToString()), fed
+        return cpu_session(model), fed
 
     def run(self, frame: Frame) -> None:
-        try:
+        with blamed_on_onnxruntime(self._task):
             session, fed = self._opened = self._opened or self._open(frame)
             results = session.run(None, {name: _accepted(frame.on_host(value)) for name, value in fed.items()})
-        except Error:
-            raise
-        except Exception as error:
-            raise Error(
-                f"onnxruntime cannot run {describe(self.nodes[0])} or its neighbours: {one_line(error)}"
-            ) from None
         for value, result in zip(self.outputs, results):
             frame.values[value] = result if (dtype := _foreign_type(value)) is None else result.astype(dtype)
 
 
-def _is_foreign(dtype: np.dtype[Any]) -> bool:
+def is_foreign(dtype: np.dtype[Any]) -> bool:
     """onnxruntime's Python interface knows only numpy's own types. float32 holds the others' values exactly."""
     return dtype.isbuiltin == 2
 
 
 def _foreign_type(value: ir.Value) -> np.dtype[Any] | None:
     is_tensor = isinstance(value.type, ir.TensorType) and value.dtype != ir.DataType.UNDEFINED
-    return value.dtype.numpy() if is_tensor and value.dtype and _is_foreign(value.dtype.numpy()) else None
+    return value.dtype.numpy() if is_tensor and value.dtype and is_foreign(value.dtype.numpy()) else None
 
 
 def _accepted(given: Any) -> Any:
-    return given.astype(np.float32) if isinstance(given, np.ndarray) and _is_foreign(given.dtype) else given
+    return given.astype(np.float32) if isinstance(given, np.ndarray) and is_foreign(given.dtype) else given
 
 
 def _cast(source: str, target: str, to: ir.DataType) -> onnx.NodeProto:

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
+import copy
 import gc
 import logging
 import os
 import sys
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -23,16 +26,17 @@ from anygpu.graph.weights import weight_bytes
 from anygpu.kernels.constants import scalar_type
 
 from .engine import Engine, Options
-from .fallback import cpu_session, one_line
+from .fallback import blamed_on_onnxruntime, cpu_session
 from .frames import Frame
 from .placer import CpuNode, FallbackWarning, Placer, refusal, should_expand
 from .program import Program
 from .runtimes import NoDevice, open_device
 from .runtimes.device import DeviceInfo
-from .signature import Argument, Input, argument_of, check_count
+from .signature import Argument, Input, Signature, check_count, names_in, native
 from .transfers import Outcome, Tensor
 
 MOST_UNCOLLECTED = 32 << 20
+NO_NUMBERS = "only an array of numbers can be uploaded"
 
 
 def build_program(model: ir.Model, engine: Engine) -> Program:
@@ -61,16 +65,12 @@ class InferenceSession:
         tune: bool = False,
         keep_fp32: Iterable[str] = (),
     ) -> None:
-        self._source, self._device_name = model, device
-        names = frozenset([keep_fp32] if isinstance(keep_fp32, str) else keep_fp32)
-        self._options = Options(precision, fallback, tune, names)
+        self._device_name = device
+        self._options = Options(precision, fallback, tune, frozenset(names_in(keep_fp32, "keep_fp32")))
         loaded = load(model)
-        graph = loaded.graph
-        with reported_as(lambda: "the model's inputs or outputs are malformed"):
-            self._inputs = {str(value.name): Input(value) for value in graph.inputs if value.const_value is None}
-            self._declared_outputs = list(map(argument_of, graph.outputs))
+        self._signature = Signature(loaded.graph)
+        self._source = _Source(model, bool(self._signature.defaults))
         self._weight_bytes = weight_bytes(loaded)
-        self._defaults = {str(value.name) for value in graph.inputs if value.const_value is not None}
         self._overriding: dict[frozenset[str], tuple[Program, dict[str, Input]]] = {}
         self._unchecked: dict[Outcome, None] = {}  # Oldest first.
         try:
@@ -79,8 +79,9 @@ class InferenceSession:
             if not fallback or device != "auto" or os.environ.get("ANYGPU_DEVICE", "auto") not in ("", "auto"):
                 raise
             warnings.warn(f"running on the CPU, because {problem}", FallbackWarning, stacklevel=2)
-            self._engine, self._graph = None, graph
-            self._on_cpu = _open_on_cpu(model)
+            self._engine, self._graph = None, loaded.graph
+            with blamed_on_onnxruntime("load the model"):
+                self._on_cpu = cpu_session(model)
             return
         if device == "auto" and not self._engine.device.info.is_gpu:
             logging.getLogger("anygpu").warning(
@@ -113,10 +114,10 @@ class InferenceSession:
         return self._program.placer.cpu_nodes
 
     def get_inputs(self) -> list[Argument]:
-        return [each.argument for each in self._inputs.values()]
+        return [each.argument for each in self._signature.inputs.values()]
 
     def get_outputs(self) -> list[Argument]:
-        return list(self._declared_outputs)
+        return list(self._signature.outputs)
 
     def run(
         self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], run_options: Any = None
@@ -153,10 +154,12 @@ class InferenceSession:
             unchecked |= dict.fromkeys(outcomes)
 
     def upload(self, array: np.ndarray) -> Tensor:
-        with reported_as(lambda: "only an array of numbers can be uploaded"):
-            array = np.asarray(array)
+        with reported_as(lambda: NO_NUMBERS):
+            given, array = array, np.asarray(array)
+        if array.dtype.kind in "OSUT":
+            raise Error(f"{NO_NUMBERS}, not this {type(given).__name__}")
         check_count("the array", array.shape)
-        dtype = scalar_type(array.dtype.newbyteorder("=")).numpy
+        dtype = scalar_type(native(array.dtype)).numpy
         return self._on_device().memory.upload(array.astype(dtype, copy=False))
 
     def synchronize(self) -> None:
@@ -180,42 +183,21 @@ class InferenceSession:
         self, output_names: Sequence[str] | None, feeds: Mapping[str, Any]
     ) -> tuple[Program, Frame, list[ir.Value]]:
         memory = self._on_device().memory
-        overridden = self._check_names(feeds)
-        program, inputs = self._overriding.get(overridden) or self._prepare(load(self._source), overridden)
+        overridden = self._signature.overridden_by(feeds)
+        program, inputs = self._overriding.get(overridden) or self._prepare(self._source.load_again(), overridden)
         frame = Frame({each.value: each.check(feeds.get(name), memory) for name, each in inputs.items()})
         outputs = program.graph.outputs
-        return program, frame, [outputs[n] for n in self._positions(output_names)] if output_names else list(outputs)
-
-    def _check_names(self, feeds: Mapping[str, Any]) -> frozenset[str]:
-        """Return the names of the inputs whose defaults are overridden."""
-        if not hasattr(feeds, "keys"):
-            raise Error(f"the inputs must be a dictionary from names to arrays, not {type(feeds).__name__}")
-        if feeds.keys() == self._inputs.keys():
-            return frozenset()
-        expected = ", ".join(map(repr, self._inputs)) or "none"
-        if unknown := [name for name in feeds if name not in self._inputs and name not in self._defaults]:
-            raise Error(f"the model has no input {unknown[0]!r}; its inputs are {expected}")
-        for name, each in self._inputs.items():
-            if name not in feeds and not isinstance(each.value.type, ir.OptionalType):
-                raise Error(f"input {name!r} is missing; the model's inputs are {expected}")
-        return frozenset(self._defaults.intersection(feeds))
-
-    def _positions(self, output_names: Sequence[str]) -> list[int]:
-        names = [output.name for output in self._declared_outputs]
-        if unknown := [
-            name for name in ([[output_names]] if isinstance(output_names, str) else output_names) if name not in names
-        ]:
-            raise Error(f"the model has no output {unknown[0]!r}; give a list from {names}")
-        return [names.index(name) for name in output_names]
+        if output_names is None:
+            return program, frame, list(outputs)
+        return program, frame, [outputs[n] for n in self._signature.positions_of(output_names)]
 
     def _run_on_cpu(self, output_names: Sequence[str] | None, feeds: Mapping[str, Any]) -> list[Any]:
-        self._check_names(feeds)
-        self._positions(output_names or [])
-        checked = {name: self._inputs[name].check(x, None) if name in self._inputs else x for name, x in feeds.items()}
-        try:
-            return self._on_cpu.run(output_names, checked)
-        except Exception as error:
-            raise Error(f"onnxruntime cannot run the model: {one_line(error)}") from None
+        signature, inputs = self._signature, self._signature.inputs
+        signature.overridden_by(feeds)
+        names = [signature.outputs[n].name for n in signature.positions_of(output_names)]
+        checked = {name: inputs[name].check(x, None) if name in inputs else x for name, x in feeds.items()}
+        with blamed_on_onnxruntime("run the model"):
+            return self._on_cpu.run(names, checked)
 
     def __del__(self) -> None:
         """Memory goes with the session. A graph is all cycles, and the collector does not know what they weigh."""
@@ -231,16 +213,31 @@ class InferenceSession:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A session pickles as its model and options, and opens its device again where it is unpickled."""
-        source = self._source if isinstance(self._source, (bytes, onnx.ModelProto)) else os.path.abspath(self._source)
-        return _unpickle, (source, self._device_name, vars(self._options))
+        return _unpickle, (self._source.model, self._device_name, vars(self._options))
 
 
 def _unpickle(model: ModelSource, device: str, options: dict[str, Any]) -> InferenceSession:
     return InferenceSession(model, device, **options)
 
 
-def _open_on_cpu(model: ModelSource) -> Any:
-    try:
-        return cpu_session(model.SerializeToString() if isinstance(model, onnx.ModelProto) else model)
-    except Exception as error:
-        raise Error(f"onnxruntime cannot load the model: {one_line(error)}") from None
+class _Source:
+    """Where a session's model came from. It is read again to override a default, and must then be the same model."""
+
+    def __init__(self, model: ModelSource, has_defaults: bool) -> None:
+        if isinstance(model, (str, os.PathLike)):
+            model = Path(model).absolute()
+        elif has_defaults and isinstance(model, onnx.ModelProto):
+            model = copy.deepcopy(model)
+        self.model = model
+        self._stamp = self._stamp_now()
+
+    def _stamp_now(self) -> tuple[int, int] | None:
+        with contextlib.suppress(OSError):
+            if isinstance(self.model, Path):
+                return (status := self.model.stat()).st_size, status.st_mtime_ns
+        return None
+
+    def load_again(self) -> ir.Model:
+        if self._stamp_now() != self._stamp:
+            raise Error(f"{str(self.model)!r} has changed since the session was made, so no default can be overridden")
+        return load(self.model)

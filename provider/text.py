@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import io
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict
 from typing import Any
@@ -47,13 +46,16 @@ def _cell(content: Any) -> Text:
 
 
 def plain(*parts: RenderableType) -> str:
-    file = io.StringIO()
-    Console(file=file, width=UNLIMITED_WIDTH, color_system=None, force_jupyter=False).print(Group(*parts))
-    return "\n".join(each.rstrip() for each in file.getvalue().splitlines())
+    """Rules are drawn in characters that stdout can encode."""
+    console = Console(width=UNLIMITED_WIDTH, color_system=None, force_terminal=False, force_jupyter=False)
+    with console.capture() as captured:
+        console.print(Group(*parts))
+    return "\n".join(each.rstrip() for each in captured.get().splitlines())
 
 
-def device_text(device: DeviceInfo) -> str:
-    return f"{device.id}, {device.name}" + ("" if device.is_gpu else " (a software driver, not a GPU)")
+def device_text(device: DeviceInfo, precision: str) -> str:
+    warning = "" if device.is_gpu else " (a software driver, not a GPU)"
+    return f"Device: {device.id}, {device.name}{warning}; precision {precision}"
 
 
 def device_data(device: DeviceInfo) -> dict[str, Any]:

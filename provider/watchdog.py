@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
-from anygpu.graph.sizes import Dim, Size
 from anygpu.kernels.launch import Dispatch
+from anygpu.shaders.index import LIMIT
+from anygpu.shaders.tree import Op
 
+from .limits import top_of_class
 from .runtimes.device import Device
 
 LONGEST_SECONDS = 0.5
@@ -25,8 +28,12 @@ def cut(dispatches: Sequence[Dispatch], device: Device) -> list[slice]:
     starts: list[int] = []
     total = 0.0
     for number, dispatch in enumerate(dispatches):
-        traffic = sum(_largest(each.bytes) for written in (False, True) for each in dispatch.storages(written))
-        seconds = LAUNCH_SECONDS + max(_largest(dispatch.flops) / speeds[0], traffic / speeds[1])
+        traffic = sum(top_of_class(each.bytes) for written in (False, True) for each in dispatch.storages(written))
+        operations = top_of_class(dispatch.flops)
+        if not operations:  # Fused work, such as all pairs' distances, may be long and yet touch little memory.
+            threads = math.prod(map(top_of_class, dispatch.groups)) * dispatch.kernel.group_size
+            operations = threads * _statements(dispatch.kernel.body)
+        seconds = LAUNCH_SECONDS + max(operations / speeds[0], traffic / speeds[1])
         if not starts or total + seconds > LONGEST_SECONDS:
             starts.append(number)
             total = 0
@@ -34,6 +41,10 @@ def cut(dispatches: Sequence[Dispatch], device: Device) -> list[slice]:
     return list(map(slice, starts, [*starts[1:], len(dispatches)]))
 
 
-def _largest(size: Dim) -> int:
-    """A plan serves whole classes of sizes, so it is cut for the top of them."""
-    return max(size.samples) if isinstance(size, Size) else size
+def _statements(block: list[Op]) -> int:
+    """Those that one thread runs. A loop of unknown length counts once."""
+    total = len(block)
+    for op in [op for op in block if op.body]:
+        is_counted = op.code == "loop" and op.args[0].code == "constant" and op.args[0].attr < LIMIT
+        total += _statements(op.body or []) * (op.args[0].attr if is_counted else 1)
+    return total

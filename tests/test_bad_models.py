@@ -1,5 +1,6 @@
 """Bad models and inputs raise anygpu.Error, naming the cause. Odd ones that are sound just work."""
 
+import pickle
 import subprocess
 import sys
 from pathlib import Path
@@ -158,6 +159,8 @@ MALFORMED = {
     "Cast node|malformed": of(node("Cast", "x", to=777)),
     "Add node": of(node("Add", "x w"), w=normal(5)),
     "Reshape node": of(node("Reshape", "x s"), s=i64(5, 5)),
+    "Reshape node.*100 axes": of(node("Reshape", "x s"), s=i64(*[1] * 99, 12)),
+    "even for an empty tensor": of(node("Expand", "x s"), s=i64(0, 2**30, 2**30, 3, 4)),
     "Conv node": of(node("Conv", "x w", strides=[0]), w=normal(3)),
     "MaxPool node": of(node("MaxPool", "x", kernel_shape=[2, 2, 2])),
     "Pad node": of(node("Pad", "x p", mode="sideways"), p=i64(1, 1, 1, 1)),
@@ -247,10 +250,47 @@ def test_bad_inputs_leave_the_session_usable(device):
         (None, {"x": [[1.0], [2.0, 3.0]]}, "must be an array"),
         (["z"], {"x": X}, "no output 'z'"),
         ("y", {"x": X}, "give a list"),
+        (5, {"x": X}, "must be names"),
+        (None, {"x": X.astype(np.dtypes.StringDType())}, "type float32, not String"),
     ]:
         with pytest.raises(anygpu.Error, match=cause):
             session.run(outputs, feeds)
         assert_same(session.run(None, {"x": -X}), [X])
+
+
+def test_outputs_are_named_by_any_collection(one_device):
+    session = check(one_device, build([node("Neg", "x"), node("Abs", "x", "z")], {"x": X}), {"x": X})
+    for names in iter("zy"), np.array(["z", "y"]):
+        assert_same(session.run(names, {"x": X}), [np.abs(X), -X])
+    assert_same(session.run([], {"x": X}), [-X, np.abs(X)])
+
+
+def test_other_bad_arguments(one_device):
+    session = anygpu.InferenceSession(plus_weight(), one_device, keep_fp32=None)
+    for attempt, cause in [
+        (lambda: session.upload(session.upload(X)), "not this Tensor"),
+        (lambda: anygpu.InferenceSession(plus_weight(), one_device, keep_fp32=[1]), "keep_fp32 must be names"),
+        (lambda: anygpu.backend.run_model(plus_weight(), [X, X], one_device), "2 inputs were given"),
+        (lambda: anygpu.devices("cuda"), "no API 'cuda'"),
+    ]:
+        with pytest.raises(anygpu.Error, match=cause):
+            attempt()
+
+
+def test_a_default_is_overridden_in_the_model_that_the_session_was_made_from(one_device, tmp_path, monkeypatch):
+    feeds = {"x": X, "w": -2 * X}
+    model = build([node("Add", "x w")], feeds, {"w": X})
+    monkeypatch.chdir(tmp_path)
+    onnx.save(model, "model.onnx")
+    moved, replaced, edited = (anygpu.InferenceSession(m, one_device) for m in ("model.onnx", "model.onnx", model))
+    monkeypatch.chdir(tmp_path.parent)
+    model.graph.node[0].CopyFrom(node("Max", "x w x"))
+    for session in pickle.loads(pickle.dumps(moved)), moved, edited:
+        assert_same(session.run(None, feeds), [-X])
+    onnx.save(model, tmp_path / "model.onnx")
+    with pytest.raises(anygpu.Error, match="has changed since"):
+        replaced.run(None, feeds)
+    assert_same(replaced.run(None, {"x": X}), [2 * X])
 
 
 @pytest.mark.parametrize("rows", [5, 2200], ids=["small", "uploaded_in_pieces"])

@@ -80,6 +80,9 @@ class Bomb:
         ("run model.onnx --input short.npy", "NAME=FILE.npy"),
         ("run model.onnx --inputs bomb.pickle", "pickles are refused"),
         ("run model.onnx --inputs bomb.npz", "pickles are refused"),
+        ("run model.onnx --inputs damaged.npy", "not a whole .npy"),
+        pytest.param(f"run model.onnx --output {'x' * 300}", "too long", id="long_name"),
+        ("bench model.onnx --tolerance nan", "finite number"),
         ("run model.onnx --inputs .", "no input_0.pb"),
         ("run warp --dim width=3", "it has 'N', 'C', 'H', 'W'"),
         ("run warp --dim H=-3", "whole number"),
@@ -92,12 +95,25 @@ class Bomb:
 )
 def test_bad_input_gets_one_line(anygpu_, tmp_path, command, cause):
     np.save("short.npy", normal(3))
+    (tmp_path / "damaged.npy").write_bytes((tmp_path / "short.npy").read_bytes().replace(b"}", b"("))
     np.save("double.npy", normal(1, 2, 8, 8, dtype=np.float64))
     np.savez("bomb.npz", x=np.array([Bomb()]))
     (tmp_path / "bomb.pickle").write_bytes(pickle.dumps(Bomb()))
     status, out, err = anygpu_(command)
     assert (status, out, err.count("\n")) == (2, "", 1) and cause in err
     assert not os.path.exists("exploded")
+
+
+def test_odd_names_in_options_files_and_a_narrow_encoding(anygpu_, monkeypatch):
+    feeds = {"a=b": normal(3)}
+    np.save("c=d.npy", feeds["a=b"])
+    for file, output in ("odd.onnx", "出力"), ("null.onnx", "y\0z"):
+        onnx.save(build([node("Neg", ["a=b"], [output])], feeds), file)
+    assert "cannot hold" in anygpu_("run null.onnx --output out.npz")[2] and not os.path.exists("out.npz")
+    monkeypatch.setattr(sys, "stdout", pipe := io.TextIOWrapper(io.BytesIO(), "cp1252", write_through=True))
+    assert anygpu_("run odd.onnx --input a=b=c=d.npy --output out.npz")[0] == 0
+    assert_same([np.load("out.npz")["出力"]], [-feeds["a=b"]])
+    assert rb"\u51fa" in pipe.buffer.getvalue() and rb"\u2500" not in pipe.buffer.getvalue()
 
 
 def test_a_failed_write_keeps_the_old_output(anygpu_, tmp_path, monkeypatch):

@@ -1,11 +1,14 @@
 """Faults at the device interface, Ctrl-C and fork: a clear error, no wrong result, and a way to go on."""
 
+import functools
 import gc
 import itertools
 import os
 import subprocess
 import sys
+import threading
 from pathlib import Path
+from types import SimpleNamespace as Fake
 
 import numpy as np
 import pytest
@@ -13,6 +16,7 @@ from support import assert_same, build, check, kernels_of, node, normal, on_onnx
 
 import anygpu
 from anygpu import runtimes, watchdog
+from anygpu.frames import Frame
 from anygpu.runtimes.device import Ticket
 
 CALLS = ("allocate", "allocate_pinned", "compile", "record", "_enqueue")
@@ -183,8 +187,6 @@ def test_a_long_plan_is_cut_into_submissions(device, monkeypatch):
 
 
 def test_cuts_follow_the_kind_of_device():
-    from types import SimpleNamespace as Fake
-
     layers = [Fake(flops=5e9, storages=lambda written: [Fake(bytes=25e6)])] * 53  # Like ResNet-50 on 32 images.
 
     def lengths(kind, units):
@@ -194,6 +196,16 @@ def test_cuts_follow_the_kind_of_device():
     assert lengths("discrete", 40) == [53]
     assert lengths("discrete", 8) == [19, 19, 15]
     assert lengths("integrated", 96) == [4] * 13 + [1]
+
+
+def test_long_work_on_little_memory_is_cut_too(device):
+    """Each kernel takes the distances of all pairs of 40,000 numbers. It is planned, but not run."""
+    nodes = [node("Sub", "column x", "d"), node("Abs", "d", "a"), node("ReduceMax", "a axes", "m")]
+    nodes += [node("Transpose", "m", "t"), node("Sub", "t m", "e"), node("ReduceL1", "e axes")]
+    feeds = {"x": normal(1, 40_000), "column": normal(40_000, 1)}
+    program = anygpu.InferenceSession(build(nodes, feeds, {"axes": [1]}), device, fallback=False)._program
+    plan = program.trace(0, Frame(dict(zip(program.graph.inputs, feeds.values()))), lambda key: 0)
+    assert len(watchdog.cut(plan.trace.dispatches * 8, Fake(info=Fake(kind="integrated")))) > 2
 
 
 def in_a_process(function, device):
@@ -240,12 +252,15 @@ def fork_and_use(device):
 
     session = check(device, MODEL, feeds_of(0))
     (tensor,) = session.run_on_device(None, feeds_of(1))
+    (opener := threading.Thread(target=runtimes._lock.acquire)).start()  # As if it were opening a device.
+    opener.join()
     with session._engine.device._queue_lock:  # As if another thread were submitting.
         child = os.fork()
         if child == 0:
             signal.alarm(30)
             attempts = [lambda: is_right(session, 2), tensor.numpy, session.synchronize, lambda: session.upload([1])]
-            for attempt in [*attempts, lambda: anygpu.InferenceSession(MODEL, device)]:
+            opening = [functools.partial(anygpu.InferenceSession, MODEL, name) for name in ("auto", *runtimes.APIS)]
+            for attempt in [*attempts, *opening, anygpu.devices]:
                 with pytest.raises(anygpu.Error, match="do not survive fork"):
                     attempt()
             sys.exit(7)  # It leaves as a program does, through the exit handlers.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import io
 import logging
 import sys
 import traceback
@@ -46,11 +47,13 @@ def command(function: Callable[..., None]) -> None:
 
 def main(arguments: Sequence[str] | None = None) -> None:
     logging.getLogger("anygpu").addHandler(QUIET)  # Each command says itself if the device is a software driver.
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # A model's names may be beyond its encoding.
     with warnings.catch_warnings():
         warnings.showwarning = warn
         try:
             app(arguments, prog_name="anygpu")
-        except (Error, MemoryError) as error:
+        except (Error, MemoryError, OSError) as error:
             print(f"error: {printable(error) or 'there is too little memory'}", file=sys.stderr)
             sys.exit(BAD_INPUT)
         except Exception:  # Python's own status would read as "results differ".

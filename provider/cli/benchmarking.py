@@ -12,11 +12,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-import onnx
 
 from anygpu.graph.loading import ModelSource
 
-from ..fallback import one_line
+from ..fallback import one_line, path_or_bytes
 from ..session import InferenceSession
 
 CPU, WEBGPU = "CPUExecutionProvider", "WebGpuExecutionProvider"
@@ -75,7 +74,7 @@ def time_peers(model: ModelSource, feeds: Mapping[str, Any], runs: int | None) -
     """The CPU comes first. Each other provider gets a process of its own, since a missing driver can crash it."""
     import onnxruntime
 
-    source = model.SerializeToString() if isinstance(model, onnx.ModelProto) else model
+    source = path_or_bytes(model)
     others = {name: None for name in onnxruntime.get_available_providers() if name not in (CPU, *NOT_PEERS)}
     others |= {WEBGPU: None} if importlib.util.find_spec("onnxruntime_ep_webgpu") else {}
     timings = [_time_provider(CPU, source, feeds, runs)]

@@ -14,8 +14,9 @@ from anygpu.graph.loading import load
 from .. import comparison, runtimes
 from ..comparison.comparing import judge
 from ..comparison.pieces import check_vacant
+from ..comparison.references import run_by_name
 from ..comparison.report import placement_text
-from ..comparison.tolerances import tolerances_of
+from ..comparison.tolerances import check_tolerance, tolerances_of
 from ..text import device_data, device_text, duration, line, shape_text, table
 from . import benchmarking, files, pages
 from .app import DIFFERS, app, command
@@ -38,7 +39,7 @@ def run(job: Job, output: Annotated[Path | None, Option(metavar="FILE.npz", help
     job.will_write(output)
     with job.running() as feeds:
         session = job.session()
-        results = dict(zip((each.name for each in session.get_outputs()), session.run(None, feeds)))
+        results = run_by_name(session, feeds)
     if output:
         files.write_arrays(output, results)
     summaries = [_summary(name, value) for name, value in results.items()]
@@ -50,7 +51,7 @@ def run(job: Job, output: Annotated[Path | None, Option(metavar="FILE.npz", help
     device, cpu_nodes = session.device, list(map(asdict, session.cpu_nodes))
     job.show(
         {"device": device and device_data(device), "outputs": summaries, "cpu_nodes": cpu_nodes},
-        line(f"Device: {device_text(device) if device else 'none, so it ran on the CPU'}"),
+        line(device_text(device, job.precision) if device else "Device: none, so it ran on the CPU"),
         table(["output", "type", "shape", ">min", ">mean", ">max"], rows),
         line(f"Saved to {output}." if output else "Add --output FILE.npz to save them."),
     )
@@ -107,6 +108,7 @@ def bench(
     tolerance: Tolerance = None,
 ) -> None:
     """Time a model beside each installed onnxruntime provider."""
+    check_tolerance(tolerance)
     with job.running() as feeds:
         device = runtimes.find_device(job.device)
         job.device = device.id
@@ -124,7 +126,7 @@ def bench(
     headings = ["provider", ">load", ">first run", ">median", ">spread", ">vs CPU", "result"]
     job.show(
         {"device": device_data(device), "results": results, "cpu_nodes": list(map(asdict, session.cpu_nodes))},
-        line(f"Device: {device_text(device)}; precision {job.precision}"),
+        line(device_text(device, job.precision)),
         table(headings, [_timing_row(result, cpu.name) for result in results if not result["problem"]]),
         *(line(f"{timing.name} did not run: {timing.problem}") for timing in timings if timing.problem),
         line(placement_text(sum(1 for _ in model.graph.all_nodes()), session.cpu_nodes)),

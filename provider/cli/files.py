@@ -6,7 +6,6 @@ import json
 import os
 import tempfile
 import zipfile
-import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -18,6 +17,8 @@ import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
 from anygpu.graph.errors import Error
+
+from ..fallback import is_foreign
 
 
 def read_inputs(path: Path, inputs: Sequence[ir.Value]) -> dict[str, Any]:
@@ -36,7 +37,7 @@ def read_input(text: str) -> Any:
     """Read an .npy file, or a number or a list written out."""
     try:
         return json.loads(text)
-    except ValueError:
+    except (ValueError, RecursionError):
         loaded = _read_numpy(Path(text))
     if isinstance(loaded, dict):
         raise Error(f"{text!r} holds several arrays: use --inputs {text}")
@@ -50,7 +51,9 @@ def _read_numpy(path: Path) -> Any:
             return loaded if isinstance(loaded, np.ndarray) else dict(loaded)
     except OSError as error:
         raise Error(f"cannot read {str(path)!r}: {error.strerror or error}") from None
-    except (ValueError, EOFError, zipfile.BadZipFile, zlib.error):
+    except MemoryError:
+        raise Error(f"{str(path)!r} says that it holds more than fits in memory") from None
+    except Exception:  # Each of numpy's parsers has errors of its own.
         raise Error(f"{str(path)!r} is not a whole .npy or .npz file of plain arrays (pickles are refused)") from None
 
 
@@ -84,7 +87,7 @@ def check_writable(path: Path | None, sources: Sequence[Path]) -> None:
         raise Error(f"cannot write {str(path)!r}: its folder does not exist")
     if path.exists() and not path.is_file():
         raise Error(f"cannot write {str(path)!r}: it is not a plain file")
-    if path.exists() and any(source.exists() and path.samefile(source) for source in sources):
+    if path.exists() and any(os.path.exists(source) and path.samefile(source) for source in sources):
         raise Error(f"cannot write {str(path)!r}: the command reads that file")
 
 
@@ -95,6 +98,8 @@ def whole_file(path: Path) -> Iterator[IO[bytes]]:
         with tempfile.TemporaryDirectory(prefix=".anygpu-", dir=path.resolve().parent) as folder:
             with (partial := Path(folder, "partial")).open("wb") as file:
                 yield file
+                file.flush()
+                os.fsync(file.fileno())
             os.replace(partial, path.resolve())
     except OSError as error:
         raise Error(f"cannot write {str(path)!r}: {error.strerror}") from None
@@ -111,7 +116,9 @@ def write_arrays(path: Path, arrays: Mapping[str, Any]) -> None:
         for name, array in arrays.items():
             if not isinstance(array, np.ndarray):
                 raise Error(f"output {name!r} is a sequence or a map, which an .npz file cannot hold")
-            if array.dtype.isbuiltin == 2:  # bfloat16 and the like would be read back as raw bytes.
+            if "\0" in name:  # A member's name would end there.
+                raise Error(f"output {name!r} has a name that an .npz file cannot hold")
+            if is_foreign(array.dtype):  # bfloat16 and the like would be read back as raw bytes.
                 array = array.astype(np.float32)
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                 np.save(member, array.astype(str) if array.dtype == object else array, allow_pickle=False)

@@ -7,7 +7,7 @@ import json
 import math
 import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,7 +18,7 @@ from rich.console import Console, Group, RenderableType
 from typer import Argument, Option
 
 from anygpu.graph.errors import Error
-from anygpu.graph.loading import ModelSource, load
+from anygpu.graph.loading import ModelSource, load, read_proto
 from anygpu.models import BUILT_IN
 
 from ..runtimes import NoDevice
@@ -62,8 +62,13 @@ class Job:
     def session(self) -> InferenceSession:
         return InferenceSession(self.source, **self.options)
 
+    @functools.cached_property
+    def _given_singly(self) -> dict[str, str]:
+        names = [each.name for each in read_proto(self.source).graph.input] if self.input else []
+        return _pairs(self.input, "--input NAME=FILE.npy", names)
+
     def will_write(self, *paths: Path | None) -> None:
-        read = [self.model, self.inputs, *_pairs(self.input, "--input NAME=FILE.npy").values()]
+        read = [self.model, self.inputs, *self._given_singly.values()]
         for path in paths:
             files.check_writable(path, [Path(each) for each in read if each])
 
@@ -72,7 +77,7 @@ class Job:
         declared = {str(value.name): value for value in load(self.source).graph.inputs}
         needed = [value for value in declared.values() if value.const_value is None]
         given = files.read_inputs(self.inputs, needed) if self.inputs else {}
-        given |= {name: files.read_input(text) for name, text in _pairs(self.input, "--input NAME=FILE.npy").items()}
+        given |= {name: files.read_input(text) for name, text in self._given_singly.items()}
         for name, each in given.items():
             if name not in declared:
                 raise Error(
@@ -82,7 +87,7 @@ class Job:
         return given | self._generate(needed, given)
 
     def _generate(self, needed: list[ir.Value], given: dict[str, Any]) -> dict[str, Any]:
-        wanted = _pairs(self.dim, "--dim NAME=N")
+        wanted = _pairs(self.dim, "--dim NAME=N", [str(s) for v in needed for s in generating.dimensions_of(v)])
         if bad := [name for name, text in wanted.items() if not text.isdecimal()]:
             raise Error(f"--dim {bad[0]} must be a whole number, not {wanted[bad[0]]!r}")
         numbers = {name: int(text) for name, text in wanted.items()}
@@ -115,10 +120,15 @@ class Job:
         show(self.as_json, {"model": self.model, "generated_inputs": self.generated, **data}, *parts)
 
 
-def _pairs(texts: Many, form: str) -> dict[str, str]:
-    if bad := [text for text in texts or () if "=" not in text]:
-        raise Error(f"write {form}, not {bad[0]!r}")
-    return dict(text.split("=", 1) for text in texts or ())
+def _pairs(texts: Many, form: str, names: Collection[str]) -> dict[str, str]:
+    """Either side may hold "=" itself, so the longest of the names that fits is taken."""
+    pairs = {}
+    for text in texts or ():
+        if "=" not in text:
+            raise Error(f"write {form}, not {text!r}")
+        name = max((each for each in names if text.startswith(f"{each}=")), key=len, default=text.partition("=")[0])
+        pairs[name] = text[len(name) + 1 :]
+    return pairs
 
 
 def show(as_json: bool, data: Any, *parts: RenderableType) -> None:

@@ -83,7 +83,7 @@ def inspect(
     steps = [[step.number, _described(step, len(step.nodes))] for step in seen.steps]
     kernels, device = table([">#", KERNEL_AND_NODES], steps), open_device(job.device)
     parts: list[RenderableType] = [
-        line(f"Device: {device_text(device.info)}; precision {job.precision}"),
+        line(device_text(device.info, job.precision)),
         table(["", "name", "type", "declared shape", "in this run"], rows),
         kernels,
     ]
@@ -133,7 +133,7 @@ def profile(
     headings = [">#", ">time", ">share", ">GB/s", ">GFLOP/s"]
     rows = [[*_figures(step, total), _described(step, 1)] for step in slowest[:top]]
     on_cpu = sum(step.seconds for step in seen.steps if not step.kernel)
-    heading = f"Device: {device_text(device)}; precision {job.precision}"
+    heading = device_text(device, job.precision)
     notes = [
         f"Kernels: {sum(bool(step.kernel) for step in seen.steps)}, taking {duration(total - on_cpu)}"
         + f"; nodes on the CPU take {duration(on_cpu)}" * bool(on_cpu)

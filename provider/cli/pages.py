@@ -50,7 +50,7 @@ def _legend(**entries: str) -> str:
 def comparison_page(model: str, report: Report) -> str:
     parts = [
         f'<p class="verdict {"ok" if report.ok else "DIFFERS"}">{escape(report.verdict)}</p>',
-        _paragraphs([f"Device: {device_text(report.device)}; precision {report.precision}", *report.findings()]),
+        _paragraphs([device_text(report.device, report.precision), *report.findings()]),
         _table(*report.rows()),
     ]
     if nodes := report.node_errors:

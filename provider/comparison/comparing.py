@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -17,13 +16,13 @@ from anygpu.graph.loading import ModelSource, load
 from ..placer import FallbackWarning
 from ..runtimes import find_device
 from ..session import InferenceSession
-from ..signature import Input
+from ..signature import Input, names_in
 from ..transfers import Tensor
 from .pieces import Piece
-from .references import ASK, ONNXRUNTIME, REFERENCE, Refusal, Values, on_onnxruntime, on_reference
+from .references import ASK, ONNXRUNTIME, REFERENCE, Refusal, Values, on_onnxruntime, on_reference, run_by_name
 from .report import Output, Report
 from .search import Search
-from .tolerances import Tolerance, distance, tolerances_of
+from .tolerances import Tolerance, check_tolerance, distance, tolerances_of
 
 
 def compare(
@@ -43,10 +42,9 @@ def compare(
     `tolerance` is relative to each output's largest magnitude; by default it follows the precision.
     `every_node` measures each node's error even if the outputs match.
     """
-    if tolerance is not None and not (isinstance(tolerance, (int, float, np.floating)) and 0 <= tolerance < math.inf):
-        raise Error(f"the tolerance must be a finite number, zero or more, not {tolerance!r}")
+    check_tolerance(tolerance)
     loaded, info = load(model), find_device(device)
-    kept = [keep_fp32] if isinstance(keep_fp32, str) else list(keep_fp32)
+    kept = names_in(keep_fp32, "keep_fp32")
     options: dict[str, Any] = {"device": info.id, "precision": precision, "tune": tune, "keep_fp32": kept}
     with warnings.catch_warnings(action="ignore", category=FallbackWarning):  # The report says it.
         session = InferenceSession(model, fallback=fallback, **options)
@@ -72,7 +70,7 @@ def compare(
 def _run(session: InferenceSession, model: ModelSource, feeds: Mapping[str, Any]) -> Values:
     """If the run fails, say whether the inputs can be to blame."""
     try:
-        return dict(zip((output.name for output in session.get_outputs()), session.run(None, feeds)))
+        return run_by_name(session, feeds)
     except Error as error:
         try:
             on_onnxruntime(model, feeds)

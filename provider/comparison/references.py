@@ -10,12 +10,11 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
-import onnx
 
 from anygpu.graph.errors import Error
 from anygpu.graph.loading import ModelSource
 
-from ..fallback import one_line
+from ..fallback import blamed_on_onnxruntime, cpu_session, one_line
 
 ONNXRUNTIME, REFERENCE = "onnxruntime", "onnx.reference"
 PATIENCE = 60  # Seconds. onnx.reference loops over elements in Python, and may need hours.
@@ -27,20 +26,14 @@ class Refusal(Error):
     """A reference cannot run the model."""
 
 
+def run_by_name(session: Any, feeds: Mapping[str, Any]) -> Values:
+    return dict(zip((output.name for output in session.get_outputs()), session.run(None, feeds)))
+
+
 def on_onnxruntime(model: ModelSource, feeds: Mapping[str, Any]) -> Values:
     """Its graph optimiser is off, so that each node computes what the spec says and nothing cheaper."""
-    import onnxruntime
-
-    options = onnxruntime.SessionOptions()
-    options.log_severity_level = 4
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-    try:
-        source = model.SerializeToString() if isinstance(model, onnx.ModelProto) else model
-        session = onnxruntime.InferenceSession(source, options, providers=["CPUExecutionProvider"])
-        return dict(zip((output.name for output in session.get_outputs()), session.run(None, dict(feeds))))
-    except Exception as error:
-        raise Refusal(f"{ONNXRUNTIME} cannot run it: {one_line(error)}") from None
+    with blamed_on_onnxruntime("run it", Refusal):
+        return run_by_name(cpu_session(model, optimised=False), dict(feeds))
 
 
 def on_reference(model: ModelSource, feeds: Mapping[str, Any]) -> Values:

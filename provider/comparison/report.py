@@ -122,7 +122,7 @@ class Report:
 
     def __rich__(self) -> RenderableType:
         return Group(
-            line(f"Device: {device_text(self.device)}; precision {self.precision}"),
+            line(device_text(self.device, self.precision)),
             table(*self.rows()),
             *map(line, self.findings()),
             line(self.verdict, "bold green" if self.ok else "bold red"),

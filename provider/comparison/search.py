@@ -25,7 +25,7 @@ from ..placer import FallbackWarning
 from ..progress import track
 from ..session import InferenceSession
 from .pieces import Cutter, Piece, outputs_of
-from .references import Refusal, Values
+from .references import Refusal, Values, run_by_name
 from .report import Difference, NodeError
 from .tolerances import TOLERANCES, Distance, Tolerance, distance, is_float
 
@@ -80,7 +80,7 @@ class Search:
         kept = {*self.options["keep_fp32"], *keep_fp32} & {node.name for node in piece.model.graph.node}
         with warnings.catch_warnings(action="ignore", category=FallbackWarning):
             session = InferenceSession(piece.model, **{**self.options, "keep_fp32": kept, "fallback": True})
-            return dict(zip((output.name for output in session.get_outputs()), session.run(None, piece.feeds)))
+            return run_by_name(session, piece.feeds)
 
     def _worst(self, names: Iterable[str], found: Values, expected: Values) -> Distance:
         each = [distance(found[name], expected[name], self.tolerances[name]) for name in names]

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from anygpu.graph.errors import Error
 from anygpu.graph.nodes import subgraphs_of, values_read
 
 # From the finest arithmetic to the coarsest. An output gets the tolerance of the coarsest on its way.
@@ -30,6 +31,11 @@ class Tolerance:
 class Distance:
     error: float  # Infinite if a shape, a type, an integer, a NaN or an infinity differs.
     problem: str = ""  # Says what is wrong, if the error is above the tolerance.
+
+
+def check_tolerance(given: Any) -> None:
+    if given is not None and not (isinstance(given, (int, float, np.floating)) and 0 <= given < math.inf):
+        raise Error(f"the tolerance must be a finite number, zero or more, not {given!r}")
 
 
 def tolerances_of(model: ir.Model, precision: str, given: float | None) -> dict[str, Tolerance]:

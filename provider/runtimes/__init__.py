@@ -15,7 +15,7 @@ from typing import Any
 from anygpu.graph.errors import Error, reported_as
 from anygpu.shaders import Capabilities
 
-from .device import Device, DeviceInfo
+from .device import Device, DeviceInfo, claim_drivers
 
 APIS = ("vulkan", "opencl")
 KINDS = ("discrete", "integrated", "virtual", "software")
@@ -48,6 +48,7 @@ def devices(api: str | None = None) -> list[DeviceInfo]:
     """Every device, best first."""
     if api and api not in APIS:
         raise Error(f"there is no API {api!r}: use 'vulkan' or 'opencl'")
+    claim_drivers()
     with _lock:
         found = [info for name in ([api] if api else APIS) for info in _discover(name)]
     return sorted(found, key=lambda info: KINDS.index(info.kind))
@@ -73,6 +74,7 @@ def find_device(name: str) -> DeviceInfo:
 
 def open_device(name: str) -> Device:
     """The device that was asked for. If "auto" cannot open the best one, it takes the next."""
+    claim_drivers()
     with _lock:
         best = find_device(name)
         try:

@@ -21,7 +21,7 @@ from anygpu.shaders.tree import Kernel
 
 FORKED = "GPU drivers do not survive fork: use the 'spawn' start method, or fork before anygpu first looks for a device"
 
-_starters: dict[str, int] = {}  # The process that started each API's drivers.
+_starter = 0  # The process that started the drivers.
 _alive: weakref.WeakSet[Device | Resource] = weakref.WeakSet()
 
 
@@ -29,9 +29,10 @@ class DeviceLost(Error):
     """The driver says that the device is gone."""
 
 
-def claim_drivers(api: str) -> None:
-    """Call this before the API's drivers, so that a forked child gets an error where it would hang."""
-    if _starters.setdefault(api, os.getpid()) != os.getpid():
+def claim_drivers() -> None:
+    """Call this before any driver or lock, so that a forked child gets an error where it would hang."""
+    global _starter
+    if (_starter := _starter or os.getpid()) != os.getpid():
         raise Error(FORKED)
 
 
@@ -42,7 +43,7 @@ def _after_fork() -> None:
         if isinstance(each, Device):
             each.problem = FORKED
     # Drivers' own exit handlers wait for threads that the child lacks. glibc can leave before them, with the status.
-    if _starters and hasattr(libc := ctypes.CDLL(None), "on_exit"):
+    if _starter and hasattr(libc := ctypes.CDLL(None), "on_exit"):
         libc.on_exit(libc._exit, None)
 
 

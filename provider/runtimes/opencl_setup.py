@@ -9,14 +9,13 @@ import pyopencl as cl
 
 from anygpu.shaders import Capabilities
 
-from .device import Device, DeviceInfo, claim_drivers
+from .device import Device, DeviceInfo
 from .opencl import OpenClDevice, is_nvidia
 
 BINDING_BYTES = 16  # Of a kernel's arguments: a pointer and an offset, padded.
 
 
 def discover() -> dict[DeviceInfo, Any]:
-    claim_drivers("opencl")
     found: dict[DeviceInfo, Any] = {}
     for platform in cl.get_platforms():
         try:
@@ -70,5 +69,4 @@ def _capabilities(info: DeviceInfo, device: Any) -> Capabilities:
 
 
 def _open(info: DeviceInfo, device: Any) -> Device:
-    claim_drivers("opencl")
     return OpenClDevice(info, _capabilities(info, device), device)

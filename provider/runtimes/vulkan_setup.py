@@ -12,7 +12,7 @@ from vulkan import ffi
 from anygpu.shaders import I32, Capabilities, Memory, tiles
 from anygpu.shaders.tree import Builder, Region, building
 
-from .device import Command, Copy, Device, DeviceInfo, Range, claim_drivers
+from .device import Command, Copy, Device, DeviceInfo, Range
 from .vulkan import VulkanDevice
 
 VULKAN_1_1, VULKAN_1_2, VULKAN_1_3 = (vk.VK_MAKE_VERSION(1, minor, 0) for minor in (1, 2, 3))
@@ -37,7 +37,6 @@ UNITS = {"discrete": 40, "integrated": 12, "virtual": 12, "software": 2}  # Wher
 
 
 def discover() -> dict[DeviceInfo, Any]:
-    claim_drivers("vulkan")
     offered = {extension.extensionName for extension in vk.vkEnumerateInstanceExtensionProperties(None)}
     portability = sorted(offered & {"VK_KHR_portability_enumeration"})
     application = vk.VkApplicationInfo(pApplicationName="anygpu", apiVersion=NEWEST)
@@ -174,7 +173,6 @@ class _Adapter:
 
 
 def _open(instance: Any, physical: Any, info: DeviceInfo) -> Device:
-    claim_drivers("vulkan")
     adapter = _Adapter(instance, physical)
     limits, basic = adapter.properties.limits, vk.vkGetPhysicalDeviceFeatures(physical)
     subgroup_size, asks_for_size = adapter.subgroup_size()
