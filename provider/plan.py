@@ -229,8 +229,8 @@ class Plan:
 
     # Running
 
-    def run(self, frame: Frame, sizes: Sizes, downloads: Container[ir.Value] = ()) -> Any:
-        """Submit one run, and put its outputs in the frame. Return a function that waits for the downloads, if any."""
+    def run(self, frame: Frame, sizes: Sizes, downloads: Container[ir.Value] = ()) -> None:
+        """Submit one run, and put its outputs in the frame. Those in `downloads` set off for the host with it."""
         memory, values = self.engine.memory, frame.values
         batch, buffers, staged_inputs = Batch(memory), [], []
         if sizes.fits is not self._placement or not sizes.fits:
@@ -252,17 +252,12 @@ class Plan:
             tensor._outcomes = frame.outcomes
             buffers.append(tensor._lease.buffer)
             if value in downloads:
-                staged.append((value, batch.download(buffers[-1], size), shape, dtype))
+                staged.append((tensor, batch.download(buffers[-1], size)))
         values.update(sizes.known)
         frame.labels.update(self.trace.labels)
         ticket = self._submit(batch, tuple(buffers), sizes, frame)
-
-        def finish() -> None:
-            memory.device.wait(ticket)
-            for value, lease, shape, dtype in staged:
-                frame.copies[value] = memory.array(lease, shape, dtype)
-
-        return finish if staged else None
+        for tensor, lease in staged:
+            tensor._download = ticket, lease
 
     def _submit(self, batch: Batch, buffers: tuple[Buffer, ...], sizes: Sizes, frame: Frame) -> Any:
         recordings = self._recordings.get(buffers) or self._record(buffers)

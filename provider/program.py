@@ -51,24 +51,21 @@ class Program:
         return Program(graph, self.opsets, self.engine, self.placer)
 
     def run(self, frame: Frame, downloads: Container[ir.Value] = ()) -> None:
-        """Leave the graph's outputs in the frame. Those in `downloads` may also be copied to the host."""
+        """Leave the graph's outputs in the frame. Those in `downloads` may already be on their way to the host."""
         position, count = 0, len(self.nodes)
         if self.engine.device.problem:  # Before the lock, which may stay held in a forked child.
             self.engine.device.check()
         while position < count:
-            finish = None
             with self.engine.lock:
                 found = None if position in self._host_steps else self._plan(position, frame)
                 if found:
-                    finish = found[0].run(frame, found[1], downloads)
+                    found[0].run(frame, found[1], downloads)
                     position = found[0].trace.end
                     self.launches += 1
                 else:
                     step, position = self._host_step(position)
             if not found:
                 step.run(frame)
-            elif finish:
-                finish()
             if self.engine.observe:
                 self.engine.observe(found[0] if found else step, frame)
             if position < count:
