@@ -12,9 +12,11 @@ from random_graphs import RandomGraph, compiles_slowly
 from support import assert_same, build, check, i64, kernels_of, node, normal, on_reference, plans_of, single
 
 import anygpu
+from anygpu.models import zoo
 from anygpu.placer import FallbackWarning
 from anygpu.runtimes import open_device
 from anygpu.shaders import I64, U64, Capabilities
+from anygpu.testing import assert_matches_onnxruntime
 
 OPERATOR_TESTS = [
     "test_attention.py::test_group_query_attention_packed_with_positions_and_a_bias",
@@ -75,6 +77,14 @@ def test_operators(device):
     if compiles_slowly(device):
         pytest.skip("PoCL compiles slowly")
     run_python("-m", "pytest", "-q", *OPERATOR_TESTS, ANYGPU_LIMITS="least", ANYGPU_TEST_DEVICES=device)
+
+
+@pytest.mark.parametrize("name", ["minilm", "silero_vad"])
+def test_a_small_model(device, limit, name):
+    if compiles_slowly(device):
+        pytest.skip("PoCL compiles slowly")
+    limit("least")
+    assert_matches_onnxruntime(*zoo.fetch(name), device)
 
 
 @pytest.mark.parametrize("width", [4, 16])
