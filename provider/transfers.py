@@ -93,6 +93,10 @@ class Tensor:
             outcome.check()
         return memory.array(staged, self.shape, self.dtype)
 
+    def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
+        """Otherwise numpy would quietly make an array of one object."""
+        raise Error("the tensor is on a device: call its numpy() to copy it to the host")
+
     def _viewed_as(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Tensor:
         view = Tensor(self._memory, shape, dtype, self._lease)
         view._outcomes = self._outcomes
@@ -113,7 +117,17 @@ class _Lent:
 class _Staged(_Lent):
     """No caller has its array, so the device may read it where it is."""
 
-    memory: Memory
+    def __init__(self, memory: Memory, size: int) -> None:
+        super().__init__(memory.pinned.take(size), size)
+        self.memory, self.size = memory, size
+
+    @staticmethod
+    def lease_of(array: np.ndarray, memory: Memory) -> Lease | None:
+        """Where the array lies, if it is all of something that this memory has staged."""
+        owner = getattr(array.base, "base", None)
+        if type(owner) is _Staged and owner.memory is memory and owner.size == array.nbytes:
+            return owner.lease if array.flags.c_contiguous else None
+        return None
 
 
 class Memory:
@@ -146,8 +160,7 @@ class Memory:
     def stage(self, data: np.ndarray) -> np.ndarray:
         """Copy bytes to pinned memory, from where a later run uploads them with no further copy."""
         self.device.check()
-        owner = _Staged(self.pinned.take(len(data)), len(data))
-        owner.memory, staged = self, np.asarray(owner)
+        staged = np.asarray(_Staged(self, len(data)))
         staged[:] = data
         return staged
 
@@ -192,18 +205,12 @@ class Batch:
 
     def upload(self, array: np.ndarray, buffer: Any, offset: int = 0) -> None:
         size = array.nbytes
-        if size >= SMALLEST_LENT and array.flags.c_contiguous:
-            if size >= SMALLEST_SPLIT:
-                return self._upload_in_pieces(array, buffer, offset)
-            whole: Any = array.base
-            if (
-                type(owner := getattr(whole, "base", None)) is _Staged
-                and owner.memory is self.memory
-                and whole.nbytes == size
-            ):
-                self.leases.append(owner.lease)
-                return self.uploads.append(Copy(Range(buffer, offset, size), owner.lease.buffer))
-        if size:
+        if size >= SMALLEST_SPLIT and array.flags.c_contiguous:
+            self._upload_in_pieces(array, buffer, offset)
+        elif size >= SMALLEST_LENT and (lease := _Staged.lease_of(array, self.memory)):
+            self.uploads.append(Copy(Range(buffer, offset, size), lease.buffer))
+            self.leases.append(lease)
+        elif size:
             self._stage(array, Range(buffer, offset, size))
 
     def upload_together(self, arrays: Sequence[tuple[np.ndarray, Range]]) -> None:

@@ -2,9 +2,18 @@
 
 import onnx
 import onnxruntime
+from support import node
 
 import anygpu
 from anygpu.plugin import provider
+from anygpu.runtimes import open_device
+
+ON_CPU = ("Optional", "OptionalGetElement")
+
+
+def through_cpu(source, target):
+    """Two nodes that have no kernels, and change nothing."""
+    return [node("Optional", source, f"{target}.wrapped"), node("OptionalGetElement", f"{target}.wrapped", target)]
 
 
 def session_options(fallback=True):
@@ -19,7 +28,7 @@ def placement(session):
     """The operator types of each group that we took, and those of the nodes that run on the CPU."""
     groups, on_cpu = [], []
     for part in session.get_provider_graph_assignment_info():
-        op_types = [node.op_type for node in part.get_nodes()]
+        op_types = [each.op_type for each in part.get_nodes()]
         if part.ep_name == anygpu.get_ep_name():
             groups.append(op_types)
         else:
@@ -45,3 +54,28 @@ def plugin_session(model, device, on_cpu=(), **options):
 def newest_partitions():
     """What runs each group of nodes, in the session that was opened last."""
     return list(provider._providers.values())[-1].partitions
+
+
+def ep_device(device):
+    anygpu.register()
+    wanted = open_device(device).info.id
+    return next(each for each in onnxruntime.get_ep_devices() if each.ep_metadata.get("device") == wanted)
+
+
+def place_of(device):
+    info = ep_device(device).memory_info(onnxruntime.OrtDeviceMemoryType.DEFAULT)
+    return "gpu", info.device_id, info.device_vendor_id
+
+
+def on_device(device, array):
+    return onnxruntime.OrtValue.ortvalue_from_numpy(array, *place_of(device))
+
+
+def run_bound(session, source, target, **others):
+    """Run with `source` as x and `target` as y. Other inputs are arrays."""
+    binding = session.io_binding()
+    binding.bind_ortvalue_input("x", source)
+    for name, array in others.items():
+        binding.bind_cpu_input(name, array)
+    binding.bind_ortvalue_output("y", target)
+    session.run_with_iobinding(binding)

@@ -9,15 +9,14 @@ import onnxruntime
 import pytest
 from onnx import TensorProto, helper, numpy_helper
 from onnxruntime.capi.onnxruntime_pybind11_state import Fail
-from plugin_support import newest_partitions, placement, plugin_session, session_options
-from support import assert_same, build, i64, node, normal, on_onnxruntime, single
+from plugin_support import ON_CPU, newest_partitions, placement, plugin_session, session_options, through_cpu
+from support import assert_same, build, i64, node, normal, on_onnxruntime
 
 import anygpu
 from anygpu.placer import FallbackWarning
 
 NAME = "AnyGpuExecutionProvider"
 X = {"x": normal(3, 4)}
-ON_CPU = ("Optional", "OptionalGetElement")
 
 pytestmark = pytest.mark.filterwarnings("ignore::anygpu.placer.FallbackWarning")
 
@@ -30,11 +29,6 @@ def registered():
 def affine(feeds=X):
     nodes = [node("Mul", "x w", "scaled", name="scale"), node("Tanh", "scaled", name="squash")]
     return build(nodes, feeds, {"w": normal(4, seed=1)}, dynamic={"x": {0: "rows"}})
-
-
-def through_cpu(source, target):
-    """Two nodes that have no kernels, and change nothing."""
-    return [node("Optional", source, f"{target}.wrapped"), node("OptionalGetElement", f"{target}.wrapped", target)]
 
 
 def subgraph(nodes, inputs, outputs, **constants):
@@ -260,11 +254,3 @@ def test_threads_on_several_sessions(device):
 
     with ThreadPoolExecutor(4) as threads:
         list(threads.map(work, range(4)))
-
-
-def test_a_fault_arrives_with_its_message_and_the_session_lives_on(device):
-    model, feeds = single("Gather", normal(5, 3), i64(1, 4), name="lookup")
-    session = plugin_session(model, device)
-    with pytest.raises(Fail, match=r"anygpu: Gather node 'lookup'.*index"):
-        session.run(None, feeds | {"x1": i64(1, 5)})
-    assert_runs(session, model, feeds)

@@ -99,3 +99,28 @@ def test_without_the_shim_the_error_says_why(monkeypatch):
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
     with pytest.raises(anygpu.Error, match="no C compiler"):
         get_library_path()
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="there is no fork")
+def test_use_after_fork_is_an_error(device):
+    script = """
+import os, signal, pytest
+from plugin_support import on_device
+onnxruntime.set_default_logger_severity(4)
+anygpu.register()
+arrays = x, large, np.ones((900, 500), np.float32)
+sessions, value = list(map(open_session, arrays)), on_device(sys.argv[1], large)
+attempts = [lambda s=s, a=a: np.array_equal(s.run(None, {"x0": a})[0], -a) for s, a in zip(sessions, arrays)]
+attempts += [lambda: value.numpy().all(), lambda: on_device(sys.argv[1], large), lambda: open_session(x)]
+assert all(attempt() for attempt in attempts)
+if (child := os.fork()) == 0:
+    signal.alarm(30)
+    for attempt in attempts:
+        with pytest.raises(Exception, match="do not survive fork"):
+            attempt()
+    sys.exit(7)
+assert (status := os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])) == 7, status
+assert all(attempt() for attempt in attempts)
+"""
+    done = run_script(script, device)
+    assert done.returncode == 0, done.stderr[-3000:]

@@ -29,7 +29,7 @@ FAIL = 1  # With EP_FAIL, onnxruntime's Python wrapper would run the model again
 CPU, GPU = 0, 1
 DEFAULT_MEMORY, HOST_ACCESSIBLE = 0, 5
 TENSOR, SEQUENCE = 1, 2
-INT, INTS, FLOAT, FLOATS, STRING, STRINGS, GRAPH, TENSOR_ATTRIBUTE = range(1, 9)
+INT, INTS, FLOAT, FLOATS, STRING, STRINGS, TENSOR_ATTRIBUTE = 1, 2, 3, 4, 5, 6, 8
 
 # A signature is the result and then the arguments. "!" is a status: null, or an error.
 _TYPES = {
@@ -158,6 +158,7 @@ DROP_CONSTANTS = ffi.new("uint32_t[2]", [VERSION, True])  # OrtNodeFusionOptions
 
 WORDS, SIZES = ffi.typeof("size_t[]"), ffi.typeof("int64_t[]")
 _FOUR_WORDS, _SIZES_OUT, _TEXT = ffi.typeof("size_t[4]"), ffi.typeof("int64_t**"), ffi.typeof("char*")
+_WORD, _BYTES, _new_uncleared = ffi.typeof("size_t"), ffi.typeof("char[]"), ffi.new_allocator(None, None, False)
 
 
 def immortal(value: T) -> T:
@@ -230,13 +231,21 @@ def path_text(address: int) -> str:
 
 
 def address_of(pointer: Any) -> int:
-    return int(ffi.cast("size_t", pointer))
+    return int(ffi.cast(_WORD, pointer))
+
+
+def new_bytes(size: int) -> Any:
+    return _new_uncleared(_BYTES, size)
 
 
 def bytes_at(address: int, size: int) -> Any:
     if size and not address:  # numpy would quietly put memory of its own behind a null pointer.
         raise Error(f"could not allocate {size:,} bytes for a tensor")
     return ffi.buffer(ffi.cast(_TEXT, address), size)
+
+
+def write_bytes(address: int, data: Any, size: int) -> None:
+    ffi.memmove(bytes_at(address, size), data, size)
 
 
 def describe_tensor(value: int) -> tuple[int, tuple[int, ...], int]:
@@ -247,6 +256,25 @@ def describe_tensor(value: int) -> tuple[int, tuple[int, ...], int]:
         check(status)
     element, rank, address, _ = out
     return element, tuple(sizes[0][0:rank]) if rank else (), address
+
+
+def describe_copies(sources: Any, targets: Any, count: int) -> Iterator[tuple[int, int, int]]:
+    """The two addresses and the size in bytes of each pair of OrtValues."""
+    out, address, size = ffi.new(_FOUR_WORDS), api.GetTensorData, api.GetTensorSizeInBytes
+    second, third = out + 1, out + 2
+    for number in range(count):
+        target = targets[number]
+        if status := address(sources[number], out) or address(target, second) or size(target, third):
+            check(status)
+        yield out[0], out[1], out[2]
+
+
+def output_address(context: int, number: int, shape: tuple[int, ...]) -> int:
+    """Have onnxruntime make room for a kernel's output, unless it is bound."""
+    out = ffi.new(_FOUR_WORDS)
+    if status := api.KernelContext_GetOutput(context, number, shape, len(shape), out) or api.GetTensorData(out[0], out):
+        check(status)
+    return out[0]
 
 
 def read_pairs(pairs: int) -> dict[str, str]:
@@ -283,9 +311,6 @@ def _interrupt_once(is_safe: list[bool]) -> None:
 def _callback(signature: str, body: Callable[..., Any]) -> Any:
     """Ctrl-C can strike before a function's first line, so no `try` will do: cffi's `onerror` sees every exception."""
 
-    def call(*arguments: Any) -> Any:
-        return body(*arguments)
-
     def call_for_status(*arguments: Any) -> int:
         body(*arguments)
         return 0
@@ -298,7 +323,8 @@ def _callback(signature: str, body: Callable[..., Any]) -> Any:
 
     def repeat(kind: type[BaseException], error: BaseException, traceback: Any) -> Any:
         """The caller takes no errors. So finish the work, which is safe to do twice, and interrupt later."""
-        result = body(*traceback.tb_frame.f_locals["arguments"])
+        code, given = traceback.tb_frame.f_code, traceback.tb_frame.f_locals  # Bodies never assign to a parameter.
+        result = getattr(body, "__func__", body)(*[given[name] for name in code.co_varnames[: code.co_argcount]])
         has_returned = [False]
         if kind is KeyboardInterrupt:
             _thread.start_new_thread(_interrupt_once, (has_returned,))
@@ -308,7 +334,7 @@ def _callback(signature: str, body: Callable[..., Any]) -> Any:
         return result
 
     if signature[0] != "!":
-        return immortal(ffi.callback(_function_type(signature), call, onerror=repeat))
+        return immortal(ffi.callback(_function_type(signature), body, onerror=repeat))
     # Should a second Ctrl-C strike inside `report`, cffi's default result, null, would mean success.
     last_resort = _failure("KeyboardInterrupt") if vars(api) else 0
     return immortal(ffi.callback(_function_type(signature), call_for_status, error=last_resort, onerror=report))

@@ -10,8 +10,9 @@ from typing import Any
 from anygpu.graph.errors import Error
 from anygpu.runtimes import devices, find_device
 
-from . import NAME, abi, memory, provider
+from . import NAME, abi, contents, provider
 from .abi import api, check, get
+from .allocators import VENDOR_ID, Allocators, by_device, is_on_device
 
 VENDOR = "anygpu"
 
@@ -31,20 +32,22 @@ class Factory:
         found = devices()
         with contextlib.suppress(Error):  # Asked for a provider by name, onnxruntime selects its first device.
             found.insert(0, found.pop(found.index(find_device("auto"))))
-        self._allocators = [memory.Allocators(info, number) for number, info in enumerate(found)]
-        memory.by_device.update(zip(found, self._allocators))
-        self._hardware: dict[int, memory.Allocators] = {}
+        self._allocators = [Allocators(info, number) for number, info in enumerate(found)]
+        by_device.update(zip(found, self._allocators))
+        self._hardware: dict[int, Allocators] = {}
         for number, info in enumerate(found):
             with abi.as_pairs({"Description": info.name, "Discrete": str(int(info.kind == "discrete"))}) as metadata:
                 kind = abi.GPU if info.is_gpu else abi.CPU
                 hardware = get(api.CreateHardwareDevice, kind, info.vendor_id, number, VENDOR.encode(), metadata)
             self._hardware[hardware] = self._allocators[number]
-        transfer = abi.Struct(abi.DATA_TRANSFER, Release=None, CanCopy=memory.can_copy, CopyTensors=memory.copy_tensors)
+        transfer = abi.Struct(
+            abi.DATA_TRANSFER, Release=None, CanCopy=contents.can_copy, CopyTensors=contents.copy_tensors
+        )
         self.address = abi.Struct(
             abi.FACTORY,
             GetName=abi.constant_text(NAME),
             GetVendor=abi.constant_text(VENDOR),
-            GetVendorId=lambda struct: memory.VENDOR_ID,
+            GetVendorId=lambda struct: VENDOR_ID,
             GetVersion=abi.constant_text(version("anygpu")),
             GetSupportedDevices=self._list_devices,
             CreateEp=self._create_provider,
@@ -64,7 +67,7 @@ class Factory:
             check(api.EpDevice_AddAllocatorInfo(out[number], allocators.device_info))
             check(api.EpDevice_AddAllocatorInfo(out[number], allocators.pinned_info))
         if not listed:  # With no entry, a session would fall back to the CPU, rather than say what to install.
-            hardware = get(api.CreateHardwareDevice, abi.CPU, memory.VENDOR_ID, 0, VENDOR.encode(), 0)
+            hardware = get(api.CreateHardwareDevice, abi.CPU, VENDOR_ID, 0, VENDOR.encode(), 0)
             with abi.as_pairs({"device": "none", "name": "no device was found"}) as metadata:
                 out[0] = get(api.CreateEpDevice, struct, hardware, metadata, 0)
         count[0] = len(listed) or 1
@@ -81,7 +84,5 @@ class Factory:
 
     def _create_allocator(self, struct: int, info: int, options: int, out: Any) -> None:
         """For the OrtValues that users make, outside any session."""
-        device = api.MemoryInfo_GetMemoryDevice(info)
-        allocators = self._allocators[api.MemoryDevice_GetDeviceId(device)]
-        is_device = api.MemoryDevice_GetMemoryType(device) == abi.DEFAULT_MEMORY
-        out[0] = allocators.for_device if is_device else allocators.for_pinned
+        allocators = self._allocators[api.MemoryDevice_GetDeviceId(api.MemoryInfo_GetMemoryDevice(info))]
+        out[0] = allocators.for_users if is_on_device(info) else allocators.for_pinned

@@ -3,49 +3,56 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from typing import Any
 
 import numpy as np
-import onnx_ir as ir
 
 from anygpu.frames import Frame
 from anygpu.program import Program
-from anygpu.transfers import Tensor
+from anygpu.transfers import SMALLEST_LENT, Tensor
 
-from . import abi
+from . import abi, contents
 from .abi import api, get
-from .memory import SMALL, Stored, Writer, read
 
 
 class Partition:
+    """It only submits the work. The wait comes when onnxruntime copies an output, and hides the calls before that."""
+
     def __init__(self, program: Program, struct: Any) -> None:
         self.program, self._struct, self.address = program, struct, abi.address_of(struct)
         self._inputs, self._outputs = list(program.graph.inputs), list(program.graph.outputs)
         # Only later do we learn which outputs go to the host. The small ones that did last time come with the run.
-        self._fetched: set[ir.Value] = set()
+        self._fetched = [False] * len(self._outputs)
 
     def compute(self, context: int) -> None:
         frame, memory = Frame({}), self.program.engine.memory
         for number, value in enumerate(self._inputs):
-            stored, _ = read(get(api.KernelContext_GetInput, context, number))
-            if stored.was_read and stored.array is not None and not stored.tensor:  # It is bound, and here to stay.
-                stored.tensor = memory.upload(stored.array)
-            stored.was_read = True
-            frame.values[value] = stored.tensor or stored.array
-            if stored.array is not None:
-                frame.copies[value] = stored.array
-        downloads, self._fetched = self._fetched, set()
-        self.program.run(frame, downloads)
-        for outcome in frame.outcomes:
-            outcome.check()
-        writer, note_fetch = Writer(), self._fetched.add
+            tensor, array = contents.read(get(api.KernelContext_GetInput, context, number), memory)
+            frame.values[value] = tensor or array
+            if tensor and array is not None:
+                frame.copies[value] = array
+        fetched, self._fetched = self._fetched, [False] * len(self._outputs)
+        self.program.run(frame, set(itertools.compress(self._outputs, fetched)))
+        note_fetch = self._fetched.__setitem__
+        fetches: list[contents.Fetch] = []
         for number, value in enumerate(self._outputs):
             result = frame[value]
-            if is_tensor := type(result) is Tensor:
-                on_fetch = functools.partial(note_fetch, value) if result.nbytes < SMALL else None
-                stored = Stored(result, frame.copies.get(value), on_fetch)
-            else:
-                stored = Stored(None, result := np.asarray(frame.on_host(value)))
-            output = get(api.KernelContext_GetOutput, context, number, result.shape, len(result.shape))
-            writer.write(get(api.GetTensorData, output), stored, not is_tensor)
-        writer.finish()
+            if type(result) is not Tensor:
+                _check(frame)
+                result = np.asarray(frame.on_host(value))
+                contents.write_bytes(abi.output_address(context, number, result.shape), result.tobytes())
+                continue
+            address, size = abi.output_address(context, number, result.shape), result.nbytes
+            # A fault travels with the tensor to whoever reads it, unless that would be after the run has returned.
+            if frame.outcomes and (result._outcomes is not frame.outcomes or contents.is_bound(address)):
+                _check(frame)
+            on_fetch = functools.partial(note_fetch, number, True) if size < SMALLEST_LENT else None
+            contents.write(address, size, contents.Stored(size, result, None, on_fetch), fetches)
+        if fetches:
+            contents.fetch(fetches)
+
+
+def _check(frame: Frame) -> None:
+    for outcome in frame.outcomes:
+        outcome.check()

@@ -14,13 +14,16 @@ import onnx_ir as ir
 from anygpu.engine import Engine
 from anygpu.graph.errors import Error
 from anygpu.graph.nodes import name_of
+from anygpu.graph.weights import weight_bytes
 from anygpu.kernels.storage import Weight
+from anygpu.leftovers import leave_to_collector
 from anygpu.placer import CpuNode, FallbackWarning
 from anygpu.runtimes import open_device
 from anygpu.session import build_program
 
-from . import NAME, abi, memory
+from . import NAME, abi
 from .abi import api, check, get, get_all
+from .allocators import Allocators, by_device, is_on_device
 from .claiming import groups_of, refusals
 from .options import read_options
 from .partition import Partition
@@ -37,13 +40,14 @@ class Provider:
     So such an error waits in `problem` until onnxruntime compiles, where it reaches the user.
     """
 
-    def __init__(self, config: dict[str, str], selected: str, allocators: memory.Allocators | None) -> None:
+    def __init__(self, config: dict[str, str], selected: str, allocators: Allocators | None) -> None:
         self.problem: BaseException | None = None
         self.allocators = allocators
         self._left: list[CpuNode] = []
         self._names: set[str] = set()
         self._weights: dict[Any, Weight] = {}
         self.partitions: list[Partition] = []
+        self.weight_bytes = 0
         self._struct = _provider_struct().copy()
         self.address = abi.address_of(self._struct)
         _providers[self.address] = self
@@ -51,7 +55,7 @@ class Provider:
             device, options = read_options(config)
             self.engine = Engine(open_device(device or selected), options)
             info = self.engine.device.info
-            self.allocators = memory.by_device[info]
+            self.allocators = by_device[info]
             if (device or selected) == "auto" and not info.is_gpu:
                 logging.getLogger("anygpu").warning("anygpu is using a software driver, not a GPU: %s", info.name)
         except BaseException as problem:
@@ -88,6 +92,7 @@ class Provider:
             model = Reader(graphs[number]).model(fused_nodes[number])
             names = {name_of(node) for node in model.graph.all_nodes()}
             self._names |= names
+            self.weight_bytes += weight_bytes(model)
             engine, options = copy.copy(self.engine), self.engine.options  # The copies share scratch and weights.
             engine.options = dataclasses.replace(options, keep_fp32=options.keep_fp32 & names)
             program = build_program(model, engine)
@@ -123,8 +128,7 @@ class Provider:
     def create_allocator(self, info: int, out: Any) -> None:
         """onnxruntime asks by the device that it selected, but the `device` option may have named another."""
         assert self.allocators
-        is_device = api.MemoryDevice_GetMemoryType(api.MemoryInfo_GetMemoryDevice(info)) == abi.DEFAULT_MEMORY
-        out[0] = self.allocators.for_device if is_device else self.allocators.for_results
+        out[0] = self.allocators.for_sessions if is_on_device(info) else self.allocators.for_results
 
     def default_memory(self, out: Any) -> None:
         out[0] = api.MemoryInfo_GetMemoryDevice(self.allocators.device_info) if self.allocators else 0
@@ -132,13 +136,19 @@ class Provider:
     def synchronize(self) -> None:
         self.engine.device.wait()
 
+    def release(self) -> None:
+        for partition in self.partitions:
+            _partitions.pop(partition.address, None)
+        if self.partitions:
+            self.engine.release()
+
 
 def release(factory: int, address: int) -> None:
-    if provider := _providers.pop(address, None):
-        for partition in provider.partitions:
-            _partitions.pop(partition.address, None)
-        if provider.partitions:
-            provider.engine.release()
+    if provider := _providers.get(address):
+        provider.release()
+        size = provider.weight_bytes
+        del provider, _providers[address]  # Last, so that after Ctrl-C a second call does the rest.
+        leave_to_collector(size)
 
 
 @functools.cache
