@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import copy
-import gc
 import logging
 import os
 import sys
@@ -28,6 +27,7 @@ from anygpu.kernels.constants import scalar_type
 from .engine import Engine, Options
 from .fallback import blamed_on_onnxruntime, cpu_session
 from .frames import Frame
+from .leftovers import leave_to_collector
 from .placer import CpuNode, FallbackWarning, Placer, refusal, should_expand
 from .program import Program
 from .runtimes import NoDevice, open_device
@@ -35,7 +35,6 @@ from .runtimes.device import DeviceInfo
 from .signature import Argument, Input, Signature, check_count, names_in, native
 from .transfers import Outcome, Tensor
 
-MOST_UNCOLLECTED = 32 << 20
 NO_NUMBERS = "only an array of numbers can be uploaded"
 
 
@@ -52,8 +51,6 @@ def build_program(model: ir.Model, engine: Engine) -> Program:
 
 class InferenceSession:
     """Runs one model. Kernels are compiled on the first run, and again only for sizes of a new class."""
-
-    _uncollected = 0  # Bytes of weights that dropped sessions have left to the cycle collector.
 
     def __init__(
         self,
@@ -200,16 +197,12 @@ class InferenceSession:
             return self._on_cpu.run(names, checked)
 
     def __del__(self) -> None:
-        """Memory goes with the session. A graph is all cycles, and the collector does not know what they weigh."""
         engine, weight = vars(self).get("_engine"), vars(self).get("_weight_bytes", 0)
         if engine and sys is not None and not sys.is_finalizing():
             engine.release()
             del engine
             vars(self).clear()
-            InferenceSession._uncollected += weight
-            if InferenceSession._uncollected > MOST_UNCOLLECTED:
-                InferenceSession._uncollected = 0
-                gc.collect()
+            leave_to_collector(weight)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A session pickles as its model and options, and opens its device again where it is unpickled."""

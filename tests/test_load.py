@@ -90,7 +90,7 @@ def test_memory_is_flat_while_shapes_change(device, allocations):
 
 
 def test_memory_goes_with_the_session(device, allocations, monkeypatch):
-    monkeypatch.setattr("anygpu.session.MOST_UNCOLLECTED", 1 << 20)
+    monkeypatch.setattr("anygpu.leftovers.MOST_UNCOLLECTED", 1 << 20)
     feeds, weight = {"x": normal(2, 1)}, normal(1, 300_000)
     session = check(device, build([node("Add", "x w")], feeds, {"w": weight}), feeds)
     (kept,) = session.run_on_device(None, feeds)
