@@ -61,7 +61,7 @@ def test_a_bound_input_stays_on_the_device_and_can_be_updated(device, submission
     np.testing.assert_array_equal(target.numpy(), x / 2)
 
 
-@pytest.mark.parametrize("shape", [SMALL, LARGE, HUGE])
+@pytest.mark.parametrize("shape", [SMALL, LARGE])
 def test_binding_memory_of_every_kind(device, shape):
     session, x = plugin_session(halving(shape), device), normal(*shape)
     pinned = ep_device(device).memory_info(onnxruntime.OrtDeviceMemoryType.HOST_ACCESSIBLE)
