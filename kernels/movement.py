@@ -40,6 +40,7 @@ def _moved(
 
     order = layout.order if layout else None
     result = computed(shape, x.dtype, lambda *i: x[source(i)], [x], cost=0, order=order, move=move, store=store)
+    result.stays_lazy = x.stays_lazy
     if layout and layout.is_broadcast:
         result.layout = layout
     return result
@@ -53,10 +54,19 @@ def reshape(x: Tensor, shape: Sequence[Dim]) -> Tensor:
         return empty(wanted, x)
     if x.is_weight and not x.layout.is_broadcast and not x.layout.reshape(wanted) and not any(map(is_symbolic, wanted)):
         return packed(x, "dense", list(map(int, wanted)), x.storage_type, lambda array: array)
-    result = _moved(x, wanted, lambda layout: layout.reshape(wanted), lambda i: unravel(ravel(i, wanted), x.shape))
+    result = _moved(x, wanted, lambda layout: layout.reshape(wanted), lambda i: _regrouped(i, wanted, x.shape))
     if x.made_as and same_shape(x.shape[-2:], wanted[-2:]):
         result.made_as = x.made_as
     return result
+
+
+def _regrouped(indices: Indices, shape: Shape, source: Shape) -> Indices:
+    """Axes that a reshape leaves alone keep their indices, which the algebra cannot show of one that is masked."""
+    if shape and source and same(shape[-1], source[-1]):
+        return (*_regrouped(indices[:-1], shape[:-1], source[:-1]), indices[-1])
+    if shape and source and same(shape[0], source[0]):
+        return (indices[0], *_regrouped(indices[1:], shape[1:], source[1:]))
+    return unravel(ravel(indices, shape), source)
 
 
 def permute(x: Tensor, order: Sequence[int]) -> Tensor:

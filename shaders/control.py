@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -23,10 +23,22 @@ def group_id(axis: int = 0, count: int = LIMIT) -> Index:
 
 
 def barrier(subgroup: bool = False) -> None:
-    """Wait for the whole group, and see its writes to shared memory. Every thread must get here."""
+    """Wait for the whole group, and see its writes to shared memory. Every thread must get here.
+
+    It does not order buffers: threads pass data to each other only through shared memory, or atomically.
+    """
     builder = current()
     builder.append("barrier", None, attr=subgroup)
     builder.epoch += 1
+
+
+@contextmanager
+def paced() -> Iterator[None]:
+    """Loads in the block stay between their barriers. Compilers would otherwise undo a kernel's prefetching."""
+    builder = current()
+    builder.paced = True
+    yield
+    builder.paced = False
 
 
 @contextmanager
@@ -133,6 +145,10 @@ class Array:
     def __setitem__(self, index: Any, value: Any) -> None:
         operands = as_index(index).op, as_value(value, self.type).op
         current().append("assign", None, *operands, attr=(self.region,))
+
+    def assign(self, values: Sequence[Value]) -> None:
+        for index, value in enumerate(values):
+            self[index] = value
 
 
 class Variable:

@@ -95,7 +95,7 @@ class Memory:
     def _load_windows(self, slot: Index, size: int) -> list[Value]:
         builder, found = current(), None
         for region, place, here in self._windows(slot, size):
-            region.loaded = True
+            region.loaded, region.paced = True, region.paced or builder.paced
             with masked(here):
                 mask = [] if builder.mask is None else [builder.mask]
             if mask and mask[0].code == "constant":
@@ -111,6 +111,7 @@ class Memory:
         builder = current()
         for region, place, here in self._windows(slot, size):
             region.written = True
+            region.store_sizes.add(size)
             with when(active() & here):
                 if size >= 4 or (builder.capabilities.narrow_stores and region.space == "buffer"):
                     builder.append("store", None, place.op, *(word.op for word in words), attr=(region, size))

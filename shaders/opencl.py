@@ -9,7 +9,8 @@ from .tree import Kernel, Op, Region
 from .types import BOOL, F32, F64, I32, I64, U32, U64, Scalar, TileType, Words
 
 NAMES = {BOOL: "bool", I32: "int", U32: "uint", I64: "long", U64: "ulong", F32: "float", F64: "double"}
-UNITS = {1: "uchar", 2: "ushort", 4: "uint", 8: "uint2", 16: "uint4"}
+# Bytes may alias anything in C, and vectors their own elements, so one buffer can be accessed in all of these.
+UNITS = {1: "uchar", 2: "uchar2", 4: "uint", 8: "uint2", 16: "uint4"}
 INFIX = {
     "add": "+", "sub": "-", "mul": "*", "div": "/", "and": "&", "or": "|", "xor": "^", "shl": "<<",
     "shr": ">>", "lt": "<", "le": "<=", "eq": "==", "ne": "!=", "index_add": "+", "index_mul": "*",
@@ -28,8 +29,8 @@ ATOMICS = {
 }
 
 PORTABLE_HALVES = """
-uint pack_halves(float a, float b) { uint w; vstore_half2_rte((float2)(a, b), 0, (half*)&w); return w; }
-float unpack_half(uint w, int i) { return vload_half(i, (const half*)&w); }
+uint pack_halves(float a, float b) { uchar4 h; vstore_half2_rte((float2)(a, b), 0, (half*)&h); return as_uint(h); }
+float unpack_half(uint w, int i) { uchar4 h = as_uchar4(w); return vload_half(i, (const half*)&h); }
 """
 # PoCL's own rounding casts to int, so a kernel that it sees rounding infinity is undefined, and loses its stores.
 NATIVE_ROUNDING = "".join(
@@ -86,14 +87,9 @@ def _literal(number: Any, type: Scalar) -> str:
     if type is BOOL:
         return "true" if number else "false"
     if type.is_integer:
-        digits = f"{number % (1 << type.bits)}u{'l' if type.bits == 64 else ''}"
-        return (
-            f"({number})"
-            if type is I32 and -(1 << 31) < number < 0
-            else str(number)
-            if type is I32 and number >= 0
-            else f"({NAMES[type]}){digits}"
-        )
+        if type is I32 and number > -(1 << 31):
+            return f"({number})" if number < 0 else str(number)
+        return f"({NAMES[type]}){number % (1 << type.bits)}u{'l' if type.bits == 64 else ''}"
     if not math.isfinite(number):
         return f"({NAMES[type]})({'NAN' if math.isnan(number) else 'INFINITY' if number > 0 else '-INFINITY'})"
     return f"({number!r}{'f' if type is F32 else ''})"
@@ -105,7 +101,7 @@ class _Printer:
         self.lines: list[str] = []
         self.names: dict[Op, str] = {}
         self.regions = {region: f"{region.space}{number}" for number, region in enumerate(kernel.regions)}
-        self.on_gpu = kernel.capabilities.is_gpu
+        self.on_gpu, self.on_nvidia = kernel.capabilities.is_gpu, kernel.capabilities.subgroup_size > 0
 
     def source(self) -> str:
         kernel, arguments, has_ptx = self.kernel, [], self.kernel.capabilities.tile is not None
@@ -115,7 +111,8 @@ class _Printer:
             elif region.space == "private":
                 self.lines.append(f"  {_type(region.type)} {name}[{region.length}];")
             else:
-                arguments += [f"{self.space(region)} uint4* restrict {name}", f"uint {name}_start"]
+                restrict = "" if region.paced else "restrict "
+                arguments += [f"{self.space(region)} uint4* {restrict}{name}", f"uint {name}_start"]
                 self.lines.append(f"  {name} += {name}_start;")
         self.block(kernel.body, "  ")
         prelude = ["#pragma OPENCL FP_CONTRACT OFF\n"]
@@ -125,7 +122,7 @@ class _Printer:
             prelude.append(NATIVE_ROUNDING)
         if kernel.codes & {"pack_halves", "unpack_half"}:
             prelude.append(PTX_HALVES if has_ptx else PORTABLE_HALVES)
-        prelude += [PTX_SHUFFLE] * ("shuffle" in kernel.codes) + [PTX_TILES] * ("tile_load" in kernel.codes)
+        prelude += [PTX_SHUFFLE] * ("shuffle" in kernel.codes) + [PTX_TILES] * kernel.uses_tiles
         attribute = f"__attribute__((reqd_work_group_size({kernel.group_size}, 1, 1)))"
         head = f"__kernel {attribute}\nvoid anygpu_{kernel.name}({', '.join(arguments)}) {{"
         return "\n".join(["".join(prelude), head, *self.lines, "}\n"])
@@ -158,7 +155,8 @@ class _Printer:
         match op.code:
             case "store":
                 region, size = op.attr
-                return f"{self.place(region, size, args[0])} = ({UNITS[size]})({', '.join(args[1:])})"
+                value = f"as_uchar2((ushort){args[1]})" if size == 2 else f"({UNITS[size]})({', '.join(args[1:])})"
+                return f"{self.place(region, size, args[0])} = {value}"
             case "assign":
                 return f"{self.regions[op.attr[0]]}[{args[0]}] = {args[1]}"
             case "barrier":
@@ -174,8 +172,8 @@ class _Printer:
         code, type = op.code, _type(op.type)
         if code in ("add", "sub", "mul", "shl") and op.type.kind == "int":  # Signed overflow is undefined in C.
             return f"({type})((u{type}){args[0]} {INFIX[code]} (u{type}){args[1]})"
-        if self.on_gpu and op.type is F32 and code in ("exp2", "rsqrt", "sqrt", "div"):
-            # As rough as Vulkan's, which the maths library is written for, and several times faster.
+        if self.on_nvidia and op.type is F32 and code in ("exp2", "rsqrt", "sqrt", "div"):
+            # Several times faster. The spec promises no accuracy, but NVIDIA's is Vulkan's, which is enough.
             return f"native_{'divide' if code == 'div' else code}({', '.join(args)})"
         if code in INFIX:
             return f"{args[0]} {INFIX[code]} {args[1]}"
@@ -213,6 +211,8 @@ class _Printer:
                 return "(float8)(0.0f)"
             case "tile_make":
                 return f"(float8)({', '.join(args)})"
+            case "tile_pack":  # PTX takes the left factor's 8 x 8 blocks down first, and the right one's across.
+                return f"(uint4)({', '.join(args[n] for n in ((0, 2, 1, 3) if op.type.use == 'a' else range(4)))})"
             case "tile_load":
                 return self.tile_load(op, args[0])
         raise NotImplementedError(code)

@@ -8,13 +8,16 @@ from operator import and_
 from typing import Any, Literal
 
 from .control import barrier, thread_id
+from .conversions import pack
 from .index import Index, as_index
-from .memory import Memory, scratch, shared
+from .memory import Memory, scratch
 from .tree import Op, Region, current
-from .types import F32, I32, U32, TileType
+from .types import F16, F32, I32, U32, TileType
 from .values import Value, where
 
 Use = Literal["a", "b", "c"]
+USES: tuple[Use, ...] = ("a", "b", "c")
+EXCHANGE_BYTES = 16 * 16 * 4  # The largest tile.
 
 
 def tile_type(use: Use) -> TileType:
@@ -24,14 +27,20 @@ def tile_type(use: Use) -> TileType:
     return TileType(use, *{"a": (m, k), "b": (k, n), "c": (m, n)}[use])
 
 
-def positions() -> list[tuple[Index, Index]]:
-    """The row and column of each element of a sum that this thread holds. Four neighbouring lanes share a row."""
-    type, width = tile_type("c"), current().capabilities.subgroup_size
-    row, pair = divmod(thread_id() % width, 4)
+def lines_of(use: Use) -> tuple[int, int]:
+    """How many lines a tile has, and their length. A line is a row, but in the right factor a column."""
+    type = tile_type(use)
+    return (type.columns, type.rows) if use == "b" else (type.rows, type.columns)
+
+
+def positions(use: Use = "c") -> list[tuple[Index, Index]]:
+    """The line, and the place in it, of each element that this thread holds. Four neighbouring lanes share a line."""
+    (lines, length), width = lines_of(use), current().capabilities.subgroup_size
+    line, pair = divmod(thread_id() % width, 4)
     return [
-        (row + down, pair * 2 + across + lane)
-        for down in range(0, type.rows, width // 4)
-        for across in range(0, type.columns, 8)
+        (line + down, pair * 2 + across + lane)
+        for down in range(0, lines, width // 4)
+        for across in range(0, length, 8)
         for lane in range(2)
     ]
 
@@ -56,23 +65,28 @@ def elements_of(tile: Op) -> list[Value]:
     builder, places = current(), positions()
     if builder.capabilities.tile_layout_known:
         return [Value(builder.pure("tile_element", F32, tile, attr=i)) for i in range(len(places))]
-    memory, start = _exchange(tile.type)
+    memory, start = _exchange("c")
     barrier(subgroup=True)
     builder.append("tile_store", None, (start // 4).op, tile, attr=(memory.regions[0], tile.type.columns // 4))
     barrier(subgroup=True)
     return [memory[start + row * tile.type.columns + column] for row, column in places]
 
 
-def tile_of(elements: Sequence[Value]) -> Op:
-    """The inverse of `elements_of`."""
-    builder, type = current(), tile_type("c")
-    if builder.capabilities.tile_layout_known:
-        return builder.pure("tile_make", type, *(element.op for element in elements))
-    memory, start = _exchange(type)
+def tile_of(use: Use, elements: Sequence[Value]) -> Op:
+    """A tile from this thread's elements of it, in the order of `positions`."""
+    builder = current()
+    if not builder.capabilities.tile_layout_known:
+        return _through_memory(use, elements)
+    code, parts = ("tile_make", elements) if use == "c" else ("tile_pack", pack(elements, F16))
+    return builder.pure(code, tile_type(use), *(part.op for part in parts))
+
+
+def _through_memory(use: Use, elements: Sequence[Value]) -> Op:
+    (memory, start), length = _exchange(use), lines_of(use)[1]
     barrier(subgroup=True)
-    memory.store((start + row * type.columns + column, e) for (row, column), e in zip(positions(), elements))
+    memory.store((start + line * length + place, each) for (line, place), each in zip(positions(use), elements))
     barrier(subgroup=True)
-    return load_tile("c", memory, start, type.columns)
+    return load_tile(use, memory, start, length, by_columns=use == "b")
 
 
 def gather_neighbours(values: Sequence[Value]) -> list[Value]:
@@ -88,22 +102,28 @@ def gather_neighbours(values: Sequence[Value]) -> list[Value]:
     return values
 
 
-def _exchange(type: TileType) -> tuple[Memory, Index]:
+def _exchange(use: Use) -> tuple[Memory, Index]:
     """Shared memory for one tile of each subgroup, for devices that hide which lane holds what."""
     builder = current()
-    width, size = builder.capabilities.subgroup_size, type.rows * type.columns
-    memory = scratch("tile", F32, builder.group_size // width * size)
-    return memory, thread_id() // width * size
+    width = builder.capabilities.subgroup_size
+    memory, subgroup = scratch("tile", F32, builder.group_size // width * EXCHANGE_BYTES // 4), thread_id() // width
+    memory = memory.as_type(F32 if use == "c" else F16)
+    return memory, subgroup * (EXCHANGE_BYTES // memory.type.bytes)
 
 
 def layout_probe(verdicts: Memory) -> None:
-    """A kernel for one subgroup: each lane writes 1 if it holds the elements that `positions` says."""
-    type = tile_type("c")
-    memory, places = shared(F32, type.rows * type.columns), [row * type.columns + column for row, column in positions()]
-    memory.store((place, place.to(F32)) for place in places)
-    barrier()
-    held = elements_of(load_tile("c", memory, 0, type.columns))
-    verdicts[thread_id()] = reduce(and_, (element == place.to(F32) for element, place in zip(held, places))).to(I32)
+    """A kernel for one subgroup: each lane writes 1 if it holds what `positions` says, in every kind of tile."""
+    numbered = {use: [(line * 16 + place).to(F32) for line, place in positions(use)] for use in USES}
+    loaded = {use: _through_memory(use, numbered[use]) for use in USES}
+    a, b = (tile_of(use, numbered[use]) for use in USES[:2])
+    expected = elements_of(multiply_tiles(loaded["a"], loaded["b"], zero_tile()))
+    # A factor's elements cannot be read on every device, but a product shows them. Each is tried alone.
+    found = [
+        *elements_of(multiply_tiles(a, loaded["b"], zero_tile())),
+        *elements_of(multiply_tiles(loaded["a"], b, zero_tile())),
+    ]
+    pairs = [*zip(found, expected * 2), *zip(elements_of(loaded["c"]), numbered["c"])]
+    verdicts[thread_id()] = reduce(and_, (ours == right for ours, right in pairs)).to(I32)
 
 
 class TileArray:

@@ -34,6 +34,18 @@ class Region:
     type: Type | None = None
     written: bool = False
     loaded: bool = False
+    paced: bool = False  # Its loads must stay between the barriers where they were written.
+    store_sizes: set[int] = field(default_factory=set)
+
+    @property
+    def is_constant(self) -> bool:
+        """Whether compilers are told that it never changes, which lets them move its loads anywhere."""
+        return not (self.written or self.paced)
+
+    @property
+    def is_aliased(self) -> bool:
+        """Whether a word that is stored may also be reached in another way."""
+        return self.written and (self.loaded or len(self.store_sizes) > 1)
 
 
 @dataclass
@@ -51,8 +63,12 @@ class Kernel:
         return [region for region in self.regions if region.space in ("buffer", "parameters")]
 
     @property
+    def uses_tiles(self) -> bool:
+        return "tile_load" in self.codes
+
+    @property
     def uses_subgroups(self) -> bool:
-        return "shuffle" in self.codes or "tile_load" in self.codes
+        return "shuffle" in self.codes or self.uses_tiles
 
 
 @dataclass
@@ -65,6 +81,7 @@ class Builder:
     convert: Callable[[Any], Any] | None = None  # Turns a foreign number, such as a size, into a value.
     block: list[Op] = field(default_factory=list)
     mask: Op | None = None  # Loads give zero, and stores do nothing, where this is false.
+    paced: bool = False  # The buffers that are loaded now become `paced`.
     epoch: int = 0  # Advances whenever writable memory may have changed.
     count: int = 0
     known: dict[Hashable, Any] = field(default_factory=dict)

@@ -91,6 +91,7 @@ class Capabilities:
     subgroup_size: int = 0  # 0: no subgroups of a known width.
     tile: tuple[int, int, int] | None = None  # M, N, K of a float16 matrix product with float32 sums.
     tile_layout_known: bool = False  # Tile elements lie in lanes as `tiles.positions` says.
+    buffer_addresses: bool = False  # Vulkan kernels reach their buffers by address, with no descriptors.
     narrow_stores: bool = False  # A lone 8- or 16-bit element can be stored.
     int64: bool = False  # Without it, `word_pairs` stands in.
     float64: bool = False

@@ -6,7 +6,7 @@ from types import SimpleNamespace as Fake
 import numpy as np
 import pytest
 from conftest import DEVICES
-from support import check, normal, single
+from support import build, check, i64, node, normal, single
 from test_weak_devices import run_python
 
 import anygpu
@@ -69,6 +69,27 @@ def test_vulkan_1_1_gets_its_features_from_extensions(device, monkeypatch):
     assert runtimes.open_device(device).capabilities == newest
     check(device, *single("Neg", np.arange(37, dtype=np.int8)))
     check(device, *single("Softmax", normal(5, 40)))
+
+
+@on_vulkan
+def test_kernels_may_reach_their_buffers_by_address(device, monkeypatch):
+    """With every width of access, atomics, a status word, parameters, and a tensor in several bindings."""
+    from anygpu.runtimes import vulkan_setup
+
+    monkeypatch.setattr(vulkan_setup, "FASTER_BY_ADDRESS", {runtimes.find_device(device).vendor_id})
+    monkeypatch.setenv("ANYGPU_LIMITS", "binding_bytes=4096")
+    if not runtimes.open_device(device).capabilities.buffer_addresses:
+        pytest.skip("the device has no buffer addresses")
+    for dtype in (np.int8, np.float16, np.int64):
+        check(device, *single("Neg", np.arange(37).astype(dtype)))
+    check(device, *single("ScatterElements", np.ones(5, np.int32), i64(1, 1), np.int32([3, 4]), reduction="add"))
+    feeds = {"x": normal(3, 700)}
+    model = build(
+        [node("Pad", "x pads", "p"), node("Softmax", "p")], feeds, {"pads": i64(0, 2, 0, 1)}, 21, {"x": {0: "n"}}
+    )
+    check(device, model, feeds)
+    with pytest.raises(anygpu.Error, match="Gather"):
+        anygpu.InferenceSession((case := single("Gather", normal(4), i64(9)))[0], device).run(None, case[1])
 
 
 @on_vulkan

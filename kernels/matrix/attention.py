@@ -7,6 +7,7 @@ computed pointwise from another product, so every way of spelling scales and mas
 from __future__ import annotations
 
 from dataclasses import dataclass
+from itertools import chain
 
 from anygpu.graph.sizes import Shape, ceil_div, product, same, same_shape, typical
 from anygpu.shaders import (
@@ -19,12 +20,12 @@ from anygpu.shaders import (
     barrier,
     combine_across,
     constant,
-    loop,
     masked,
     maths,
     unravel,
     where,
 )
+from anygpu.shaders.tiles import tile_of
 from anygpu.shaders.values import call
 
 from ..anchors import blank, launch
@@ -34,9 +35,9 @@ from ..layout import Layout
 from ..movement import broadcast_to
 from ..storage import Storage, Writer
 from ..tensor import Tensor
-from .multipliers import Multiplier, Registers, Row, Tiles
+from .multipliers import Registers, Row, Tiles, TileSums
 from .operands import panel_type, prepared, result_width
-from .panels import Factor, Panel, panel_bytes
+from .panels import Factor, Fetched, Panel, panel_bytes, prefetching
 from .skeleton import write_rows
 
 FEWEST_QUERIES = 8  # With fewer, as in generating text, reductions spread the work better.
@@ -151,7 +152,8 @@ def _candidates(type: Scalar, depth: int, width: int, rows: int) -> list[Blocks]
         ]
 
     def fits(blocks: Blocks) -> bool:
-        sides = [(blocks.queries, depth), (blocks.keys, depth), (width, blocks.keys), (blocks.queries, blocks.keys)]
+        sides = [(blocks.queries, depth), (blocks.keys, depth), (width, blocks.keys)]
+        sides += [] if type is F16 else [(blocks.queries, blocks.keys)]
         panels = sum(max(panel_bytes(type, *side, along) for along in (True, False)) for side in sides)
         threads = _threads(type, blocks)
         scratch = 0 if device.tile_layout_known else 32 * threads + (type is F16) * blocks.down * 1024
@@ -183,9 +185,6 @@ class _Kernel:
     depth: int
     width: int
 
-    def multiplier(self, a: Panel, b: Panel) -> Multiplier:
-        return Tiles(a, b, self.blocks.down, 1) if self.type is F16 else Registers(a, b, self.blocks.down, TEAM)
-
     def body(self, number: Index, write: Writer) -> None:
         type, blocks, tiled = self.type, self.blocks, self.type is F16
         batch, block = unravel(number, [product(self.result.shape[:-2]), ceil_div(self.queries.outer, blocks.queries)])
@@ -193,26 +192,27 @@ class _Kernel:
         q = Panel(type, blocks.queries, self.depth, self.queries.along_depth or not tiled)
         k = Panel(type, blocks.keys, self.depth, self.keys.along_depth)
         v = Panel(type, self.width, blocks.keys, self.values.along_depth and tiled)
-        p = Panel(type, blocks.queries, blocks.keys, True)
-        products, output = self.multiplier(q, k), self.multiplier(p, v)
-        q.put(q.fetch(self.queries, batch, top, 0))
+        products = Tiles(q, k, blocks.down, 1, may_shuffle=False) if tiled else Registers(q, k, blocks.down, TEAM)
+        output = (_OutputOnTiles if tiled else _OutputInRegisters)(blocks, v)
         output.clear()
         count = len(output.rows())
         maxima = [Variable(constant(-maths.INF, F32)) for _ in range(count)]
         totals = [Variable(constant(0, F32)) for _ in range(count)]
-        for turn in loop(ceil_div(self.keys.outer, blocks.keys)):
-            left = turn * blocks.keys
-            fetched = k.fetch(self.keys, batch, left, 0), v.fetch(self.values, batch, 0, left)
-            barrier()
-            k.put(fetched[0])
-            v.put(fetched[1])
-            barrier()
+
+        def fetch(turn: Index) -> list[Fetched]:
+            return [
+                k.fetch(self.keys, batch, turn * blocks.keys, 0),
+                v.fetch(self.values, batch, 0, turn * blocks.keys),
+            ]
+
+        q.put(q.fetch(self.queries, batch, top, 0))
+        for turn in prefetching([k, v], fetch, ceil_div(self.keys.outer, blocks.keys)):
             products.clear()
             products.accumulate()
-            rows = [self.scores(row, batch, top, left) for row in products.rows()]
-            output.scale_rows(self.weigh(rows, maxima, totals, p, products.team))
-            barrier()
-            output.accumulate()
+            rows = [self.scores(row, batch, top, turn * blocks.keys) for row in products.rows()]
+            weights, factors = self.weigh(rows, maxima, totals, products.team)
+            output.scale_rows(factors)
+            output.add_weighted(weights)
         sums = combine_across([total.value for total in totals], Value.__add__, products.team)
         for (row, elements), total in zip(output.rows(), sums):
             scaled = [(column, value * (1 / total)) for column, value in elements]
@@ -234,8 +234,10 @@ class _Kernel:
         return row[0], results
 
     @staticmethod
-    def weigh(rows: list[Row], maxima: list[Variable], totals: list[Variable], p: Panel, team: int) -> list[Value]:
-        """Put this block's softmax weights in `p`, and return the factor by which each row's past shrinks."""
+    def weigh(
+        rows: list[Row], maxima: list[Variable], totals: list[Variable], team: int
+    ) -> tuple[list[Row], list[Value]]:
+        """Return this block's softmax weights, and the factor by which each row's past shrinks."""
 
         def larger(a: Value, b: Value) -> Value:
             return call("max", a, b)  # It may drop a NaN, which the weight then carries.
@@ -244,11 +246,38 @@ class _Kernel:
         for number, (_, scores) in enumerate(rows):
             for _, score in scores:
                 tops[number] = larger(tops[number], score)
-        factors = []
+        weighted, factors = [], []
         for (row, scores), old, total, top in zip(rows, maxima, totals, combine_across(tops, larger, team)):
             shift = where(top == -maths.INF, 0, top)
             factors.append(maths.exp_nonpositive(old.value - shift))
-            weights = [(p.position(row, column), maths.exp_nonpositive(score - shift)) for column, score in scores]
-            p.memory.store(weights)
+            weights = [(column, maths.exp_nonpositive(score - shift)) for column, score in scores]
+            weighted.append((row, weights))
             old.value, total.value = top, sum((weight for _, weight in weights), total.value * factors[-1])
-        return factors
+        return weighted, factors
+
+
+class _OutputInRegisters(Registers):
+    """A thread needs the weights of its whole team, so they pass through shared memory."""
+
+    def __init__(self, blocks: Blocks, values: Panel) -> None:
+        super().__init__(Panel(values.type, blocks.queries, blocks.keys, True), values, blocks.down, TEAM)
+
+    def add_weighted(self, weights: list[Row]) -> None:
+        self.a.memory.store((self.a.position(row, key), weight) for row, each in weights for key, weight in each)
+        barrier()
+        self.accumulate()
+
+
+class _OutputOnTiles(TileSums):
+    """A lane holds the same elements of a sum as of a left factor, so the weights stay where they were computed."""
+
+    def __init__(self, blocks: Blocks, values: Panel) -> None:
+        super().__init__(blocks.queries, values.outer, blocks.down, 1, may_shuffle=False)
+        self.values = values
+
+    def add_weighted(self, weights: list[Row]) -> None:
+        rows, held = len(weights) // self.height, self.k // self.team  # Of one tile, in one lane.
+        for step in range(self.values.depth // self.k):
+            elements = [[weight for _, weight in each[step * held :][:held]] for _, each in weights]
+            left = [tile_of("a", [*chain(*elements[i * rows :][:rows])]) for i in range(self.height)]
+            self.add(left, list(self.values.tiles("b", self.left, self.width, step * self.k)))

@@ -11,6 +11,7 @@ from anygpu.shaders import F16, Capabilities, Scalar
 from .panels import panel_bytes
 
 MOST_CANDIDATES = 8
+TURN = 64  # The depth of every block whose right factor is in fragments.
 LONGEST_IN_SOFTWARE = 8192  # lavapipe limits the turns of a thread's loops.
 
 
@@ -22,6 +23,7 @@ class Problem(NamedTuple):
     columns: int
     depth: int
     type: Scalar
+    has_fragments: bool = False  # The right factor skips shared memory.
 
 
 @dataclass(frozen=True)
@@ -37,9 +39,12 @@ class Blocking:
     def threads(self, type: Scalar, capabilities: Capabilities) -> int:
         return self.down * self.across * (capabilities.subgroup_size if type is F16 else 1)
 
-    def shared_bytes(self, type: Scalar, capabilities: Capabilities) -> int:
-        sides = (self.rows, self.columns)
-        panels = sum(max(panel_bytes(type, side, self.depth, along) for along in (True, False)) for side in sides)
+    def shared_bytes(self, problem: Problem, capabilities: Capabilities) -> int:
+        type = problem.type
+        sides, depth = (
+            ([self.rows], 2 * self.depth) if problem.has_fragments else ([self.rows, self.columns], self.depth)
+        )
+        panels = sum(max(panel_bytes(type, side, depth, along) for along in (True, False)) for side in sides)
         hidden_layout = type is F16 and not capabilities.tile_layout_known
         return panels + hidden_layout * self.down * self.across * 1024
 
@@ -76,6 +81,16 @@ TILE_BLOCKS = {
     Blocking(128, 16, 32, 4, 1): 0.12,
     Blocking(32, 32, 32, 2, 1): 0.12,
 }
+FRAGMENT_BLOCKS = {
+    Blocking(64, 256, TURN, 1, 4): 0.72,
+    Blocking(128, 128, TURN, 1, 4): 0.70,
+    Blocking(96, 128, TURN, 1, 4): 0.64,
+    Blocking(64, 128, TURN, 1, 4): 0.60,
+    Blocking(32, 128, TURN, 1, 4): 0.40,
+    Blocking(128, 64, TURN, 2, 2): 0.48,
+    Blocking(64, 64, TURN, 2, 2): 0.36,
+    Blocking(32, 64, TURN, 2, 2): 0.22,
+}
 
 # The model counts cycles of one compute unit. Only the ratios matter, and those are alike across GPUs.
 PRODUCTS_PER_CYCLE = {False: 128, True: 1280}  # Without and with tensor cores.
@@ -105,17 +120,21 @@ def candidates(problem: Problem, capabilities: Capabilities) -> list[Blocking]:
     if not capabilities.is_gpu:  # Software drivers load a lane at a time and compile slowly: keep the loop short.
         is_large = min(problem.rows, problem.columns) >= 32 and problem.rows * problem.columns * problem.depth > 1 << 20
         side = 32 if is_large else 16
-        plain = Blocking(32, 32, 16, 2, 1) if problem.type is F16 else Blocking(side, side, 4, 4, 4)
+        tiled = Blocking(32, 32, TURN if problem.has_fragments else 16, 2, 1)
+        plain = tiled if problem.type is F16 else Blocking(side, side, 4, 4, 4)
         return [replace(plain, splits=-(-problem.depth // LONGEST_IN_SOFTWARE))]
     costs = {}
-    for blocking, efficiency in (TILE_BLOCKS if problem.type is F16 else REGISTER_BLOCKS).items():
+    blocks = FRAGMENT_BLOCKS if problem.has_fragments else TILE_BLOCKS if problem.type is F16 else REGISTER_BLOCKS
+    for blocking, efficiency in blocks.items():
         fits = (
             blocking.threads(problem.type, capabilities) <= capabilities.group_size
-            and blocking.shared_bytes(problem.type, capabilities) <= capabilities.shared_bytes
+            and blocking.shared_bytes(problem, capabilities) <= capabilities.shared_bytes
         )
         if fits:
+            turns = math.ceil(problem.depth / blocking.depth)
             for splits in (1, 2, 3, 4, 5, 6, 8, 12, 16, 32, 64):
-                if splits == 1 or problem.depth >= 2 * splits * blocking.depth:
+                all_have_work = (splits - 1) * math.ceil(turns / splits) < turns
+                if splits == 1 or (problem.depth >= 2 * splits * blocking.depth and all_have_work):
                     split = replace(blocking, splits=splits)
                     costs[split] = _cycles(problem, split, efficiency, capabilities)
     return sorted(costs, key=costs.__getitem__)[:MOST_CANDIDATES]

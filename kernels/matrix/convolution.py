@@ -12,9 +12,9 @@ from anygpu.shaders import I32, Index, Value, constant, unravel
 from ..movement import move_axis, permute, reshape, zero_padded
 from ..tensor import Tensor, computed
 from .depthwise import channels_last, depthwise, window_input
-from .operands import kept_type, prepared
+from .operands import kept_type
 from .panels import Factor
-from .product import contract
+from .product import contract, right_factor
 
 
 def convolve(x: Tensor, weights: Tensor, windows: Sequence[Window], group: int) -> Tensor:
@@ -40,6 +40,6 @@ def convolve(x: Tensor, weights: Tensor, windows: Sequence[Window], group: int) 
 
     depth = math.prod(taps) * channels
     patches = computed((group, product(pixels), depth), x.dtype, patch, [x], cost=math.prod(taps) - 1)
-    kernels = prepared(reshape(weights, (group, filters, depth)), is_right=True)
-    result = contract(Factor(patches, zero_when_masked=True), Factor(kernels), order=[1, 0, 2])
+    kernels = right_factor(reshape(weights, (group, filters, depth)), [group], product(pixels))
+    result = contract(Factor(patches, zero_when_masked=True), kernels, order=[1, 0, 2])
     return move_axis(reshape(permute(result, [1, 0, 2]), (*pixels, shape[1])), -1, 1)

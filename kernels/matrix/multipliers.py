@@ -3,27 +3,35 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
 from anygpu.shaders import Array, Index, Value, fma, loop, thread_id, tiles
-from anygpu.shaders.tree import current
+from anygpu.shaders.tree import Op, current
 
 from .panels import Panel
 
 Row = tuple[Index, list[tuple[Index, Value]]]  # A row of the block, and some of its columns with their sums.
 ROWS_TOGETHER = 2  # An epilogue loads for this many rows before it stores.
+STRIP = 32  # Columns that four lanes hold between them as runs of 8.
 
 
-class Multiplier(ABC):
+def shuffled(line: Index) -> Index:
+    """A lane holds pairs of columns, 8 apart, but stores best as 8 neighbours. It does, if each line holds this column.
+
+    It is its own inverse.
+    """
+    return line // STRIP * STRIP + line // 2 % 4 * 8 + line // 8 % 4 * 2 + line % 2
+
+
+class Sums(ABC):
+    """A group's block of the result, spread over its threads."""
+
     team: int  # The neighbouring threads that hold one row between them, if the group is one team wide.
 
     @abstractmethod
     def clear(self) -> None: ...
-
-    @abstractmethod
-    def accumulate(self) -> None: ...
 
     @abstractmethod
     def rows(self) -> list[Row]:
@@ -37,7 +45,7 @@ class Multiplier(ABC):
     def scale_rows(self, factors: Sequence[Value]) -> None: ...
 
 
-class Registers(Multiplier):
+class Registers(Sums):
     """Each thread keeps a small block of sums, and adds outer products to it. Good on any GPU."""
 
     def __init__(self, a: Panel, b: Panel, down: int, across: int) -> None:
@@ -93,48 +101,40 @@ class Registers(Multiplier):
             self.sums[number] *= factors[number // self.width]
 
 
-class Tiles(Multiplier):
+class TileSums(Sums):
     """Each subgroup keeps a block of matrix tiles, for tensor cores."""
 
     team = 4
 
-    def __init__(self, a: Panel, b: Panel, down: int, across: int) -> None:
-        """The group's subgroups form `down` rows of `across`."""
+    def __init__(self, rows: int, columns: int, down: int, across: int, may_shuffle: bool) -> None:
+        """The group's subgroups form `down` rows of `across`. If `is_shuffled`, the right factor's columns must be."""
         capabilities = current().capabilities
         assert capabilities.tile
-        self.a, self.b, (self.m, self.n, self.k) = a, b, capabilities.tile
-        self.height, self.width = a.outer // down // self.m, b.outer // across // self.n
+        self.block_rows, (self.m, self.n, self.k) = rows, capabilities.tile
+        self.height, self.width = rows // down // self.m, columns // across // self.n
         y, x = divmod(thread_id() // capabilities.subgroup_size, across)
         self.top, self.left = y * self.height * self.m, x * self.width * self.n
         self.sums = tiles.TileArray("c", self.height * self.width)
-        # A lane holds pairs of columns, 8 apart, but stores best as 8 neighbours. Where b's lines are columns,
-        # shuffling them as they load gives that for nothing; otherwise lanes swap their sums at the end.
-        self.span = 32 // self.n if self.width * self.n % 32 == 0 else 1
-        if self.span > 1 and b.along_depth:
-            b.source_line = lambda line: line // 32 * 32 + line // 2 % 4 * 8 + line // 8 % 4 * 2 + line % 2
+        self.span = STRIP // self.n if self.width * self.n % STRIP == 0 else 1
+        self.is_shuffled = may_shuffle and self.span > 1  # Otherwise lanes swap their sums at the end.
 
     def clear(self) -> None:
         for number in loop(self.height * self.width, unroll=True):
             self.sums[number] = tiles.zero_tile()
 
-    def accumulate(self) -> None:
-        a, b = self.a, self.b
-        for turn in loop(a.depth // self.k, unroll=True):
-            starts = [b.position(self.left + j * self.n, turn * self.k) for j in range(self.width)]
-            right = [tiles.load_tile("b", b.memory, start, b.pitch, b.along_depth) for start in starts]
-            for i in range(self.height):
-                start = a.position(self.top + i * self.m, turn * self.k)
-                left = tiles.load_tile("a", a.memory, start, a.pitch, not a.along_depth)
-                for number, tile in enumerate(right, i * self.width):
-                    self.sums[number] = tiles.multiply_tiles(left, tile, self.sums[number])
+    def add(self, left: Iterable[Op], right: Sequence[Op]) -> None:
+        """Add the product of this subgroup's column of left tiles and its row of right ones."""
+        for i, tile in enumerate(left):
+            for number, other in enumerate(right, i * self.width):
+                self.sums[number] = tiles.multiply_tiles(tile, other, self.sums[number])
 
     def _rows(self, i: Any, first: Any, count: int) -> list[Row]:
         rows: dict[Any, Row] = {}
         for j in range(count):
-            for (row, column), value in zip(
-                tiles.positions(), tiles.elements_of(self.sums[i * self.width + first + j])
-            ):
-                line = self.b.source_line(self.left + (first + j) * self.n + column)
+            elements = tiles.elements_of(self.sums[i * self.width + first + j])
+            for (row, column), value in zip(tiles.positions(), elements):
+                line = self.left + (first + j) * self.n + column
+                line = shuffled(line) if self.is_shuffled else line
                 rows.setdefault(row.key, (self.top + i * self.m + row, []))[1].append((line, value))
         return list(rows.values())
 
@@ -147,10 +147,10 @@ class Tiles(Multiplier):
         for i in each(self.height):
             for j in each(self.width // self.span):
                 rows = self._rows(i, j * self.span, self.span)
-                yield rows if self.span == 1 or self.b.along_depth else [self._swapped(row, j) for row in rows]
+                yield rows if self.span == 1 or self.is_shuffled else [self._swapped(row, j) for row in rows]
 
     def _swapped(self, row: Row, run: Any) -> Row:
-        first, values = self.left + run * 32 + thread_id() % 4 * 8, [value for _, value in row[1]]
+        first, values = self.left + run * STRIP + thread_id() % 4 * 8, [value for _, value in row[1]]
         return row[0], [(first + number, value) for number, value in enumerate(tiles.gather_neighbours(values))]
 
     def scale_rows(self, factors: Sequence[Value]) -> None:
@@ -159,4 +159,19 @@ class Tiles(Multiplier):
         for number in range(self.height * self.width):
             own = factors[number // self.width * len(distinct) :]
             scaled = [e * own[distinct.index(key)] for key, e in zip(keys, tiles.elements_of(self.sums[number]))]
-            self.sums[number] = tiles.tile_of(scaled)
+            self.sums[number] = tiles.tile_of("c", scaled)
+
+
+class Tiles(TileSums):
+    """Tensor cores that read both factors from panels."""
+
+    def __init__(self, a: Panel, b: Panel, down: int, across: int, may_shuffle: bool = True) -> None:
+        super().__init__(a.outer, b.outer, down, across, may_shuffle and b.along_depth)
+        self.a, self.b = a, b
+        if self.is_shuffled:
+            b.source_line = shuffled
+
+    def accumulate(self) -> None:
+        for turn in loop(self.a.depth // self.k, unroll=True):
+            right = list(self.b.tiles("b", self.left, self.width, turn * self.k))
+            self.add(self.a.tiles("a", self.top, self.height, turn * self.k), right)

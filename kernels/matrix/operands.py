@@ -40,8 +40,8 @@ def prepared(x: Tensor, is_right: bool) -> Tensor:
         return x
     type = kept_type(x)
     if x.is_weight and not x.layout.is_broadcast:
-        if x.storage_type is type and int(x.count) * type.bytes >= HUGE_WEIGHT and x.layout.covers(x.count):
-            return x  # A gather may be reading it too, and a second layout would not be worth its memory.
+        if is_huge(x):
+            return x
         by_depth = not is_right or panel_type(x) is F16
         return _packed_weight(x, type) if by_depth else swapped(_packed_weight(swapped(x), type))
     inner = [axis for axis in x.layout.order if not same(x.shape[axis], 1)][-1:]
@@ -49,6 +49,14 @@ def prepared(x: Tensor, is_right: bool) -> Tensor:
     if is_good and _reads_vectors(x, type):
         return x
     return x.stored(None if is_good else range(x.rank), type)
+
+
+def is_huge(weight: Tensor) -> bool:
+    """Whether to use a weight as it lies: a gather may be reading it too, and a second form is not worth its memory."""
+    type = kept_type(weight)
+    return (
+        weight.storage_type is type and weight.count * type.bytes >= HUGE_WEIGHT and weight.layout.covers(weight.count)
+    )
 
 
 def is_movement(x: Tensor) -> bool:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from anygpu.graph.sizes import Dim
-from anygpu.shaders import Index, Scalar, Value, masked, shared, thread_id, unravel, when, where
-from anygpu.shaders.tree import current
+from anygpu.graph.sizes import Dim, same
+from anygpu.shaders import Index, Scalar, Value, barrier, loop, masked, shared, thread_id, unravel, when, where
+from anygpu.shaders.tiles import Use, lines_of, load_tile
+from anygpu.shaders.tree import Op, current
 
 from ..tensor import Tensor
 from .operands import is_movement
@@ -55,13 +56,16 @@ def panel_bytes(type: Scalar, outer: int, depth: int, along_depth: bool) -> int:
 
 
 class Panel:
-    """A block in shared memory. Each line has a spare vector, which avoids bank conflicts."""
+    """A block in shared memory. Each line has a spare vector, which avoids bank conflicts.
 
-    def __init__(self, type: Scalar, outer: int, depth: int, along_depth: bool) -> None:
+    Its stages hold several blocks, one after another in depth.
+    """
+
+    def __init__(self, type: Scalar, outer: int, depth: int, along_depth: bool, stages: int = 1) -> None:
         self.type, self.outer, self.depth, self.along_depth = type, outer, depth, along_depth
         self.lanes = 16 // type.bytes
-        self.pitch = (depth if along_depth else outer) + self.lanes
-        self.memory = shared(type, panel_bytes(type, outer, depth, along_depth) // type.bytes)
+        self.pitch = (stages * depth if along_depth else outer) + self.lanes
+        self.memory = shared(type, panel_bytes(type, outer, stages * depth, along_depth) // type.bytes)
         self.source_line: Callable[[Index], Index] = lambda line: line  # Lets a multiplier shuffle the lines.
 
     def position(self, outer: Any, depth: Any) -> Index:
@@ -84,7 +88,37 @@ class Panel:
             fetched.append((exists, values))
         return fetched
 
-    def put(self, fetched: Fetched) -> None:
+    def put(self, fetched: Fetched, stage: Any = 0) -> None:
+        start = self.position(0, stage * self.depth)
         for exists, values in fetched:
             with when(exists):
-                self.memory.store((self.position(o, d), value.to(self.type)) for o, d, value in values)
+                self.memory.store((start + self.position(o, d), value.to(self.type)) for o, d, value in values)
+
+    def tiles(self, use: Use, first: Index, count: int, depth: Any) -> Iterator[Op]:
+        """Neighbouring tiles at one depth. Each is loaded when it is asked for."""
+        for number in range(count):
+            start = self.position(first + number * lines_of(use)[0], depth)
+            yield load_tile(use, self.memory, start, self.pitch, by_columns=self.along_depth == (use == "b"))
+
+
+def prefetching(panels: Sequence[Panel], fetch: Callable[[Index], list[Fetched]], turns: Dim) -> Iterator[Index]:
+    """A loop whose body finds each turn's blocks in the panels, while the next turn's loads are in flight.
+
+    A second stage would save a barrier, but it measured no faster: compilers then move the stores, and their wait,
+    into the arithmetic.
+    """
+
+    def put(fetched: list[Fetched]) -> None:
+        for panel, values in zip(panels, fetched):
+            panel.put(values)
+        barrier()
+
+    put(fetch(Index()))
+    for turn in loop(turns):
+        # Knowing that the next turn exists lets its loads share this one mask, where the blocks are whole.
+        with masked(turn + 1 < turns):
+            upcoming = [] if same(turns, 1) else fetch(Index.of(Value((turn + 1).op), 0, turn.bounds[1]))
+        yield turn
+        if upcoming:
+            barrier()
+            put(upcoming)

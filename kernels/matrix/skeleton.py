@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from anygpu.graph.sizes import Shape, ceil_div, product, same, typical
-from anygpu.shaders import F16, Index, Scalar, Value, barrier, loop, masked, unravel
+from anygpu.graph.sizes import Dim, Shape, ceil_div, product, typical
+from anygpu.shaders import F16, Index, Scalar, unravel
 
 from ..anchors import blank, launch
 from ..context import capabilities, tuned
@@ -14,16 +14,20 @@ from ..reduction import SUM, reduce
 from ..storage import Writer
 from ..tensor import Tensor, Width
 from .blocking import Blocking, Problem, candidates
-from .multipliers import Multiplier, Registers, Row, Tiles
-from .panels import Factor, Fetched, Panel
+from .fragments import Fragments, accumulate
+from .multipliers import Registers, Row, Sums, Tiles
+from .panels import Factor, Fetched, Panel, prefetching
 
 BAND = 8  # Groups go down this many blocks before they go across, so that those in flight share their inputs.
 
 
-def multiply(a: Factor, b: Factor, type: Scalar, dtype: Scalar, width: Width, order: Sequence[int] | None) -> Tensor:
-    """Sum a[..., m, k] * b[..., n, k] over k. The factors pass through shared memory as `type`."""
+def multiply(
+    a: Factor, b: Factor | Fragments, type: Scalar, dtype: Scalar, width: Width, order: Sequence[int] | None
+) -> Tensor:
+    """Sum a[..., m, k] * b[..., n, k] over k. The factors are multiplied as `type`."""
     shape = (*a.tensor.shape[:-1], b.outer)
-    problem = Problem(typical(product(shape[:-2])), typical(a.outer), typical(b.outer), typical(a.depth), type)
+    batch, rows, columns, depth = map(typical, (product(shape[:-2]), a.outer, b.outer, a.depth))
+    problem = Problem(batch, rows, columns, depth, type, has_fragments=isinstance(b, Fragments))
     key = f"matrix {tuple(problem)} {a.along_depth} {b.along_depth} {a.tensor.cost} {b.tensor.cost}"
     with tuned(key, candidates(problem, capabilities())) as blocking:
         if blocking.splits == 1:
@@ -44,7 +48,7 @@ def write_rows(write: Writer, batch: Sequence[Index], rows: list[Row], top: Inde
     write(elements, [(indices[-2] < size[0]) & (indices[-1] < size[1]) for indices, _ in elements])
 
 
-def _launch(a: Factor, b: Factor, type: Scalar, blocking: Blocking, result: Tensor) -> None:
+def _launch(a: Factor, b: Factor | Fragments, type: Scalar, blocking: Blocking, result: Tensor) -> None:
     batches, down, across = result.shape[:-2], ceil_div(a.outer, blocking.rows), ceil_div(b.outer, blocking.columns)
     band = BAND if isinstance(down, int) and down % BAND == 0 and typical(across) > BAND else 1
     turns = ceil_div(a.depth, blocking.depth * blocking.splits)
@@ -53,37 +57,39 @@ def _launch(a: Factor, b: Factor, type: Scalar, blocking: Blocking, result: Tens
         place, band_number, x, y = unravel(number, [product(batches), down // band, across, band])
         split, batch = unravel(place, [blocking.splits, product(a.tensor.shape[:-2])])
         top, left, first = (band_number * band + y) * blocking.rows, x * blocking.columns, split * turns
-        along = (a.along_depth, b.along_depth) if type is F16 else (a.along_depth and not blocking.transposes, False)
-        panels = [
-            Panel(type, side, blocking.depth, along_depth)
-            for side, along_depth in zip((blocking.rows, blocking.columns), along)
-        ]
-        sums: Multiplier = (Tiles if type is F16 else Registers)(panels[0], panels[1], blocking.down, blocking.across)
-
-        def fetch(turn: Index) -> list[Fetched]:
-            depth = (first + turn) * blocking.depth
-            return [panels[0].fetch(a, batch, top, depth), panels[1].fetch(b, batch, left, depth)]
-
-        def put(fetched: list[Fetched]) -> None:
-            for panel, values in zip(panels, fetched):
-                panel.put(values)
-            barrier()
-
-        # The next block's loads are in flight during the arithmetic. A second copy of the panels would save a
-        # barrier, but it measured no faster: compilers then move the stores, and their wait, into the arithmetic.
-        sums.clear()
-        put(fetch(Index()))
-        for turn in loop(turns):
-            # Knowing that the next turn exists lets its loads share this one mask, where the blocks are whole.
-            with masked(turn + 1 < turns):
-                upcoming = [] if same(turns, 1) else fetch(Index.of(Value((turn + 1).op), 0, turn.bounds[1]))
-            sums.accumulate()
-            if upcoming:
-                barrier()
-                put(upcoming)
+        if isinstance(b, Fragments):
+            sums: Sums = accumulate(a, b, blocking, top, left, first, int(turns))
+        else:
+            sums = _accumulate(a, b, type, blocking, batch, top, left, first, turns)
         for rows in sums.batches():
             write_rows(write, unravel(place, batches), rows, top, left, result.shape[-2:])
 
     groups, threads = product(batches) * down * across, blocking.threads(type, capabilities())
     flops = 2 * a.tensor.count * b.outer
     launch("matrix", [a.tensor, b.tensor], [result], groups, threads, body, takes_epilogue=True, flops=flops)
+
+
+def _accumulate(
+    a: Factor,
+    b: Factor,
+    type: Scalar,
+    blocking: Blocking,
+    batch: Index,
+    top: Index,
+    left: Index,
+    first: Index,
+    turns: Dim,
+) -> Sums:
+    """The main loop where both factors pass through shared memory."""
+    along = (a.along_depth, b.along_depth) if type is F16 else (a.along_depth and not blocking.transposes, False)
+    panels = [Panel(type, side, blocking.depth, each) for side, each in zip((blocking.rows, blocking.columns), along)]
+    sums = (Tiles if type is F16 else Registers)(panels[0], panels[1], blocking.down, blocking.across)
+
+    def fetch(turn: Index) -> list[Fetched]:
+        depth = (first + turn) * blocking.depth
+        return [panels[0].fetch(a, batch, top, depth), panels[1].fetch(b, batch, left, depth)]
+
+    sums.clear()
+    for _ in prefetching(panels, fetch, turns):
+        sums.accumulate()
+    return sums

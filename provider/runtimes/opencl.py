@@ -126,8 +126,9 @@ class OpenClDevice(Device):
 
     def allocate(self, size: int) -> Buffer:
         """Drivers find the memory only at a buffer's first use. Use it now, while a pool can still make room."""
+        at_once = 0 if self.info.is_gpu else cl.mem_flags.ALLOC_HOST_PTR  # PoCL aborts if memory runs out later.
         with _checked(doing := f"allocate {size:,} bytes"):
-            handle = cl.Buffer(self._context, cl.mem_flags.READ_WRITE, size)
+            handle = cl.Buffer(self._context, cl.mem_flags.READ_WRITE | at_once, size)
         buffers, flags = [handle.int_ptr], cl.mem_migration_flags.CONTENT_UNDEFINED
         _check(lib.clEnqueueMigrateMemObjects(self._queue.int_ptr, 1, buffers, flags, 0, NULL, NULL), doing)
         return Buffer(handle, size)

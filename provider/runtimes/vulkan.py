@@ -23,10 +23,9 @@ from .device import Buffer, Command, Copy, Device, DeviceInfo, Pinned, Range, Re
 from .loans import Loans
 from .vulkan_calls import check, create
 from .vulkan_memory import Allocator
+from .vulkan_pipelines import Pipeline, Pipelines, bind
 
-NULL, COMPUTE = ffi.NULL, vk.VK_PIPELINE_BIND_POINT_COMPUTE
-UNIFORM, STORAGE = vk.VK_DESCRIPTOR_TYPE_UNIFORM_BUFFER, vk.VK_DESCRIPTOR_TYPE_STORAGE_BUFFER
-REQUIRE_FULL_SUBGROUPS = 2
+NULL = ffi.NULL
 SPIN_SECONDS = 1e-3  # Waking from a sleep takes 40 microseconds, so short runs are polled for.
 WAIT_NANOSECONDS = 100_000_000  # Waits are cut into pieces, so that Ctrl-C gets through.
 
@@ -51,13 +50,6 @@ AFTER_DOWNLOADS = _barrier(
 BEGIN = vk.VK_STRUCTURE_TYPE_COMMAND_BUFFER_BEGIN_INFO
 BEGIN_ONCE = ffi.new("VkCommandBufferBeginInfo*", [BEGIN, NULL, vk.VK_COMMAND_BUFFER_USAGE_ONE_TIME_SUBMIT_BIT])
 BEGIN_REPLAYED = ffi.new("VkCommandBufferBeginInfo*", [BEGIN, NULL, vk.VK_COMMAND_BUFFER_USAGE_SIMULTANEOUS_USE_BIT])
-
-
-@dataclass(eq=False)
-class Pipeline(Resource):
-    kinds: tuple[int, ...]  # The descriptor type of each binding.
-    set_layout: Any
-    layout: Any
 
 
 @dataclass(eq=False)
@@ -95,7 +87,7 @@ class VulkanDevice(Device):
         asks_for_size: bool,
     ) -> None:
         super().__init__()
-        self.info, self.capabilities, self._family, self._asks_for_size = info, capabilities, family, asks_for_size
+        self.info, self.capabilities, self._family = info, capabilities, family
         out = ffi.new("VkDevice*")
         check(lib.vkCreateDevice(physical, ffi.addressof(request), NULL, out), "open the device")
         self.handle = out[0]
@@ -106,9 +98,10 @@ class VulkanDevice(Device):
         self._tick = limits.timestampPeriod * 1e-9
         families = vk.vkGetPhysicalDeviceQueueFamilyProperties(physical)  # An element does not keep its array alive.
         self._tick_bits = families[family].timestampValidBits
-        self._allocator = Allocator(self.handle, physical, limits.maxMemoryAllocationCount, info.kind == "discrete")
+        most, is_discrete = limits.maxMemoryAllocationCount, info.kind == "discrete"
+        self._allocator = Allocator(self.handle, physical, most, is_discrete, capabilities.buffer_addresses)
         self.largest_buffer, self._create = self._allocator.largest, functools.partial(create, self.handle)
-        self._layouts: dict[tuple[int, ...], tuple[Any, Any]] = {}
+        self._pipelines = Pipelines(self.handle, asks_for_size)
         self._copy_pool = self._command_pool(vk.VK_COMMAND_POOL_CREATE_RESET_COMMAND_BUFFER_BIT)
         self._free_slots: list[tuple[Any, Any, Any]] = []
         self._lent_slots: Loans[tuple[Any, Any, Any]] = Loans()
@@ -123,55 +116,11 @@ class VulkanDevice(Device):
     def allocate_pinned(self, size: int) -> Pinned:
         return self._allocator.pinned(size)
 
-    # Kernels
-
     def emit(self, kernel: Kernel) -> bytes:
         return spirv.emit(kernel)
 
-    def _layout(self, kinds: tuple[int, ...]) -> tuple[Any, Any]:
-        if kinds not in self._layouts:
-            entries = [[number, kind, 1, vk.VK_SHADER_STAGE_COMPUTE_BIT] for number, kind in enumerate(kinds)]
-            bindings = ffi.new("VkDescriptorSetLayoutBinding[]", entries)
-            structure = vk.VK_STRUCTURE_TYPE_DESCRIPTOR_SET_LAYOUT_CREATE_INFO
-            one = self._create("DescriptorSetLayout", structure, bindingCount=len(kinds), pBindings=bindings)
-            sets, structure = ffi.new("VkDescriptorSetLayout*", one), vk.VK_STRUCTURE_TYPE_PIPELINE_LAYOUT_CREATE_INFO
-            self._layouts[kinds] = one, self._create("PipelineLayout", structure, setLayoutCount=1, pSetLayouts=sets)
-        return self._layouts[kinds]
-
     def compile(self, kernel: Kernel, source: bytes, cached: bytes | None) -> tuple[Pipeline, bytes]:
-        kinds = tuple(UNIFORM if region.space == "parameters" else STORAGE for region in kernel.bindings)
-        set_layout, layout = self._layout(kinds)
-        code, data = ffi.from_buffer("uint32_t[]", source), ffi.from_buffer(cached) if cached else NULL
-        module = self._create(
-            "ShaderModule", vk.VK_STRUCTURE_TYPE_SHADER_MODULE_CREATE_INFO, codeSize=len(source), pCode=code
-        )
-        structure = vk.VK_STRUCTURE_TYPE_PIPELINE_CACHE_CREATE_INFO
-        cache = self._create("PipelineCache", structure, initialDataSize=len(cached or b""), pInitialData=data)
-        entry = ffi.new("char[]", b"main")
-        width = vk.VkPipelineShaderStageRequiredSubgroupSizeCreateInfo(
-            requiredSubgroupSize=self.capabilities.subgroup_size
-        )
-        stage = {
-            "sType": vk.VK_STRUCTURE_TYPE_PIPELINE_SHADER_STAGE_CREATE_INFO,
-            "pNext": ffi.addressof(width) if kernel.uses_subgroups and self._asks_for_size else NULL,
-            "flags": REQUIRE_FULL_SUBGROUPS * kernel.uses_subgroups,
-            "stage": vk.VK_SHADER_STAGE_COMPUTE_BIT,
-            "module": module,
-            "pName": entry,
-        }
-        fields = {"sType": vk.VK_STRUCTURE_TYPE_COMPUTE_PIPELINE_CREATE_INFO, "stage": stage, "layout": layout}
-        request, out, size = ffi.new("VkComputePipelineCreateInfo*", fields), ffi.new("VkPipeline*"), ffi.new("size_t*")
-        try:
-            check(lib.vkCreateComputePipelines(self.handle, cache, 1, request, NULL, out), "compile a kernel")
-            pipeline = Pipeline(out[0], kinds, set_layout, layout)
-            pipeline.on_release(lib.vkDestroyPipeline, self.handle, out[0], NULL)
-            failed = lib.vkGetPipelineCacheData(self.handle, cache, size, NULL)
-            binary = ffi.new("char[]", size[0])
-            failed = failed or lib.vkGetPipelineCacheData(self.handle, cache, size, binary)
-            return pipeline, b"" if failed else ffi.buffer(binary, size[0])[:]
-        finally:
-            lib.vkDestroyShaderModule(self.handle, module, NULL)
-            lib.vkDestroyPipelineCache(self.handle, cache, NULL)
+        return self._pipelines.compile(kernel, source, cached)
 
     # Recording
 
@@ -185,42 +134,22 @@ class VulkanDevice(Device):
         check(lib.vkAllocateCommandBuffers(self.handle, request, out), "allocate a command buffer")
         return out[0]
 
-    def _descriptor_sets(self, commands: Sequence[Command], owner: Resource) -> Any:
-        ranges = [(each.buffer.handle, each.offset, each.size) for command in commands for each in command.ranges]
-        sizes = ffi.new("VkDescriptorPoolSize[]", [(STORAGE, len(ranges)), (UNIFORM, len(commands))])
-        structure = vk.VK_STRUCTURE_TYPE_DESCRIPTOR_POOL_CREATE_INFO
-        pool = self._create("DescriptorPool", structure, maxSets=len(commands), poolSizeCount=2, pPoolSizes=sizes)
-        owner.on_release(lib.vkDestroyDescriptorPool, self.handle, pool, NULL)
-        layouts = ffi.new("VkDescriptorSetLayout[]", [command.program.set_layout for command in commands])
-        fields = [vk.VK_STRUCTURE_TYPE_DESCRIPTOR_SET_ALLOCATE_INFO, NULL, pool, len(commands), layouts]
-        sets = ffi.new("VkDescriptorSet[]", len(commands))
-        request = ffi.new("VkDescriptorSetAllocateInfo*", fields)
-        check(lib.vkAllocateDescriptorSets(self.handle, request, sets), "record")
-        infos, write = ffi.new("VkDescriptorBufferInfo[]", ranges), vk.VK_STRUCTURE_TYPE_WRITE_DESCRIPTOR_SET
-        slots = [(one, *slot) for one, command in zip(sets, commands) for slot in enumerate(command.program.kinds)]
-        writes = [
-            (write, NULL, one, binding, 0, 1, kind, NULL, infos + n) for n, (one, binding, kind) in enumerate(slots)
-        ]
-        lib.vkUpdateDescriptorSets(self.handle, len(writes), ffi.new("VkWriteDescriptorSet[]", writes), 0, NULL)
-        return sets
-
     def record(self, commands: Sequence[Command], timestamps: Any = None) -> Recording:
         pool = self._command_pool()
         recording = Recording(None, commands)
         recording.on_release(lib.vkDestroyCommandPool, self.handle, pool, NULL)
         recording.handle = buffer = self._command_buffer(pool)
-        sets = self._descriptor_sets(commands, recording)
+        sets = self._pipelines.descriptor_sets(commands, recording)
         check(lib.vkBeginCommandBuffer(buffer, BEGIN_REPLAYED), "record")
         if timestamps:
             lib.vkCmdResetQueryPool(buffer, timestamps, 0, len(commands) + 1)
-        for number, (pipeline, _, groups, waits) in enumerate(commands):
-            if waits or timestamps or number == 0:
+        for number, command in enumerate(commands):
+            if command.waits or timestamps or number == 0:
                 lib.vkCmdPipelineBarrier(buffer, *BETWEEN_KERNELS)
             if timestamps:
                 lib.vkCmdWriteTimestamp(buffer, SHADER, timestamps, number)
-            lib.vkCmdBindPipeline(buffer, COMPUTE, pipeline.handle)
-            lib.vkCmdBindDescriptorSets(buffer, COMPUTE, pipeline.layout, 0, 1, sets + number, 0, NULL)
-            if isinstance(groups, Range):
+            bind(buffer, command, sets + number)
+            if isinstance(groups := command.groups, Range):
                 lib.vkCmdDispatchIndirect(buffer, groups.buffer.handle, groups.offset)
             else:
                 lib.vkCmdDispatch(buffer, *groups, 1)

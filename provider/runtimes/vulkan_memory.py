@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -20,14 +21,29 @@ EVERY_USE = (
     | vk.VK_BUFFER_USAGE_UNIFORM_BUFFER_BIT
     | vk.VK_BUFFER_USAGE_INDIRECT_BUFFER_BIT
 )
+BY_ADDRESS = 0x20000  # The binding has no value for VK_BUFFER_USAGE_SHADER_DEVICE_ADDRESS_BIT,
+WITH_AN_ADDRESS = vk.VkMemoryAllocateFlagsInfo(flags=0x2)  # nor for VK_MEMORY_ALLOCATE_DEVICE_ADDRESS_BIT.
 MAPPABLE = vk.VK_MEMORY_PROPERTY_HOST_VISIBLE_BIT | vk.VK_MEMORY_PROPERTY_HOST_COHERENT_BIT
 DEVICE_LOCAL, CACHED = vk.VK_MEMORY_PROPERTY_DEVICE_LOCAL_BIT, vk.VK_MEMORY_PROPERTY_HOST_CACHED_BIT
 ORDINARY = DEVICE_LOCAL | MAPPABLE | CACHED  # Other kinds, such as AMD's device-coherent one, need a feature.
 
 
+@dataclass(eq=False)
+class OnDevice(Buffer):
+    address: int = 0  # Only where kernels reach their buffers by address.
+
+
+def _address_query(device: Any) -> Any:
+    names = b"vkGetBufferDeviceAddress", b"vkGetBufferDeviceAddressKHR"
+    return ffi.cast(
+        "PFN_vkGetBufferDeviceAddress", next(filter(None, (lib.vkGetDeviceProcAddr(device, n) for n in names)))
+    )
+
+
 class Allocator:
-    def __init__(self, device: Any, physical: Any, most: int, is_discrete: bool) -> None:
+    def __init__(self, device: Any, physical: Any, most: int, is_discrete: bool, has_addresses: bool = False) -> None:
         self._device, self.most = device, most
+        self._address_of = _address_query(device) if has_addresses else None
         self.allocations: set[Any] = set()
         memory = vk.vkGetPhysicalDeviceMemoryProperties(physical)
         types = [memory.memoryTypes[number] for number in range(memory.memoryTypeCount)]
@@ -39,7 +55,11 @@ class Allocator:
         self.largest = max(self._heap_sizes[number] for number in self._types(-1, self._own, 0, 0))
 
     def on_device(self, size: int) -> Buffer:
-        self._back(buffer := Buffer(None, size), EVERY_USE, self._own, DEVICE_LOCAL)
+        buffer, usage = OnDevice(None, size), EVERY_USE | (BY_ADDRESS if self._address_of else 0)
+        self._back(buffer, usage, self._own, DEVICE_LOCAL)
+        if self._address_of:
+            fields = [vk.VK_STRUCTURE_TYPE_BUFFER_DEVICE_ADDRESS_INFO, ffi.NULL, buffer.handle]
+            buffer.address = self._address_of(self._device, ffi.new("VkBufferDeviceAddressInfo*", fields))
         return buffer
 
     def pinned(self, size: int) -> Pinned:
@@ -68,8 +88,9 @@ class Allocator:
         lib.vkGetBufferMemoryRequirements(device, buffer.handle, needs := ffi.new("VkMemoryRequirements*"))
         result, out = vk.VK_ERROR_OUT_OF_DEVICE_MEMORY, ffi.new("VkDeviceMemory*")
         types = self._types(needs.memoryTypeBits, required, preferred, needs.size)
+        flags = ffi.addressof(WITH_AN_ADDRESS) if usage & BY_ADDRESS else ffi.NULL
         for number in types[:1] if self._own else types:  # A discrete GPU's other heaps are far slower.
-            fields = [vk.VK_STRUCTURE_TYPE_MEMORY_ALLOCATE_INFO, ffi.NULL, needs.size, number]
+            fields = [vk.VK_STRUCTURE_TYPE_MEMORY_ALLOCATE_INFO, flags, needs.size, number]
             result = lib.vkAllocateMemory(device, ffi.new("VkMemoryAllocateInfo*", fields), ffi.NULL, out)
             if result != vk.VK_ERROR_OUT_OF_DEVICE_MEMORY:
                 break

@@ -18,10 +18,15 @@ from .vulkan import VulkanDevice
 VULKAN_1_1, VULKAN_1_2, VULKAN_1_3 = (vk.VK_MAKE_VERSION(1, minor, 0) for minor in (1, 2, 3))
 NEWEST = VULKAN_1_3
 NVIDIA = 0x10DE
+# These drivers add a bounds check to each access through a descriptor, and make a store's check a branch.
+# Loads then sink into the branches, one after another, which can halve a kernel's speed.
+FASTER_BY_ADDRESS = {NVIDIA}
+MOST_BINDINGS = 24
 # The version that took each extension into the core. Older devices may have it by name.
 PROMOTED = {
     "VK_KHR_16bit_storage": VULKAN_1_1,
     "VK_KHR_8bit_storage": VULKAN_1_2,
+    "VK_KHR_buffer_device_address": VULKAN_1_2,
     "VK_KHR_shader_float16_int8": VULKAN_1_2,
     "VK_KHR_shader_float_controls": VULKAN_1_2,
     "VK_KHR_vulkan_memory_model": VULKAN_1_2,
@@ -167,6 +172,10 @@ class _Adapter:
         single_bytes = "VK_KHR_8bit_storage", vk.VkPhysicalDevice8BitStorageFeatures, "storageBuffer8BitAccess"
         return self.enable(*halves) and self.enable(*single_bytes)
 
+    def buffer_addresses(self) -> bool:
+        features = vk.VkPhysicalDeviceBufferDeviceAddressFeatures, "bufferDeviceAddress"
+        return self.properties.vendorID in FASTER_BY_ADDRESS and self.enable("VK_KHR_buffer_device_address", *features)
+
     def preserves_special_floats(self, float64: bool) -> bool:
         names = [f"shaderSignedZeroInfNanPreserveFloat{bits}" for bits in ((32, 64) if float64 else (32,))]
         return self.enable("VK_KHR_shader_float_controls", vk.VkPhysicalDeviceFloatControlsProperties, *names)
@@ -177,17 +186,20 @@ def _open(instance: Any, physical: Any, info: DeviceInfo) -> Device:
     limits, basic = adapter.properties.limits, vk.vkGetPhysicalDeviceFeatures(physical)
     subgroup_size, asks_for_size = adapter.subgroup_size()
     tile = adapter.tile(subgroup_size)
+    by_address = bool(basic.shaderInt64) and adapter.buffer_addresses()
+    addresses = limits.maxPushConstantsSize // 8 - 1 if by_address else MOST_BINDINGS  # The parameters take a place.
     capabilities = Capabilities(
         is_gpu=info.is_gpu,
         compute_units=adapter.compute_units(info),
         group_size=adapter.group_size(),
         group_count=min(limits.maxComputeWorkGroupCount[0], 2**31 - 1),
         shared_bytes=limits.maxComputeSharedMemorySize,
-        bindings=min(limits.maxPerStageDescriptorStorageBuffers, 24),
+        bindings=min(limits.maxPerStageDescriptorStorageBuffers, addresses, MOST_BINDINGS),
         binding_bytes=1 << limits.maxStorageBufferRange.bit_length() - 1,
         subgroup_size=subgroup_size,
         tile=tile,
         tile_layout_known=tile is not None,
+        buffer_addresses=by_address,
         narrow_stores=adapter.narrow_stores(),
         int64=bool(basic.shaderInt64),
         float64=bool(basic.shaderFloat64),

@@ -8,9 +8,11 @@ from collections.abc import Hashable
 from enum import IntEnum
 from typing import Any
 
-from .types import BOOL, F16, F32, F64, I64, U8, U16, U32, U64, Scalar, TileType, Words
+from ..types import BOOL, F16, F32, F64, I64, U8, U16, U32, U64, Scalar, TileType, Words
 
 VERSION = 0x0001_0300  # SPIR-V 1.3, which every Vulkan 1.1 driver takes.
+LOGICAL, PHYSICAL_STORAGE_BUFFER_64 = 0, 5348
+GLSL_MODEL, VULKAN_MODEL = 1, 3
 
 
 class Code(IntEnum):
@@ -21,6 +23,7 @@ class Code(IntEnum):
     Variable, Load, Store, AccessChain, Decorate, MemberDecorate = 59, 61, 62, 65, 71, 72
     CompositeConstruct, CompositeExtract, CompositeInsert = 80, 81, 82
     ConvertFToU, ConvertFToS, ConvertSToF, ConvertUToF, UConvert, SConvert, FConvert = range(109, 116)
+    ConvertUToPtr = 120
     Bitcast, FNegate, IAdd, FAdd, ISub, FSub, IMul, FMul, UDiv, SDiv, FDiv = 124, *range(127, 137)
     LogicalEqual, LogicalNotEqual, LogicalOr, LogicalAnd, Select, IEqual, INotEqual = 164, 165, 166, 167, 169, 170, 171
     ULessThan, SLessThan, ULessThanEqual, SLessThanEqual, FOrdEqual = range(176, 181)
@@ -36,11 +39,11 @@ class Code(IntEnum):
 class Capability(IntEnum):
     Shader, Float16, Float64, Int64, GroupNonUniform, GroupNonUniformShuffle = 1, 9, 10, 11, 61, 65
     StorageBuffer16BitAccess, StorageBuffer8BitAccess, SignedZeroInfNanPreserve = 4433, 4448, 4466
-    VulkanMemoryModel, CooperativeMatrix = 5345, 6022
+    VulkanMemoryModel, PhysicalStorageBufferAddresses, CooperativeMatrix = 5345, 5347, 6022
 
 
 class Storage(IntEnum):
-    Input, Uniform, Workgroup, Function, StorageBuffer = 1, 2, 4, 7, 12
+    Input, Uniform, Workgroup, Function, PushConstant, StorageBuffer, PhysicalStorageBuffer = 1, 2, 4, 7, 9, 12, 5349
 
 
 class Decoration(IntEnum):
@@ -56,6 +59,7 @@ EXTENSIONS = {
     Capability.StorageBuffer8BitAccess: "SPV_KHR_8bit_storage",
     Capability.SignedZeroInfNanPreserve: "SPV_KHR_float_controls",
     Capability.VulkanMemoryModel: "SPV_KHR_vulkan_memory_model",
+    Capability.PhysicalStorageBufferAddresses: "SPV_KHR_physical_storage_buffer",
     Capability.CooperativeMatrix: "SPV_KHR_cooperative_matrix",
 }
 TYPE_CAPABILITIES = {
@@ -124,6 +128,21 @@ class Module:
             return self.declare(Code.TypeFloat, type.bits)
         return self.declare(Code.TypeInt, type.bits, type.kind == "int")
 
+    def pair(self, type: Scalar) -> int:
+        return self.declare(Code.TypeVector, self.type(type), 2)
+
+    def block(self, type: Any, stride: int, length: int | None, *decorations: Decoration) -> int:
+        """A new struct that holds one array, which is how memory outside the kernel is declared."""
+        code, size = (Code.TypeRuntimeArray, ()) if length is None else (Code.TypeArray, [self.constant(U32, length)])
+        array = self.declare(code, self.type(type), *size, unique=True)
+        block = self.declare(Code.TypeStruct, array, unique=True)
+        self.decorate(array, Decoration.ArrayStride, stride)
+        self.decorate(block, Decoration.Block)
+        write(self.decorations, Code.MemberDecorate, block, 0, Decoration.Offset, 0)
+        for decoration in decorations:
+            write(self.decorations, Code.MemberDecorate, block, 0, decoration)
+        return block
+
     def pointer(self, storage: Storage, type_id: int) -> int:
         return self.declare(Code.TypePointer, storage, type_id)
 
@@ -156,5 +175,7 @@ class Module:
         for capability in sorted(self.capabilities & EXTENSIONS.keys()):
             write(words, Code.Extension, *text(EXTENSIONS[capability]))
         write(words, Code.ExtInstImport, self.glsl, *text("GLSL.std.450"))
-        write(words, Code.MemoryModel, 0, 3 if Capability.VulkanMemoryModel in self.capabilities else 1)
+        has_addresses = Capability.PhysicalStorageBufferAddresses in self.capabilities
+        model = VULKAN_MODEL if Capability.VulkanMemoryModel in self.capabilities else GLSL_MODEL
+        write(words, Code.MemoryModel, PHYSICAL_STORAGE_BUFFER_64 if has_addresses else LOGICAL, model)
         return array("I", words + entry + self.names + self.decorations + self.globals + function).tobytes()

@@ -1,14 +1,13 @@
-"""Print a kernel as SPIR-V for Vulkan 1.1. Binding n of set 0 is the kernel's nth buffer."""
+"""Turning each statement of a kernel into instructions."""
 
 from __future__ import annotations
 
-from typing import Any
+from ..tree import Kernel, Op
+from ..types import BOOL, F16, F32, F64, I32, U32, U64, Scalar, Words
+from .function import Function
+from .memory import NON_PRIVATE_POINTER, UNITS, Pointers
+from .module import Capability, Code, Decoration, Scope, Storage, text, write
 
-from .spirv_module import Capability, Code, Decoration, Module, Scope, Storage, text, write
-from .tree import Kernel, Op, Region
-from .types import BOOL, F32, F64, I32, U8, U16, U32, U64, Scalar, Words
-
-UNITS = {1: U8, 2: U16, 4: U32, 8: Words(2), 16: Words(4)}
 KINDS = ("float", "int", "uint", "bool")
 BINARY = {
     "add": (Code.FAdd, Code.IAdd, Code.IAdd),
@@ -37,36 +36,24 @@ ATOMICS = {
     "exchange": Code.AtomicExchange, "exchange_if": Code.AtomicCompareExchange,
 }  # fmt: skip
 BUILT_INS = {"group": 26, "thread": 29, "subgroup": 40, "lane": 41}
-ACQUIRE_RELEASE_SHARED, MAKE_AVAILABLE_AND_VISIBLE, NON_PRIVATE_POINTER = 0x108, 0x6000, 0x20
+ACQUIRE_RELEASE_SHARED, MAKE_AVAILABLE_AND_VISIBLE = 0x108, 0x6000
 UNROLL, DONT_UNROLL = 1, 2
 GL_COMPUTE, LOCAL_SIZE, PRESERVE_SPECIAL_FLOATS = 5, 17, 4461
 
 
-def emit(kernel: Kernel) -> bytes:
-    if "spirv" not in kernel.printed:
-        kernel.printed["spirv"] = _Printer(kernel).binary()
-    return kernel.printed["spirv"]
-
-
-class _Printer:
+class Printer(Function):
     def __init__(self, kernel: Kernel) -> None:
-        self.kernel, self.module = kernel, Module()
-        self.code: list[int] = []
-        self.locals: list[int] = []
-        self.ids: dict[Op, int] = {}
-        self.variables: dict[Any, int] = {}
+        super().__init__()
+        self.kernel, self.pointers = kernel, Pointers(self, kernel)
         self.inputs: dict[str, int] = {}
         self.loop_exits: list[int] = []
-        self.label = self.module.new_id()
-        # Cooperative matrices need the Vulkan memory model, where shared accesses must say that they are shared.
-        self.has_tiles = "tile_load" in kernel.codes
-        if self.has_tiles:
+        if kernel.uses_tiles:
             self.module.capabilities |= {Capability.CooperativeMatrix, Capability.VulkanMemoryModel}
 
     def binary(self) -> bytes:
-        module, kernel, first_label = self.module, self.kernel, self.label
+        module, kernel = self.module, self.kernel
         self.block(kernel.body)
-        main, void = module.new_id(), module.declare(Code.TypeVoid)
+        main = module.new_id()
         write(module.names, Code.Name, main, *text(kernel.name))
         entry: list[int] = []
         write(entry, Code.EntryPoint, GL_COMPUTE, main, *text("main"), *self.inputs.values())
@@ -75,33 +62,12 @@ class _Printer:
             if type in module.known and kernel.capabilities.preserves_special_floats:
                 module.capabilities.add(Capability.SignedZeroInfNanPreserve)
                 write(entry, Code.ExecutionMode, main, PRESERVE_SPECIAL_FLOATS, type.bits)
-        function: list[int] = []
-        write(function, Code.Function, void, main, 0, module.declare(Code.TypeFunction, void))
-        write(function, Code.Label, first_label)
-        self.do(Code.Return)
-        self.do(Code.FunctionEnd)
-        return module.assemble(entry, function + self.locals + self.code)
-
-    def do(self, code: Code, *operands: int) -> None:
-        write(self.code, code, *operands)
-
-    def make(self, code: Code, type: Any, *operands: int) -> int:
-        """Add an instruction with a result; `type` is a language type or a SPIR-V id."""
-        id = self.module.new_id()
-        write(self.code, code, type if isinstance(type, int) else self.module.type(type), id, *operands)
-        return id
-
-    def uint(self, number: int) -> int:
-        return self.module.constant(U32, int(number))
-
-    def start(self, label: int) -> None:
-        self.do(Code.Label, label)
-        self.label = label
+        return module.assemble(entry, self.finish(main))
 
     def block(self, block: list[Op]) -> None:
-        ids, constant = self.ids, self.module.constant
+        ids = self.ids
         for op in block:
-            args = [constant(arg.type, arg.attr) if arg.code == "constant" else ids[arg] for arg in op.args]
+            args = list(map(self.id_of, op.args))
             if op.code in BINARY or op.code in GLSL:
                 ids[op] = self.arithmetic(op, args)
             else:
@@ -130,8 +96,7 @@ class _Printer:
         return id
 
     def halves(self, op: Op, args: list[int]) -> int:
-        pair = self.module.declare(Code.TypeVector, self.module.type(F32), 2)
-        function = self.module.glsl, GLSL[op.code]
+        pair, function = self.module.pair(F32), (self.module.glsl, GLSL[op.code])
         if op.code == "pack_halves":
             return self.make(Code.ExtInst, U32, *function, self.make(Code.CompositeConstruct, pair, *args))
         return self.make(Code.CompositeExtract, F32, self.make(Code.ExtInst, pair, *function, *args), op.attr)
@@ -195,21 +160,10 @@ class _Printer:
 
     def on_barrier(self, op: Op) -> None:
         scope = self.uint(Scope.Subgroup if op.attr else Scope.Workgroup)
-        semantics = ACQUIRE_RELEASE_SHARED | MAKE_AVAILABLE_AND_VISIBLE * self.has_tiles
+        semantics = ACQUIRE_RELEASE_SHARED | MAKE_AVAILABLE_AND_VISIBLE * self.kernel.uses_tiles
         self.do(Code.ControlBarrier, scope, scope, self.uint(semantics))
 
     # Control flow
-
-    def branch_in(self, condition: int) -> int:
-        inside, after = self.module.new_id(), self.module.new_id()
-        self.do(Code.SelectionMerge, after, 0)
-        self.do(Code.BranchConditional, condition, inside, after)
-        self.start(inside)
-        return after
-
-    def branch_out(self, after: int) -> None:
-        self.do(Code.Branch, after)
-        self.start(after)
 
     def on_if(self, op: Op, condition: int) -> None:
         after = self.branch_in(condition)
@@ -240,62 +194,11 @@ class _Printer:
 
     # Memory
 
-    def variable(self, region: Region, size: int) -> int:
-        """Declare a region. A buffer is declared again for each size in which it is accessed."""
-        key = (region, size if region.space == "buffer" else 0)
-        if key not in self.variables:
-            self.variables[key] = self.declare(region, size)
-        return self.variables[key]
-
-    def declare(self, region: Region, size: int) -> int:
-        module, name = self.module, f"{region.space}{self.kernel.regions.index(region)}"
-        if region.space in ("private", "shared"):
-            array = module.declare(Code.TypeArray, module.type(region.type or Words(4)), self.uint(region.length))
-            if region.space == "shared":
-                return module.variable(Storage.Workgroup, array, name)
-            return module.variable(Storage.Function, array, name, self.locals)
-        if region.space == "parameters":
-            storage, size = Storage.Uniform, 16
-            array = module.declare(Code.TypeArray, module.type(Words(4)), self.uint(region.length), unique=True)
-        else:
-            storage, array = (
-                Storage.StorageBuffer,
-                module.declare(Code.TypeRuntimeArray, module.type(UNITS[size]), unique=True),
-            )
-        block = module.declare(Code.TypeStruct, array, unique=True)
-        module.decorate(array, Decoration.ArrayStride, size)
-        module.decorate(block, Decoration.Block)
-        write(module.decorations, Code.MemberDecorate, block, 0, Decoration.Offset, 0)
-        id = module.variable(storage, block, name)
-        module.decorate(id, Decoration.DescriptorSet, 0)
-        module.decorate(id, Decoration.Binding, self.kernel.bindings.index(region))
-        if region.space == "buffer" and not region.written:
-            write(module.decorations, Code.MemberDecorate, block, 0, Decoration.NonWritable)
-        if region.space == "buffer":  # Restrict lets the driver start an epilogue's loads before its stores.
-            module.decorate(id, Decoration.Aliased if region.written and region.loaded else Decoration.Restrict)
-        return id
-
-    def places(self, region: Region, size: int, slot: int) -> list[int]:
-        """Pointers to a slot. Memory declared as 16-byte vectors gives smaller slots word by word."""
-        module, variable = self.module, self.variable(region, size)
-        storage = {"buffer": Storage.StorageBuffer, "parameters": Storage.Uniform}.get(region.space, Storage.Workgroup)
-        path = [variable] if region.space == "shared" else [variable, self.uint(0)]
-        if region.space == "buffer" or size == 16:
-            return [self.make(Code.AccessChain, module.pointer(storage, module.type(UNITS[size])), *path, slot)]
-        pointer, words = module.pointer(storage, module.type(U32)), size // 4
-        vector = self.make(Code.ShiftRightLogical, U32, slot, self.uint(3 - words))
-        first = self.make(Code.BitwiseAnd, U32, self.make(Code.IMul, U32, slot, self.uint(words)), self.uint(3))
-        lanes = [first] + [self.make(Code.BitwiseOr, U32, first, self.uint(1))] * (words - 1)
-        return [self.make(Code.AccessChain, pointer, *path, vector, lane) for lane in lanes]
-
-    def access(self, region: Region) -> list[int]:
-        return [NON_PRIVATE_POINTER] if self.has_tiles and region.space == "shared" else []
-
-    def on_load(self, op: Op, slot: int, mask: int | None = None) -> int:
-        region, before = op.attr[0], self.label
-        after = None if mask is None else self.branch_in(mask)
-        places = self.places(region, 4 * getattr(op.type, "count", 1), slot)
-        parts = [self.make(Code.Load, op.type if len(places) == 1 else U32, p, *self.access(region)) for p in places]
+    def on_load(self, op: Op, _: int, mask: int | None = None) -> int:
+        before, after = self.label, None if mask is None else self.branch_in(mask)
+        region, size = op.attr[0], 4 * getattr(op.type, "count", 1)
+        places, access = self.pointers.to(region, size, op.args[0]), self.pointers.access(region, size)
+        parts = [self.make(Code.Load, op.type if len(places) == 1 else U32, place, *access) for place in places]
         loaded = parts[0] if len(parts) == 1 else self.make(Code.CompositeConstruct, op.type, *parts)
         if after is None:
             return loaded
@@ -303,52 +206,53 @@ class _Printer:
         self.branch_out(after)
         return self.make(Code.Phi, op.type, loaded, inside, self.module.constant(op.type), before)
 
-    def on_store(self, op: Op, slot: int, *words: int) -> None:
+    def on_store(self, op: Op, _: int, *words: int) -> None:
         region, size = op.attr
-        places = self.places(region, size, slot)
+        places = self.pointers.to(region, size, op.args[0])
         if size < 4:
             words = (self.make(Code.UConvert, UNITS[size], *words),)
         elif len(places) < len(words):
             words = (self.make(Code.CompositeConstruct, UNITS[size], *words),)
         for place, word in zip(places, words):
-            self.do(Code.Store, place, word, *self.access(region))
+            self.do(Code.Store, place, word, *self.pointers.access(region, size))
 
-    def on_atomic(self, op: Op, slot: int, *operands: int) -> int:
+    def on_atomic(self, op: Op, _: int, *operands: int) -> int:
         region, operation = op.attr
-        scope = Scope.Workgroup if region.space == "shared" else Scope.QueueFamily if self.has_tiles else Scope.Device
+        everywhere = Scope.QueueFamily if self.kernel.uses_tiles else Scope.Device
+        scope = Scope.Workgroup if region.space == "shared" else everywhere
         relaxed = [self.uint(0)] * len(operands)
-        place = self.places(region, 4, slot)[0]
+        (place,) = self.pointers.to(region, 4, op.args[0])
         return self.make(ATOMICS[operation], U32, place, self.uint(scope), *relaxed, *reversed(operands))
 
-    def private(self, region: Region, index: int) -> int:
-        pointer = self.module.pointer(Storage.Function, self.module.type(region.type))
-        return self.make(Code.AccessChain, pointer, self.variable(region, 0), index)
-
     def on_read(self, op: Op, index: int) -> int:
-        return self.make(Code.Load, op.type, self.private(op.attr[0], index))
+        return self.make(Code.Load, op.type, self.pointers.private(op.attr[0], index))
 
     def on_assign(self, op: Op, index: int, value: int) -> None:
-        self.do(Code.Store, self.private(op.attr[0], index), value)
+        self.do(Code.Store, self.pointers.private(op.attr[0], index), value)
 
     # Matrix tiles
 
     def on_tile_zero(self, op: Op) -> int:
         return self.make(Code.CompositeConstruct, op.type, self.module.constant(F32, 0.0))
 
-    def on_tile_load(self, op: Op, start: int) -> int:
+    def on_tile_load(self, op: Op, _: int) -> int:
         region, stride, by_columns = op.attr
         layout = self.uint(by_columns), self.uint(stride), NON_PRIVATE_POINTER
-        return self.make(Code.CooperativeMatrixLoad, op.type, *self.places(region, 16, start), *layout)
+        return self.make(Code.CooperativeMatrixLoad, op.type, *self.pointers.to(region, 16, op.args[0]), *layout)
 
-    def on_tile_store(self, op: Op, start: int, tile: int) -> None:
+    def on_tile_store(self, op: Op, _: int, tile: int) -> None:
         region, stride = op.attr
         layout = self.uint(0), self.uint(stride), NON_PRIVATE_POINTER
-        self.do(Code.CooperativeMatrixStore, *self.places(region, 16, start), tile, *layout)
+        self.do(Code.CooperativeMatrixStore, *self.pointers.to(region, 16, op.args[0]), tile, *layout)
 
     def on_tile_multiply(self, op: Op, *tiles: int) -> int:
         return self.make(Code.CooperativeMatrixMulAdd, op.type, *tiles)
 
     on_tile_element = on_lane
+
+    def on_tile_pack(self, op: Op, *words: int) -> int:
+        pairs = [self.make(Code.Bitcast, self.module.pair(F16), word) for word in words]
+        return self.on_tile_make(op, *(self.make(Code.CompositeExtract, F16, p, i) for p in pairs for i in (0, 1)))
 
     def on_tile_make(self, op: Op, *elements: int) -> int:
         tile = self.make(Code.CompositeConstruct, op.type, elements[0])
