@@ -20,11 +20,9 @@ def count_allocations(device):
     """Return a list that gets the total after each allocation."""
     sizes, totals, allocate = weakref.WeakKeyDictionary(), [0], device.allocate
 
-    def counting(size, *pinning):
-        buffer = allocate(size, *pinning)
-        if not pinning:
-            sizes[buffer] = size
-            totals.append(sum(sizes.values()))
+    def counting(size):
+        sizes[buffer := allocate(size)] = size
+        totals.append(sum(sizes.values()))
         return buffer
 
     device.allocate = counting

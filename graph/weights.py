@@ -36,7 +36,7 @@ def weight_bytes(model: ir.Model) -> int:
     graphs, attributes = model.graphs(), (each for node in model.graph.all_nodes() for each in node.attributes.values())
     tensors: list[Any] = [value.const_value for graph in graphs for value in graph.initializers.values()]
     tensors += [each.value for each in attributes if each.type == ir.AttributeType.TENSOR]
-    return sum(tensor.nbytes for tensor in tensors if isinstance(tensor, ir.Tensor))
+    return sum(tensor.nbytes for tensor in tensors if isinstance(tensor, (ir.Tensor, ir.PackedTensor)))
 
 
 class _Reader:

@@ -7,7 +7,18 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from anygpu.graph.sizes import Dim, Shape, ceil_div, divides, key_of, product, same, typical, upper_bound
+from anygpu.graph.sizes import (
+    Dim,
+    Shape,
+    ceil_div,
+    divides,
+    key_of,
+    power_of_two_above,
+    product,
+    same,
+    typical,
+    upper_bound,
+)
 from anygpu.shaders import Index, Value, unravel
 
 from .context import capabilities
@@ -179,7 +190,7 @@ def _full_device() -> int:
 
 
 def _power_above(number: float) -> int:
-    return 1 << max(math.ceil(number) - 1, 0).bit_length()
+    return power_of_two_above(math.ceil(number))
 
 
 def _widest(size: Dim, most: int) -> int:

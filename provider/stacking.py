@@ -91,8 +91,4 @@ class Stack:
 
 
 def _reshaped(given: Any, shape: tuple[int, ...]) -> Any:
-    if not isinstance(given, Tensor):
-        return given.reshape(shape)
-    alias = Tensor(given._memory, shape, given.dtype, given._lease)
-    alias._outcomes = given._outcomes
-    return alias
+    return given._viewed_as(shape, given.dtype) if isinstance(given, Tensor) else given.reshape(shape)

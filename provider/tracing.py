@@ -111,6 +111,8 @@ class Tracer:
             self.program.placer.fall_back(node, str(reason))
             raise NeedsValues from None
         except Error as error:
+            if any(outcome.has_failed for outcome in self.frame.outcomes):  # It names its own node.
+                raise
             raise Error(f"{describe(node)}: {error}") from None
         for value, result in zip(node.outputs, results):
             if isinstance(result, Tensor) and result.known and result.is_constant and not result.leaves:

@@ -92,6 +92,8 @@ class Draft:
     def _evaluate(self, model, inputs):
         node, session, reference = model.graph.node[0], _session(model), ReferenceEvaluator(model)
         feeds = [{each.name: each.arrays[run] for each in inputs} for run in range(self.runs)]
+        # onnxruntime may take all memory over a node that is invalid, such as a reduction that names an axis twice.
+        second_opinions = [reference.run(None, feed) for feed in feeds]
         results = [Value(name, list(each)) for name, *each in zip(node.output, *(session.run(None, f) for f in feeds))]
         if any(each.scale > LARGEST or max(array.size for array in each.arrays) > MOST_ELEMENTS for each in results):
             raise Rejected
@@ -100,8 +102,8 @@ class Draft:
             raise Rejected
         if inherited or node.op_type in APPROXIMATE or not all(each.is_round for each in inputs + results):
             self._bound_errors(session, inputs, results)
-        for run, feed in enumerate(feeds):
-            for result, second in zip(results, reference.run(None, feed), strict=True):
+        for run, opinion in enumerate(second_opinions):
+            for result, second in zip(results, opinion, strict=True):
                 if mismatch(np.asarray(second), result, run):
                     raise Rejected
         return results

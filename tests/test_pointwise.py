@@ -7,6 +7,7 @@ from onnx import TensorProto
 from support import assert_same, build, check, kernels_of, node, normal, on_reference, single
 
 import anygpu
+from anygpu.runtimes import open_device
 
 INTEGERS = [np.int8, np.int16, np.int32, np.int64, np.uint8, np.uint16, np.uint32, np.uint64]
 FLOATS = [np.float16, ml_dtypes.bfloat16, np.float32, np.float64]
@@ -124,6 +125,8 @@ def test_a_constant_infinity_is_rounded_to_float16(device):
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_a_constant_zero_meets_special_values(device, dtype):
+    if not open_device(device).capabilities.preserves_special_floats:
+        pytest.skip("the driver may assume that there is no NaN or infinity")
     feeds = {"x": np.array([1, -1, 0, np.nan, np.inf], dtype)}
     nodes = [node("Mul", "x zero", "a"), node("Div", "x zero", "b"), node("Div", "zero x", "c")]
     nodes += [node("Mul", "zero x", "d"), node("Reciprocal", "d", "e")]

@@ -118,6 +118,7 @@ def test_determinant(device, size):
     [
         (with_constants("TopK", normal(3), i64(4), outputs="y i"), "cannot take 4 of 3"),
         (single("Compress", normal(2), np.array([True, False, True])), "past the axis"),
+        (single("Compress", normal(3, 0), np.array([False, True]), axis=-1), "^Compress node 'Compress_0': it sel"),
         (single("Det", normal(2, 3)), "square"),
     ],
 )
