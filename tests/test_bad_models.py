@@ -218,6 +218,10 @@ def try_what_is_too_large(device):
             with pytest.raises(anygpu.Error, match=r"Expand node.*too large"):
                 session.run(None, feeds | {"shape": i64(size, 3, 4)})
         assert np.isclose(session.run(None, feeds)[0].sum(), 2 * X.sum(), atol=1e-4)
+    if not negating.device.is_gpu:  # Its memory is under the cap too, so it really runs out.
+        with pytest.raises(anygpu.Error, match="out of memory"):
+            sessions[0].run(None, feeds | {"shape": i64(25_000_000, 3, 4)})
+        assert sessions[0].run(None, feeds)[0].shape == (2, 3, 4)
     for attempt in negating.upload, lambda x: negating.run(None, {"x": x}):
         with pytest.raises(anygpu.Error, match="too large"):
             attempt(np.broadcast_to(X[0], (2**30, 4)))
@@ -268,7 +272,7 @@ def test_outputs_are_named_by_any_collection(one_device):
 def test_other_bad_arguments(one_device):
     session = anygpu.InferenceSession(plus_weight(), one_device, keep_fp32=None)
     for attempt, cause in [
-        (lambda: session.upload(session.upload(X)), "not this Tensor"),
+        (lambda: session.upload(None), "not this NoneType"),
         (lambda: anygpu.InferenceSession(plus_weight(), one_device, keep_fp32=[1]), "keep_fp32 must be names"),
         (lambda: anygpu.backend.run_model(plus_weight(), [X, X], one_device), "2 inputs were given"),
         (lambda: anygpu.devices("cuda"), "no API 'cuda'"),

@@ -6,6 +6,7 @@ import pytest
 from support import assert_same, check, i64, normal, on_onnxruntime
 
 import anygpu
+from anygpu import transfers
 from anygpu.placer import FallbackWarning
 
 
@@ -22,6 +23,8 @@ def waits_in_a_run(session, feeds, monkeypatch):
     device, waits = session._engine.device, []
     wait = device.wait
     monkeypatch.setattr(device, "wait", lambda ticket=None: waits.append(ticket) or wait(ticket))
+    # A wait is left out if the work is seen to be done already, which depends on the device's speed.
+    monkeypatch.setattr(transfers, "wait_for_downloads", lambda device, ticket: device.wait(ticket))
     session.run_on_device(None, feeds)
     monkeypatch.undo()
     return len(waits)
