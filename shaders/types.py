@@ -83,6 +83,7 @@ class Capabilities:
 
     is_gpu: bool = True
     compute_units: int = 8
+    launch_cycles: int = 4000  # Roughly what one more kernel costs.
     group_size: int = 128
     group_count: int = 65_535
     shared_bytes: int = 16 << 10

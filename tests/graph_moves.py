@@ -257,6 +257,17 @@ def matmul(g, x):
     return with_epilogue(g, g.add("MatMul", x, other))
 
 
+@move(0.5)
+def layers(g, x):
+    """Weights that are large enough for tensor cores to take them in fragments."""
+    require(x.rank and is_fixed(x.dims[-1]) and 0 < x.dims[-1][0] <= 200)
+    x = g.real(x)
+    for _ in range(2):
+        shape = x.dims[-1][0], g.pick([64, 70, 100, 128, 192])
+        x = g.add("MatMul", x, g.constant(g.rng.standard_normal(shape) / math.sqrt(shape[0]), x.dtype))
+    return with_epilogue(g, x)
+
+
 @move(1.5)
 def convolve(g, x):
     require(3 <= x.rank <= 4 and is_fixed(x.dims[1]) and 0 < x.dims[1][0] <= 32 and min(map(min, x.dims[2:])))
@@ -280,4 +291,4 @@ def attend(g, x):
     return [*g.pick([[], [], [scores], [weights]]), *with_epilogue(g, g.add("MatMul", weights, values))]
 
 
-MATRIX_MOVES = (matmul, convolve, attend)
+MATRIX_MOVES = (matmul, layers, convolve, attend)

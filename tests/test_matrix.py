@@ -71,15 +71,15 @@ def test_every_blocking_that_the_device_may_get(device, monkeypatch, precision, 
     monkeypatch.setattr(fragments, "can_take_fragments", lambda: has_fragments)
     monkeypatch.setattr(blocking, "MOST_CANDIDATES", None)
     problem = blocking.Problem(
-        1, 270, 264, 200, F16 if precision == "fp16" and capabilities.tile else F32, has_fragments
+        1, 270, 264, 360, F16 if precision == "fp16" and capabilities.tile else F32, has_fragments
     )
     options = blocking.candidates(problem, dataclasses.replace(capabilities, is_gpu=True))
     options = [each for each in options if each.splits == 1]
-    feeds = {"a": normal(270, 200)}
+    feeds = {"a": normal(270, 360)}
     model = build(
         [node("MatMul", "a b", "c"), node("Add", "c bias")],
         feeds,
-        {"b": scaled(200, 264, depth=200), "bias": normal(264)},
+        {"b": scaled(360, 264, depth=360), "bias": normal(264)},
     )
     assert options
     for option in options if capabilities.is_gpu else options[::4]:

@@ -59,6 +59,27 @@ class Blocks:
     down: int  # Threads or subgroups. A row of scores never spans subgroups.
 
 
+TILE_BLOCKS = [
+    Blocks(64, 64, 4),
+    Blocks(64, 32, 4),
+    Blocks(128, 32, 8),
+    Blocks(128, 32, 4),
+    Blocks(32, 64, 2),
+    Blocks(32, 32, 2),
+    Blocks(16, 32, 1),
+    Blocks(16, 16, 1),
+]
+REGISTER_BLOCKS = [
+    Blocks(64, 16, 16),
+    Blocks(64, 32, 16),
+    Blocks(32, 32, 16),
+    Blocks(32, 32, 8),
+    Blocks(32, 64, 16),
+    Blocks(16, 32, 16),
+    Blocks(16, 16, 8),
+]
+
+
 def attend(weights: Tensor, values: Tensor, batch: Shape) -> Tensor | None:
     """weights @ values, with values given as (..., width, keys); None if this is no attention that fits."""
     softmax = weights.made_as
@@ -130,26 +151,9 @@ def _threads(type: Scalar, blocks: Blocks) -> int:
 
 def _candidates(type: Scalar, depth: int, width: int, rows: int) -> list[Blocks]:
     device = capabilities()
-    if type is F16:
-        options = [
-            Blocks(64, 64, 4),
-            Blocks(64, 32, 4),
-            Blocks(128, 32, 8),
-            Blocks(128, 32, 4),
-            Blocks(32, 64, 2),
-            Blocks(32, 32, 2),
-            Blocks(16, 32, 1),
-            Blocks(16, 16, 1),
-        ]
-    else:
-        options = [
-            Blocks(64, 32, 16),
-            Blocks(32, 32, 16),
-            Blocks(32, 32, 8),
-            Blocks(32, 64, 16),
-            Blocks(16, 32, 16),
-            Blocks(16, 16, 8),
-        ]
+    options = TILE_BLOCKS if type is F16 else REGISTER_BLOCKS
+    if type is F16 and width <= 32:  # Narrow heads leave registers for twice the queries.
+        options = [Blocks(128, 32, 4), *options]
 
     def fits(blocks: Blocks) -> bool:
         sides = [(blocks.queries, depth), (blocks.keys, depth), (width, blocks.keys)]
@@ -200,10 +204,8 @@ class _Kernel:
         totals = [Variable(constant(0, F32)) for _ in range(count)]
 
         def fetch(turn: Index) -> list[Fetched]:
-            return [
-                k.fetch(self.keys, batch, turn * blocks.keys, 0),
-                v.fetch(self.values, batch, 0, turn * blocks.keys),
-            ]
+            left = turn * blocks.keys
+            return [k.fetch(self.keys, batch, left, 0), v.fetch(self.values, batch, 0, left)]
 
         q.put(q.fetch(self.queries, batch, top, 0))
         for turn in prefetching([k, v], fetch, ceil_div(self.keys.outer, blocks.keys)):

@@ -11,7 +11,7 @@ from anygpu.shaders import F16, Capabilities, Scalar
 from .panels import panel_bytes
 
 MOST_CANDIDATES = 8
-TURN = 64  # The depth of every block whose right factor is in fragments.
+SHORTEST_TURN = 64  # Of a main loop over fragments, whose depth is padded to a multiple of it.
 LONGEST_IN_SOFTWARE = 8192  # lavapipe limits the turns of a thread's loops.
 
 
@@ -82,21 +82,27 @@ TILE_BLOCKS = {
     Blocking(32, 32, 32, 2, 1): 0.12,
 }
 FRAGMENT_BLOCKS = {
-    Blocking(64, 256, TURN, 1, 4): 0.72,
-    Blocking(128, 128, TURN, 1, 4): 0.70,
-    Blocking(96, 128, TURN, 1, 4): 0.64,
-    Blocking(64, 128, TURN, 1, 4): 0.60,
-    Blocking(32, 128, TURN, 1, 4): 0.40,
-    Blocking(128, 64, TURN, 2, 2): 0.48,
-    Blocking(64, 64, TURN, 2, 2): 0.36,
-    Blocking(32, 64, TURN, 2, 2): 0.22,
+    Blocking(64, 256, 64, 1, 4): 0.88,
+    Blocking(128, 128, 64, 1, 4): 0.78,
+    Blocking(96, 128, 64, 1, 4): 0.69,
+    Blocking(64, 128, 64, 1, 4): 0.68,
+    Blocking(64, 128, 128, 1, 4): 0.66,
+    Blocking(48, 128, 128, 1, 4): 0.62,
+    Blocking(48, 128, 64, 1, 4): 0.60,
+    Blocking(32, 128, 64, 1, 4): 0.58,
+    Blocking(32, 128, 128, 1, 4): 0.56,
+    Blocking(64, 64, 64, 2, 2): 0.50,
+    Blocking(32, 64, 64, 2, 2): 0.42,
+    Blocking(32, 64, 128, 2, 2): 0.42,
+    Blocking(32, 64, 192, 2, 2): 0.35,
+    Blocking(16, 64, 128, 1, 2): 0.30,
 }
 
 # The model counts cycles of one compute unit. Only the ratios matter, and those are alike across GPUs.
 PRODUCTS_PER_CYCLE = {False: 128, True: 1280}  # Without and with tensor cores.
 BYTES_PER_CYCLE = 24
 REGISTERS = 65_536
-LOAD_LATENCY, GROUP_LATENCY, SUM_LATENCY, LAUNCH = 550, 2500, 30, 4000
+LOAD_LATENCY, GROUP_LATENCY, SUM_LATENCY = 550, 2500, 30
 
 
 def _cycles(problem: Problem, blocking: Blocking, efficiency: float, capabilities: Capabilities) -> float:
@@ -105,14 +111,25 @@ def _cycles(problem: Problem, blocking: Blocking, efficiency: float, capabilitie
     threads, area = blocking.threads(type, capabilities), blocking.rows * blocking.columns
     blocks = problem.batch * math.ceil(problem.rows / blocking.rows) * math.ceil(problem.columns / blocking.columns)
     queued = math.ceil(blocks * blocking.splits / units)
-    resident = max(1, min(queued, REGISTERS // (area + 56 * threads)))
+    in_flight = (blocking.rows + blocking.columns * blocking.down) * blocking.depth // 2
+    registers = area + (40 * threads + in_flight if problem.has_fragments else 56 * threads)
+    resident = max(1, min(queued, REGISTERS // registers))
     turns = math.ceil(problem.depth / blocking.depth / blocking.splits)
     turn = area * blocking.depth / (PRODUCTS_PER_CYCLE[type is F16] * efficiency)
     output = area * (4 if blocking.splits > 1 else type.bytes) / BYTES_PER_CYCLE
     alone = turns * (LOAD_LATENCY + turn / 4) + GROUP_LATENCY + SUM_LATENCY * area / threads
     cycles = math.hypot(queued * (turns * turn + output), math.ceil(queued / resident) * alone)
     partial_sums = 4 * blocking.splits * problem.batch * problem.rows * problem.columns / units
-    return cycles + (LAUNCH + 1.5 * partial_sums / BYTES_PER_CYCLE if blocking.splits > 1 else 0)
+    return cycles + (capabilities.launch_cycles + 1.5 * partial_sums / BYTES_PER_CYCLE if blocking.splits > 1 else 0)
+
+
+def _fits(problem: Problem, blocking: Blocking, capabilities: Capabilities) -> bool:
+    padded = problem.depth + -problem.depth % SHORTEST_TURN
+    return (
+        blocking.threads(problem.type, capabilities) <= capabilities.group_size
+        and blocking.shared_bytes(problem, capabilities) <= capabilities.shared_bytes
+        and not (problem.has_fragments and padded % blocking.depth)  # Fragments are loaded with no mask.
+    )
 
 
 def candidates(problem: Problem, capabilities: Capabilities) -> list[Blocking]:
@@ -120,17 +137,13 @@ def candidates(problem: Problem, capabilities: Capabilities) -> list[Blocking]:
     if not capabilities.is_gpu:  # Software drivers load a lane at a time and compile slowly: keep the loop short.
         is_large = min(problem.rows, problem.columns) >= 32 and problem.rows * problem.columns * problem.depth > 1 << 20
         side = 32 if is_large else 16
-        tiled = Blocking(32, 32, TURN if problem.has_fragments else 16, 2, 1)
+        tiled = Blocking(32, 32, SHORTEST_TURN if problem.has_fragments else 16, 2, 1)
         plain = tiled if problem.type is F16 else Blocking(side, side, 4, 4, 4)
         return [replace(plain, splits=-(-problem.depth // LONGEST_IN_SOFTWARE))]
     costs = {}
     blocks = FRAGMENT_BLOCKS if problem.has_fragments else TILE_BLOCKS if problem.type is F16 else REGISTER_BLOCKS
     for blocking, efficiency in blocks.items():
-        fits = (
-            blocking.threads(problem.type, capabilities) <= capabilities.group_size
-            and blocking.shared_bytes(problem, capabilities) <= capabilities.shared_bytes
-        )
-        if fits:
+        if _fits(problem, blocking, capabilities):
             turns = math.ceil(problem.depth / blocking.depth)
             for splits in (1, 2, 3, 4, 5, 6, 8, 12, 16, 32, 64):
                 all_have_work = (splits - 1) * math.ceil(turns / splits) < turns

@@ -110,7 +110,7 @@ class TileSums(Sums):
         """The group's subgroups form `down` rows of `across`. If `is_shuffled`, the right factor's columns must be."""
         capabilities = current().capabilities
         assert capabilities.tile
-        self.block_rows, (self.m, self.n, self.k) = rows, capabilities.tile
+        self.m, self.n, self.k = capabilities.tile
         self.height, self.width = rows // down // self.m, columns // across // self.n
         y, x = divmod(thread_id() // capabilities.subgroup_size, across)
         self.top, self.left = y * self.height * self.m, x * self.width * self.n

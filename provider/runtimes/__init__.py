@@ -24,7 +24,7 @@ ADVICE = (
     "(Debian and Ubuntu: apt install libvulkan1 mesa-vulkan-drivers, or pocl-opencl-icd)"
 )
 LAVAPIPE_LOOP_TURNS = 65_535
-TRAITS = ("is_gpu", "compute_units", "loop_turns")  # The capabilities that are no limits.
+TRAITS = ("is_gpu", "compute_units", "launch_cycles", "loop_turns")  # The capabilities that are no limits.
 
 Found = dict[DeviceInfo, Callable[[], Device]]
 _opened: dict[tuple[DeviceInfo, str], Device] = {}

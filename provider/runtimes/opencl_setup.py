@@ -53,6 +53,7 @@ def _capabilities(info: DeviceInfo, device: Any) -> Capabilities:
         is_gpu=info.is_gpu,
         compute_units=device.max_compute_units,
         group_size=_group_size(device),
+        launch_cycles=12_000,  # Each kernel is enqueued on its own, in every run.
         group_count=2**31 - 1,
         shared_bytes=min(device.local_mem_size - 16 * has_ptx, 64 << 10),  # NVIDIA keeps a few bytes for itself.
         bindings=min(device.max_parameter_size // BINDING_BYTES - 1, 24),  # One more holds the sizes.
