@@ -66,4 +66,4 @@ def typical(size: Dim) -> int:
     if not isinstance(size, Size):
         return size
     bound = upper_bound(size)
-    return size.samples.middle if bound == size.samples.top and size.samples.middle > 0 else bound // 2
+    return size.samples.middle if bound == size.samples.top and size.samples.middle > 0 else max(bound // 2, 1)

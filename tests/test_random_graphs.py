@@ -71,3 +71,12 @@ def test_a_size_that_is_the_difference_of_large_numbers(device, start):
     feeds = {"limit": np.array(start + 300)}
     model = build([node("Range", "start limit step")], feeds, {"start": np.array(start), "step": np.array(1)})
     check(device, model, feeds, reference=lambda *_: [np.arange(start, start + 300)])
+
+
+def test_a_reduction_along_a_computed_size_of_one(device):
+    """The quotient of the sizes in the middle of these classes is zero, which is no length to plan for."""
+    feeds = {"x": normal(10, 10), "other": normal(100)}
+    nodes = [node("Shape", "other", "n"), node("Concat", "n rest", "shape", axis=0), node("Reshape", "x shape", "r")]
+    nodes.append(node("ReduceSum", "r axis"))
+    dynamic = {"x": {0: "a", 1: "b"}, "other": {0: "c"}}
+    check(device, build(nodes, feeds, {"rest": i64(-1), "axis": i64(1)}, dynamic=dynamic), feeds)
