@@ -102,7 +102,7 @@ FRAGMENT_BLOCKS = {
 PRODUCTS_PER_CYCLE = {False: 128, True: 1280}  # Without and with tensor cores.
 BYTES_PER_CYCLE = 24
 REGISTERS = 65_536
-LOAD_LATENCY, GROUP_LATENCY, SUM_LATENCY = 550, 2500, 30
+LOAD_LATENCY, FRAGMENT_LATENCY, GROUP_LATENCY, SUM_LATENCY = 550, 700, 2500, 30
 
 
 def _cycles(problem: Problem, blocking: Blocking, efficiency: float, capabilities: Capabilities) -> float:
@@ -117,7 +117,9 @@ def _cycles(problem: Problem, blocking: Blocking, efficiency: float, capabilitie
     turns = math.ceil(problem.depth / blocking.depth / blocking.splits)
     turn = area * blocking.depth / (PRODUCTS_PER_CYCLE[type is F16] * efficiency)
     output = area * (4 if blocking.splits > 1 else type.bytes) / BYTES_PER_CYCLE
-    alone = turns * (LOAD_LATENCY + turn / 4) + GROUP_LATENCY + SUM_LATENCY * area / threads
+    # Fragments are loaded only half a turn ahead, so less of the wait is hidden.
+    lone_turn = FRAGMENT_LATENCY + turn / 2 if problem.has_fragments else LOAD_LATENCY + turn / 4
+    alone = turns * lone_turn + GROUP_LATENCY + SUM_LATENCY * area / threads
     cycles = math.hypot(queued * (turns * turn + output), math.ceil(queued / resident) * alone)
     partial_sums = 4 * blocking.splits * problem.batch * problem.rows * problem.columns / units
     return cycles + (capabilities.launch_cycles + 1.5 * partial_sums / BYTES_PER_CYCLE if blocking.splits > 1 else 0)
