@@ -14,7 +14,7 @@ from anygpu.graph.sizes import Dim, product
 from anygpu.shaders import Scalar, Value, fma, maths, where
 
 from ..constants import packed
-from ..matrix.attention import Softmax
+from ..matrix.flash import Softmax
 from ..movement import broadcast_to, narrow, reshape
 from ..pointwise import convert, pointwise, widened
 from ..reduction import MAXIMUM, reduce
