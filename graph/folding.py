@@ -7,6 +7,7 @@ exporters do on shapes; onnx's reference implementation computes other nodes who
 from __future__ import annotations
 
 import functools
+import inspect
 import itertools
 import math
 import operator
@@ -61,6 +62,12 @@ Rule = Callable[..., "Known | list[Known] | None"]
 RULES: dict[str, Rule] = {}
 
 
+@functools.cache
+def _takes(rule: Rule, attribute: str) -> bool:
+    takes = inspect.getfullargspec(rule)
+    return attribute in takes.kwonlyargs or takes.varkw is not None
+
+
 def fold(node: ir.Node, inputs: Sequence[Known | None]) -> list[Known] | None:
     """Return the node's outputs, or None if it is better left to the device."""
     if node.domain or any(each and each.dtype.kind in "OSU" for each in inputs):
@@ -70,7 +77,9 @@ def fold(node: ir.Node, inputs: Sequence[Known | None]) -> list[Known] | None:
             if _grows_huge(node, [each.array for each in inputs if each]):
                 return None
             if node.op_type in RULES:
-                results = RULES[node.op_type](*inputs, **{**defaults_of(node), **attributes_of(node)})
+                rule = RULES[node.op_type]
+                defaults = {name: value for name, value in defaults_of(node).items() if _takes(rule, name)}
+                results = rule(*inputs, **{**defaults, **attributes_of(node)})
                 return [results] if isinstance(results, Known) else results
             if not any(each and each.is_symbolic for each in inputs):
                 arrays = by_reference(node, [each.array if each else None for each in inputs], LARGEST_GENERATED)

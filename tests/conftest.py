@@ -99,3 +99,11 @@ def guarded_memory():
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("ANYGPU_CHECK_MEMORY", os.environ.get("ANYGPU_CHECK_MEMORY", "1"))
         yield
+
+
+@pytest.fixture
+def unguarded_memory():
+    """For tests that count copies or waits, which rehearsals would add to."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.delenv("ANYGPU_CHECK_MEMORY", raising=False)
+        yield

@@ -19,6 +19,10 @@ def normal(*shape, seed=0, dtype=np.float32):
     return np.asarray(np.random.default_rng(seed).standard_normal(shape)).astype(dtype)
 
 
+def scaled(*shape, depth, seed=1):
+    return normal(*shape, seed=seed) / np.float32(depth**0.5)
+
+
 def i64(*values):
     return np.array(values, np.int64)
 

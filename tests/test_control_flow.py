@@ -45,7 +45,7 @@ def counted_feeds(count, start=True):
     return {"count": np.array(count), "start": np.array(start), "x": normal(2, 4), "table": normal(40, 4, seed=1)}
 
 
-def test_a_counted_loop_never_waits_and_compiles_nothing_for_more_turns(device, monkeypatch):
+def test_a_counted_loop_never_waits_and_compiles_nothing_for_more_turns(device, monkeypatch, unguarded_memory):
     model = parse(COUNTED)
     session = check(device, model, counted_feeds(7))
     compiled = session._engine.compiler.compiled
@@ -69,7 +69,7 @@ def test_a_bad_index_in_a_body_names_its_node(device):
     rerun(session, parse(COUNTED), counted_feeds(3))
 
 
-def test_a_condition_on_data_costs_one_wait_a_turn(device, monkeypatch):
+def test_a_condition_on_data_costs_one_wait_a_turn(device, monkeypatch, unguarded_memory):
     model = parse("""
     doubling (float[3] x, float limit) => (float[3] last, int64[?] turns) <bool yes = {1}> {
         last, turns = Loop("", yes, x) <body = body (int64 i, bool go, float[3] state) => (bool on, next, turn) {
@@ -83,7 +83,7 @@ def test_a_condition_on_data_costs_one_wait_a_turn(device, monkeypatch):
     assert waits_in_a_run(check(device, model, feeds), feeds, monkeypatch) == 5
 
 
-def test_a_counter_steers_from_the_host_and_wraps_there(device, monkeypatch):
+def test_a_counter_steers_from_the_host_and_wraps_there(device, monkeypatch, unguarded_memory):
     model = parse("""
     random (float[2] x) => (int64 count, int32 seed, float[2] y)
     <bool yes = {1}, int64 zero = {0}, int64 one = {1}, int64 six = {6}, int32 first = {7}, int32 a = {1103515245}> {
@@ -212,7 +212,7 @@ def scan_feeds(length, other=None):
     return {"x": normal(2, 3), "a": normal(2, length, 3, seed=1), "b": normal(other or length, 3, seed=2)}
 
 
-def test_scan_along_any_axis_in_either_direction(device, monkeypatch):
+def test_scan_along_any_axis_in_either_direction(device, monkeypatch, unguarded_memory):
     model = parse(SCAN)
     session = check(device, model, scan_feeds(5))
     rerun(session, model, scan_feeds(11))

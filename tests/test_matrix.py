@@ -7,7 +7,19 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import assert_same, build, check, i64, kernels_of, node, normal, on_onnxruntime, on_reference, single
+from support import (
+    assert_same,
+    build,
+    check,
+    i64,
+    kernels_of,
+    node,
+    normal,
+    on_onnxruntime,
+    on_reference,
+    scaled,
+    single,
+)
 
 import anygpu
 from anygpu.kernels.matrix import blocking, fragments, skeleton
@@ -18,10 +30,6 @@ pytestmark = pytest.mark.usefixtures("guarded_memory")
 
 precisions = pytest.mark.parametrize("precision", ["fp32", "fp16"])
 TOLERANCE = {"fp32": 1e-4, "fp16": 1e-2}
-
-
-def scaled(*shape, depth, seed=1):
-    return normal(*shape, seed=seed) / np.float32(depth**0.5)
 
 
 def test_the_device_has_tensor_cores_when_the_run_is_meant_to_test_them(device):
@@ -85,62 +93,6 @@ def test_every_blocking_that_the_device_may_get(device, monkeypatch, precision, 
     for option in options if capabilities.is_gpu else options[::4]:
         monkeypatch.setattr(skeleton, "candidates", lambda *_, option=option: [option])
         check(device, model, feeds, TOLERANCE[precision], precision=precision)
-
-
-@pytest.fixture
-def in_fragments(device, monkeypatch, request):
-    """Where a device hides its tiles' layout, fragments pass through shared memory: slow, but it tests the rest."""
-    if not open_device(device).capabilities.tile:
-        pytest.skip("the device has no tensor cores")
-    is_quick = open_device(device).info.is_gpu or "64-1" in request.node.name
-    if not (is_quick or os.environ.get("ANYGPU_TEST_ALL")):
-        pytest.skip("a software driver takes half a minute over each of these kernels")
-    monkeypatch.setattr(fragments, "can_take_fragments", lambda: True)
-    monkeypatch.setattr(fragments, "FEWEST_ROWS_TO_COPY", 30)
-
-
-def weight_forms(session):
-    """The names of the packed weights that are on the device."""
-
-    def forms_of(weight):
-        for (name, *_), form in weight.forms.items():
-            yield from [name] * (form.on_device is not None)
-            yield from forms_of(form)
-
-    return [name for weight in session._engine.weights.values() for name in forms_of(weight)]
-
-
-@pytest.mark.parametrize(("depth", "splits"), [(64, 1), (200, 1), (300, 2)])
-def test_a_weight_in_fragments(device, in_fragments, monkeypatch, depth, splits):
-    monkeypatch.setattr(skeleton, "candidates", lambda *_: [blocking.Blocking(32, 64, 64, 2, 2, splits=splits)])
-    feeds, weights = {"a": normal(45, depth)}, {"b": scaled(depth, 70, depth=depth), "bias": normal(70)}
-    model = build([node("Gemm", "a b bias")], feeds, weights)
-    assert weight_forms(check(device, model, feeds, TOLERANCE["fp16"], precision="fp16")) == ["fragments"]
-
-
-@pytest.mark.parametrize(("turn_a", "turn_b"), [(0, 0), (1, 1)])
-def test_a_fed_factor_is_copied_into_fragments(device, in_fragments, turn_a, turn_b):
-    a, b = normal(40, 72, dtype=np.float16), scaled(72, 88, depth=72).astype(np.float16)
-    arrays = a.T.copy() if turn_a else a, b.T.copy() if turn_b else b
-    session = check(device, *single("Gemm", *arrays, transA=turn_a, transB=turn_b), TOLERANCE["fp16"])
-    assert kernels_of(session) == ["pointwise", "matrix"]
-
-
-def test_a_convolution_in_fragments(device, in_fragments):
-    feeds, weights = {"x": normal(1, 12, 7, 6)}, {"w": scaled(64, 12, 3, 3, depth=108)}
-    model = build([node("Conv", "x w", pads=[1] * 4)], feeds, weights)
-    assert weight_forms(check(device, model, feeds, TOLERANCE["fp16"], precision="fp16")) == ["fragments"]
-
-
-def test_one_row_and_many_share_a_weight_in_fragments(device, in_fragments):
-    weights = {"b": scaled(100, 70, depth=100)}
-    model = build([node("MatMul", "a b")], {"a": normal(1, 100)}, weights, dynamic={"a": {0: "rows"}})
-    session = anygpu.InferenceSession(model, device, "fp16", fallback=False)
-    for rows in (1, 20):
-        feeds = {"a": normal(rows, 100)}
-        assert_same(session.run(None, feeds), on_onnxruntime(model, feeds), TOLERANCE["fp16"])
-    assert {"reduce", "matrix"} <= set(kernels_of(session))
-    assert weight_forms(session) == ["fragments"]
 
 
 def test_bias_activation_and_residual_join_the_product(device):

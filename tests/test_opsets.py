@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 import pytest
-from support import assert_same, build, check, i64, node, normal, on_reference, single
+from support import assert_same, build, check, i64, kernels_of, node, normal, on_reference, single
 
 import anygpu
 from anygpu.kernels import operators, registry  # noqa: F401  (importing the operators registers them)
@@ -129,3 +129,10 @@ def test_before_opset_7_dropout_trains_unless_it_is_told_not_to(device):
     kept, y, mask = anygpu.InferenceSession(model, device, fallback=False).run(None, feeds)
     assert_same([kept, y], [feeds["x"], 2 * mask])
     assert set(mask) == {0, 1}
+
+
+def test_arithmetic_on_sizes_is_folded_before_opset_7(device):
+    feeds = {"x": normal(3, 4)}
+    nodes = [node("Shape", "x", "n"), node("Add", "n more")]
+    model = build(nodes, feeds, {"more": i64(1, 1)}, opset=6, dynamic={"x": {0: "rows"}})
+    assert not kernels_of(check(device, model, feeds, reference=lambda *_: [i64(4, 5)]))

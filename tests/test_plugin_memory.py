@@ -23,7 +23,7 @@ def halving(shape):
 
 
 @pytest.fixture
-def submissions(device, monkeypatch):
+def submissions(device, monkeypatch, unguarded_memory):
     """The uploads and the downloads of each submission."""
     opened, seen = open_device(device), []
     enqueue = opened._enqueue
@@ -126,7 +126,7 @@ def test_a_large_result_is_where_the_device_wrote_it_and_is_never_overwritten(de
     np.testing.assert_array_equal(first, x / 2)
 
 
-def test_results_beyond_the_cap_on_pinned_memory(device, monkeypatch):
+def test_results_beyond_the_cap_on_pinned_memory(device, monkeypatch, unguarded_memory):
     session, x = plugin_session(halving(LARGE), device), normal(*LARGE)
     monkeypatch.setattr(transfers, "MOST_LENT", 3 * x.nbytes)
     results = [session.run(None, {"x": x + turn})[0] for turn in range(5)]

@@ -64,6 +64,8 @@ def attend(weights: Tensor, values: Tensor, batch: Shape) -> Tensor | None:
     fitting = _candidates(type, depth, width, typical(product(scores.shape[:-1])))
     if not fitting:
         return None
+    if keys.rank == 2 and not keys.storage:  # Their own product took them as fragments, and so did not store them.
+        keys = prepared(keys, is_right=True)
     values = broadcast_to(prepared(values, is_right=True), (*batch, *values.shape[-2:]))
     rank = len(batch) + 2
     order = [*range(rank - 3), rank - 2, rank - 3, rank - 1] if rank > 3 else None  # Heads are joined next.

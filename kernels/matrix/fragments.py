@@ -113,10 +113,12 @@ def accumulate(
     a: Factor, b: Fragments, blocking: Blocking, top: Index, left: Index, first: Index, turns: int
 ) -> TileSums:
     """Sum a block over `turns` from the `first`, or as many of them as the depth has."""
+    total, rest = divmod(int(b.terms), blocking.depth)
+    assert not rest and (blocking.splits - 1) * turns < total, "fragments are loaded with no mask"
     sums = TileSums(blocking.rows, blocking.columns, blocking.down, blocking.across, may_shuffle=True)
     sums.clear()
     panel = Panel(F16, blocking.rows, blocking.depth, a.along_depth, stages=2)
-    _Loop(a, b, sums, panel, top, left).run(first, (int(b.terms) // blocking.depth - first).clamp(1, turns))
+    _Loop(a, b, sums, panel, top, left).run(first, (total - first).clamp(1, turns))
     return sums
 
 

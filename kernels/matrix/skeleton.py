@@ -26,7 +26,7 @@ def multiply(
 ) -> Tensor:
     """Sum a[..., m, k] * b[..., n, k] over k. The factors are multiplied as `type`."""
     shape = (*a.tensor.shape[:-1], b.outer)
-    batch, rows, columns, depth = map(typical, (product(shape[:-2]), a.outer, b.outer, a.depth))
+    batch, rows, columns, depth = map(typical, (product(shape[:-2]), a.outer, b.outer, _depth(a, b)))
     problem = Problem(batch, rows, columns, depth, type, has_fragments=isinstance(b, Fragments))
     key = f"matrix {tuple(problem)} {a.along_depth} {b.along_depth} {a.tensor.cost} {b.tensor.cost}"
     with tuned(key, candidates(problem, capabilities())) as blocking:
@@ -42,6 +42,11 @@ def multiply(
     return result
 
 
+def _depth(a: Factor, b: Factor | Fragments) -> Dim:
+    """The two are equal, but one may be symbolic. Fragments have no mask, so their blocks must fit the true depth."""
+    return b.depth if isinstance(b.depth, int) else a.depth
+
+
 def write_rows(write: Writer, batch: Sequence[Index], rows: list[Row], top: Index, left: Index, size: Shape) -> None:
     """Write the sums that lie inside the matrix."""
     elements = [((*batch, top + row, left + column), value) for row, sums in rows for column, value in sums]
@@ -51,7 +56,7 @@ def write_rows(write: Writer, batch: Sequence[Index], rows: list[Row], top: Inde
 def _launch(a: Factor, b: Factor | Fragments, type: Scalar, blocking: Blocking, result: Tensor) -> None:
     batches, down, across = result.shape[:-2], ceil_div(a.outer, blocking.rows), ceil_div(b.outer, blocking.columns)
     band = BAND if isinstance(down, int) and down % BAND == 0 and typical(across) > BAND else 1
-    turns = ceil_div(a.depth, blocking.depth * blocking.splits)
+    turns = ceil_div(_depth(a, b), blocking.depth * blocking.splits)
 
     def body(number: Index, write: Writer) -> None:
         place, band_number, x, y = unravel(number, [product(batches), down // band, across, band])
