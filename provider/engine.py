@@ -7,7 +7,6 @@ import os
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -22,12 +21,15 @@ from .frames import Frame
 from .placement import place
 from .runtimes.device import Buffer, Device, Range
 from .transfers import Batch, memory_of
+from .workers import Workers
 
 if TYPE_CHECKING:
     from .plan import Plan
 
 LARGEST_CHUNK = 1 << 30
 UPLOAD_BATCH = 32 << 20  # Weights go up in batches, which bounds the pinned memory that they take.
+
+_packers = Workers(4, "anygpu-pack")
 
 
 @dataclass(frozen=True)
@@ -94,14 +96,13 @@ class Engine:
         buffers = dict(enumerate(map(self.memory.buffers.allocate, chunks)))
         self._uploaded += sizes
         pending = [(weight, Range(buffers[b.chunk], b.offset, b.size)) for weight, b in zip(sizes, blocks)]  # type: ignore[index]
-        with ThreadPoolExecutor(4) as packers:
-            while pending:
-                taken, batch = [pending.pop()], Batch(self.memory)
-                room = UPLOAD_BATCH - taken[0][1].size
-                while pending and (room := room - pending[-1][1].size) > 0:
-                    taken.append(pending.pop())
-                arrays = packers.map(lambda each: each[0].load(), taken)
-                batch.upload_together([(array, where) for array, (_, where) in zip(arrays, taken)])
-                self.device.wait(batch.submit())
-                for weight, where in taken:
-                    weight.on_device = where
+        while pending:
+            taken, batch = [pending.pop()], Batch(self.memory)
+            room = UPLOAD_BATCH - taken[0][1].size
+            while pending and (room := room - pending[-1][1].size) > 0:
+                taken.append(pending.pop())
+            arrays = _packers.map(lambda each: each[0].load(), taken)
+            batch.upload_together([(array, where) for array, (_, where) in zip(arrays, taken)])
+            self.device.wait(batch.submit())
+            for weight, where in taken:
+                weight.on_device = where

@@ -103,7 +103,7 @@ class Program:
             del tracer.frame  # The tracer is in cycles, and would keep this run's tensors until they are collected.
             if tracer.trace.end == position:
                 return None
-            programs = [future.result() for future in track(compiling, "Compiling kernels")]
+            programs = [job.result() for job in track(compiling, "Compiling kernels")]
             kind = Plan if self.engine.memory_check in ("", "0") else CheckedPlan
             return kind(self.engine, tracer.trace, programs, frame)
 

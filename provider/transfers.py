@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 import math
 import os
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -17,6 +15,7 @@ from anygpu.graph.errors import Error
 from .pools import Lease, Pool
 from .runtimes.device import Copy, Device, Range, Ticket
 from .runtimes.loans import Loans
+from .workers import Workers
 
 MOST_IDLE_DEVICE, MOST_IDLE_PINNED = 512 << 20, 512 << 20
 MOST_LENT = 1 << 30  # Pinned memory that callers' arrays may hold; beyond it, results are copied out.
@@ -26,6 +25,8 @@ COPIERS = min(os.cpu_count() or 1, 8)
 SMALLEST_PIECE, LARGEST_PIECE = 768 << 10, 4 << 20
 SMALLEST_SPLIT = 2 * SMALLEST_PIECE
 ALIGNMENT = 64  # Of the uploads that share a staging buffer.
+
+_copiers = Workers(COPIERS, "anygpu-copy")
 
 
 def wait_for_downloads(device: Device, ticket: Ticket) -> None:
@@ -186,11 +187,6 @@ def memory_of(device: Device) -> Memory:
     return _memories.get(device) or _memories.setdefault(device, Memory(device))
 
 
-@functools.cache
-def _copiers() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(COPIERS, "anygpu-copy")
-
-
 class Batch:
     """The copies that go with one submission."""
 
@@ -242,7 +238,7 @@ class Batch:
             lease.buffer.array[start : start + len(piece)] = piece  # After Ctrl-C, this still holds the lease.
             return Copy(Range(buffer, offset + start, len(piece)), lease.buffer, start)
 
-        staged = _copiers().map(stage, range(0, size, each))
+        staged = _copiers.map(stage, range(0, size, each))
         while copies := list(itertools.islice(staged, LARGEST_PIECE // each)):
             self.memory.device.submit(copies, holds=lease)
 

@@ -36,6 +36,8 @@ class RandomGraph(Draft):
                 del self.nodes[count:]
             if len(self.pool) > wanted:
                 break
+        if not self.nodes:  # Every move was rejected.
+            self.pool.append(self.add("Identity", self.pool[0]))
         read, made = ({name for node in self.nodes for name in getattr(node, side)} for side in ("input", "output"))
         self.outputs = [
             each

@@ -18,6 +18,7 @@ import anygpu
 from anygpu import runtimes, watchdog
 from anygpu.frames import Frame
 from anygpu.runtimes.device import Ticket
+from anygpu.workers import Workers
 
 CALLS = ("allocate", "allocate_pinned", "compile", "record", "_enqueue")
 
@@ -208,8 +209,8 @@ def test_long_work_on_little_memory_is_cut_too(device):
     assert len(watchdog.cut(plan.trace.dispatches * 8, Fake(info=Fake(kind="integrated")))) > 2
 
 
-def in_a_process(function, device):
-    script = f"import test_faults; test_faults.{function.__name__}({device!r})"
+def in_a_process(function, *arguments):
+    script = f"import test_faults; test_faults.{function.__name__}(*{arguments!r})"
     done = subprocess.run([sys.executable, "-c", script], cwd=Path(__file__).parent, capture_output=True, timeout=240)
     assert done.returncode == 0, done.stderr.decode()[-3000:]
 
@@ -245,6 +246,28 @@ def interrupt_at_random(device, turns=300):
 @pytest.mark.skipif(sys.platform == "win32", reason="it needs an interval timer")
 def test_ctrl_c_leaves_the_session_usable_and_right(device):
     in_a_process(interrupt_at_random, device)
+
+
+def interrupt_workers():
+    """The jobs cost nothing, so interrupts land in the handing over, where they could strand a lock."""
+    import contextlib
+    import random
+    import signal
+
+    random.seed(0)
+    signal.signal(signal.SIGALRM, signal.default_int_handler)
+    workers = Workers(4, "test")
+    for _ in range(3000):
+        with contextlib.suppress(KeyboardInterrupt):
+            signal.setitimer(signal.ITIMER_REAL, random.uniform(1e-6, 1e-4))
+            sum(workers.map(abs, range(8)))
+            signal.setitimer(signal.ITIMER_REAL, 0)
+        assert sum(workers.map(abs, range(8))) == 28
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="it needs an interval timer")
+def test_ctrl_c_cannot_wedge_the_worker_threads():
+    in_a_process(interrupt_workers)
 
 
 def fork_and_use(device):

@@ -14,7 +14,7 @@ from support import assert_same, build, check, i64, kernels_of, node, normal, on
 import anygpu
 from anygpu.models import zoo
 from anygpu.placer import FallbackWarning
-from anygpu.runtimes import open_device
+from anygpu.runtimes import TRAITS, open_device
 from anygpu.shaders import I64, U64, Capabilities
 from anygpu.testing import assert_matches_onnxruntime
 
@@ -55,7 +55,7 @@ def types_in(block):
 def test_the_switch_shrinks_a_device(device, limit):
     limit("least")
     least = open_device(device).capabilities
-    traits = {name: getattr(least, name) for name in ("is_gpu", "compute_units", "loop_turns")}
+    traits = {name: getattr(least, name) for name in TRAITS}
     assert least == Capabilities(**traits)
     limit("int64,bindings=6")
     some = open_device(device).capabilities
