@@ -122,7 +122,9 @@ class OpenClDevice(Device):
         self.info, self.capabilities, self._device = info, capabilities, device
         self.alignment, self.largest_buffer = 256, device.max_mem_alloc_size // 256 * 256
         self._context = cl.Context([device])
-        self._queue = cl.CommandQueue(self._context)
+        # Allocating waits, and should not wait for runs. NVIDIA's driver also crashes if a buffer is mapped on a queue
+        # where a migration is still to be done.
+        self._queue, self._allocating = cl.CommandQueue(self._context), cl.CommandQueue(self._context)
 
     def allocate(self, size: int) -> Buffer:
         """Drivers find the memory only at a buffer's first use. Use it now, while a pool can still make room."""
@@ -130,7 +132,8 @@ class OpenClDevice(Device):
         with _checked(doing := f"allocate {size:,} bytes"):
             handle = cl.Buffer(self._context, cl.mem_flags.READ_WRITE | at_once, size)
         buffers, flags = [handle.int_ptr], cl.mem_migration_flags.CONTENT_UNDEFINED
-        _check(lib.clEnqueueMigrateMemObjects(self._queue.int_ptr, 1, buffers, flags, 0, NULL, NULL), doing)
+        _check(lib.clEnqueueMigrateMemObjects(self._allocating.int_ptr, 1, buffers, flags, 0, NULL, NULL), doing)
+        _check(lib.clFinish(self._allocating.int_ptr), doing)
         return Buffer(handle, size)
 
     def allocate_pinned(self, size: int) -> Pinned:
@@ -138,7 +141,7 @@ class OpenClDevice(Device):
         with _checked(f"pin {size:,} bytes"):
             handle = cl.Buffer(self._context, cl.mem_flags.READ_WRITE | cl.mem_flags.ALLOC_HOST_PTR, size)
             access = cl.map_flags.READ | cl.map_flags.WRITE
-            array, _ = cl.enqueue_map_buffer(self._queue, handle, access, 0, size, np.uint8)
+            array, _ = cl.enqueue_map_buffer(self._allocating, handle, access, 0, size, np.uint8)
         return Mapped(handle, size, array, array.ctypes.data)
 
     def emit(self, kernel: Kernel) -> bytes:
