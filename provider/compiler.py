@@ -16,7 +16,7 @@ from .workers import Job, Workers
 
 MOST_REMEMBERED = 1024
 
-_workers = Workers(min(os.cpu_count() or 1, 16), "anygpu-compile")
+_workers = Workers(min(os.cpu_count() or 1, 16))
 
 
 class Compiler:

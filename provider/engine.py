@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 LARGEST_CHUNK = 1 << 30
 UPLOAD_BATCH = 32 << 20  # Weights go up in batches, which bounds the pinned memory that they take.
 
-_packers = Workers(4, "anygpu-pack")
+_packers = Workers(4)
 
 
 @dataclass(frozen=True)

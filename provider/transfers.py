@@ -26,7 +26,7 @@ SMALLEST_PIECE, LARGEST_PIECE = 768 << 10, 4 << 20
 SMALLEST_SPLIT = 2 * SMALLEST_PIECE
 ALIGNMENT = 64  # Of the uploads that share a staging buffer.
 
-_copiers = Workers(COPIERS, "anygpu-copy")
+_copiers = Workers(COPIERS)
 
 
 def wait_for_downloads(device: Device, ticket: Ticket) -> None:

@@ -5,6 +5,7 @@
 
 from __future__ import annotations
 
+import _thread
 import atexit
 import os
 import queue
@@ -44,8 +45,8 @@ class Job(Generic[T]):
 
 
 class Workers:
-    def __init__(self, count: int, name: str) -> None:
-        self._unstarted, self._name, self._process = count, name, 0
+    def __init__(self, count: int) -> None:
+        self._unstarted, self._process = count, 0
         self._jobs: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._running: set[Job[Any]] = set()
         self._is_closed = False
@@ -54,7 +55,7 @@ class Workers:
     def submit(self, function: Callable[..., T], *arguments: Any) -> Job[T]:
         if self._unstarted > 0:
             self._process = os.getpid()
-            threading.Thread(target=self._serve, name=self._name, daemon=True).start()
+            _thread.start_new_thread(self._serve, ())  # `Thread.start` waits on such a lock too.
             self._unstarted -= 1
         job: Job[T] = Job()
         self._jobs.put((job, function, arguments))

@@ -250,18 +250,26 @@ def test_ctrl_c_leaves_the_session_usable_and_right(device):
 
 def interrupt_workers():
     """The jobs cost nothing, so interrupts land in the handing over, where they could strand a lock."""
-    import contextlib
     import random
     import signal
 
+    def interrupt(*_):
+        if is_expected:  # A signal that another thread took can come late.
+            raise KeyboardInterrupt
+
     random.seed(0)
-    signal.signal(signal.SIGALRM, signal.default_int_handler)
-    workers = Workers(4, "test")
-    for _ in range(3000):
-        with contextlib.suppress(KeyboardInterrupt):
+    signal.signal(signal.SIGALRM, interrupt)
+    for turn in range(3000):
+        if turn % 10 == 0:  # Some land while a thread starts.
+            workers = Workers(2)
+        try:
+            is_expected = True
             signal.setitimer(signal.ITIMER_REAL, random.uniform(1e-6, 1e-4))
             sum(workers.map(abs, range(8)))
-            signal.setitimer(signal.ITIMER_REAL, 0)
+            is_expected = False
+        except KeyboardInterrupt:
+            is_expected = False
+        signal.setitimer(signal.ITIMER_REAL, 0)
         assert sum(workers.map(abs, range(8))) == 28
 
 

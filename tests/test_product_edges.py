@@ -30,3 +30,9 @@ def test_attention_whose_softmax_is_in_float64(device):
     ]
     feeds = {name: normal(12, 12, seed=seed) for seed, name in enumerate("qkv")}
     check(device, build(nodes, feeds), feeds)
+
+
+def test_a_factor_that_is_a_computed_scalar_with_axes_added(device):
+    feeds = {"x": normal(), "b": normal(1, 9)}
+    nodes = [node("Abs", "x", "size"), node("Reshape", "size shape", "a"), node("MatMul", "a b")]
+    check(device, build(nodes, feeds, {"shape": np.array([1, 1])}), feeds)

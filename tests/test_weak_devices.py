@@ -55,7 +55,7 @@ def types_in(block):
 def test_the_switch_shrinks_a_device(device, limit):
     limit("least")
     least = open_device(device).capabilities
-    traits = {name: getattr(least, name) for name in TRAITS}
+    traits = {name: getattr(least, name) for name in (*TRAITS, "preserves_special_floats")}
     assert least == Capabilities(**traits)
     limit("int64,bindings=6")
     some = open_device(device).capabilities

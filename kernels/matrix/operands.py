@@ -76,7 +76,7 @@ def _reads_vectors(x: Tensor, type: Scalar) -> bool:
         return False
     for moved, source in itertools.pairwise(chain):
         assert moved.move
-        inner_is_last = source.layout.order[-1] == source.rank - 1 and divides(8, source.shape[-1])
+        inner_is_last = source.layout.order[-1:] == (source.rank - 1,) and divides(8, source.shape[-1])
         if moved.move(source.layout) is None and not (inner_is_last and divides(8, moved.shape[-1])):
             return False
     return True

@@ -109,8 +109,8 @@ def _shrunk(capabilities: Capabilities, limits: str) -> Capabilities:
     changes: dict[str, Any] = {}
     for item in filter(None, limits.split(",")):
         name, _, number = item.partition("=")
-        if item == "least":
-            changes |= least
+        if item == "least":  # It makes the device weaker, not its answers wrong.
+            changes |= {name: value for name, value in least.items() if name != "preserves_special_floats"}
         elif item in least:
             changes[item] = least[item]
         elif name in ("bindings", "binding_bytes", "group_count") and number.isdecimal() and int(number):
