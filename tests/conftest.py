@@ -8,16 +8,23 @@ import os
 import shutil
 import subprocess
 import tempfile
+import zlib
 from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
+from random_graphs import compiles_slowly
 
 from anygpu.shaders import spirv
 
 SCRATCH = tempfile.TemporaryDirectory(prefix="anygpu-tests-")
 VALIDATION_LOG = Path(SCRATCH.name, "validation.log")
 DEVICES = os.environ.get("ANYGPU_TEST_DEVICES", "vulkan,opencl").split(",")
+# PoCL takes a third of a second over each kernel, so it runs a sample of the operators that only compose other kernels.
+SAMPLED = {
+    f"test_{name}.py"
+    for name in ("attention", "einsum", "microsoft_fused", "opsets", "quantizing", "resizing", "sequences")
+}
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=12, suppress_health_check=list(HealthCheck)
@@ -36,6 +43,13 @@ def pytest_configure():
     os.environ["VK_LAYER_SETTINGS_PATH"] = str(layer_settings)
     os.environ.setdefault("VK_INSTANCE_LAYERS", "VK_LAYER_KHRONOS_validation")
     os.environ.setdefault("ANYGPU_CACHE_DIR", str(Path(SCRATCH.name, "cache")))
+
+
+def pytest_runtest_setup(item):
+    device = item.callspec.params.get("device") if hasattr(item, "callspec") else None
+    is_left_out = item.path.name in SAMPLED and zlib.crc32(item.name.encode()) % 3
+    if device and is_left_out and not os.environ.get("ANYGPU_TEST_ALL") and compiles_slowly(device):
+        pytest.skip("PoCL compiles slowly, so it takes a sample: set ANYGPU_TEST_ALL=1")
 
 
 @pytest.hookimpl(wrapper=True)

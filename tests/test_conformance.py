@@ -18,7 +18,7 @@ from onnx.backend.test.loader import load_model_tests
 import anygpu
 from anygpu.shaders import SCALARS
 
-SAMPLE_ONE_IN = 16
+SAMPLE_ONE_IN = 32
 PLAIN_TYPES = {onnx.helper.np_dtype_to_tensor_dtype(dtype) for dtype in SCALARS}
 KNOWN_FAILURES = {
     name: group

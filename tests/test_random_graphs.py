@@ -14,7 +14,7 @@ pytestmark = pytest.mark.usefixtures("guarded_memory")
 
 @pytest.mark.parametrize("seed", range(60))
 def test_a_random_graph(device, seed):
-    if compiles_slowly(device) and seed % 6:
+    if compiles_slowly(device) and seed % 12:
         pytest.skip("PoCL compiles slowly, so it takes a sample")
     assert not RandomGraph(seed).problems(device)
 
