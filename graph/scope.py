@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from .symbols import Real, Samples, Size, is_symbolic
+from .symbols import Dim, Real, Samples, Size, is_symbolic
 
 SMALLEST_CLASS, CLASS_RATIO = 16, 4  # The size classes are 2-16, 17-64, 65-256 and so on.
 
@@ -30,7 +30,7 @@ class Scope:
         if abs(value) < 2:
             self.expect(position, int(value))
             return int(value)
-        top, sign = _class_top(abs(value)), 1 if value > 0 else -1
+        top, sign = class_top(abs(value)), 1 if value > 0 else -1
         bottom = 2 if top == SMALLEST_CLASS else top // CLASS_RATIO + 1
         self.guard(f"{bottom} <= {sign} * {source} <= {top}")
         samples = Samples(int(value), sign * top // 2, sign * top)
@@ -91,8 +91,8 @@ class Scope:
         return Size(self, (((self._atom(source, samples, least),), 1),))
 
 
-def _class_top(value: int) -> int:
+def class_top(value: Dim) -> int:
     top = SMALLEST_CLASS
-    while top < value:
+    while value > top:
         top *= CLASS_RATIO
     return top

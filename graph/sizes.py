@@ -12,7 +12,7 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import Any, TypeAlias
 
-from .scope import CLASS_RATIO, SMALLEST_CLASS, Scope
+from .scope import Scope, class_top
 from .symbols import Dim, Size, derive, is_symbolic, same, terms_of, value_of
 
 __all__ = [
@@ -55,10 +55,7 @@ def upper_bound(size: Dim) -> int:
         return size
     if size.samples.top > 0 and size <= size.samples.top:
         return size.samples.top
-    top = SMALLEST_CLASS
-    while size > top:
-        top *= CLASS_RATIO
-    return top
+    return class_top(size)
 
 
 def typical(size: Dim) -> int:

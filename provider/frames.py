@@ -33,6 +33,11 @@ class Frame:
     def __getitem__(self, value: ir.Value) -> Any:
         return self.values[value] if value in self.values else constant_of(value)
 
+    def check(self) -> None:
+        """Raise if a kernel has reported a fault."""
+        for outcome in self.outcomes:
+            outcome.check()
+
     def on_host(self, value: ir.Value) -> Any:
         found = self[value]
         if not isinstance(found, Tensor):

@@ -124,8 +124,7 @@ class InferenceSession:
             return self._run_on_cpu(output_names, input_feed)
         program, frame, wanted = self._start(output_names, input_feed)
         program.run(frame, wanted)
-        for outcome in frame.outcomes:
-            outcome.check()
+        frame.check()
         results: list[Any] = []
         for value in wanted:
             result = frame.on_host(value)

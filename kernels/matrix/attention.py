@@ -7,7 +7,7 @@ computed pointwise from another product, so every way of spelling scales and mas
 from __future__ import annotations
 
 from anygpu.graph.sizes import Shape, ceil_div, product, same, same_shape, typical
-from anygpu.shaders import F16, F32, Scalar
+from anygpu.shaders import F16, F32, Scalar, tiles
 
 from ..anchors import blank, launch
 from ..context import capabilities, tuned
@@ -125,7 +125,7 @@ def _candidates(type: Scalar, depth: int, width: int, rows: int) -> list[Blocks]
         sides += [] if type is F16 else [(blocks.queries, blocks.keys)]
         panels = sum(max(panel_bytes(type, *side, along) for along in (True, False)) for side in sides)
         threads = _threads(type, blocks)
-        scratch = 0 if device.tile_layout_known else 32 * threads + (type is F16) * blocks.down * 1024
+        scratch = 0 if device.tile_layout_known else 32 * threads + (type is F16) * blocks.down * tiles.EXCHANGE_BYTES
         held = blocks.queries * width // threads
         return (
             panels + scratch <= device.shared_bytes

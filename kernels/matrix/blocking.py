@@ -6,13 +6,17 @@ import math
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from anygpu.shaders import F16, Capabilities, Scalar
+from anygpu.shaders import F16, Capabilities, Scalar, tiles
 
 from .panels import panel_bytes
 
 MOST_CANDIDATES = 8
 SHORTEST_TURN = 64  # Of a main loop over fragments, whose depth is padded to a multiple of it.
 LONGEST_IN_SOFTWARE = 8192  # lavapipe limits the turns of a thread's loops.
+
+
+def padded_depth(depth: int) -> int:
+    return depth + -depth % SHORTEST_TURN
 
 
 class Problem(NamedTuple):
@@ -46,7 +50,7 @@ class Blocking:
         )
         panels = sum(max(panel_bytes(type, side, depth, along) for along in (True, False)) for side in sides)
         hidden_layout = type is F16 and not capabilities.tile_layout_known
-        return panels + hidden_layout * self.down * self.across * 1024
+        return panels + hidden_layout * self.down * self.across * tiles.EXCHANGE_BYTES
 
 
 # Each with the share of the device's peak that its main loop reaches, as measured on an H200.
@@ -126,7 +130,7 @@ def _cycles(problem: Problem, blocking: Blocking, efficiency: float, capabilitie
 
 
 def _fits(problem: Problem, blocking: Blocking, capabilities: Capabilities) -> bool:
-    padded = problem.depth + -problem.depth % SHORTEST_TURN
+    padded = padded_depth(problem.depth)
     return (
         blocking.threads(problem.type, capabilities) <= capabilities.group_size
         and blocking.shared_bytes(problem, capabilities) <= capabilities.shared_bytes

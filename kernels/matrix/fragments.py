@@ -32,7 +32,7 @@ from ..constants import packed
 from ..context import capabilities
 from ..movement import reshape
 from ..tensor import Tensor, Tiling, computed
-from .blocking import SHORTEST_TURN, Blocking
+from .blocking import SHORTEST_TURN, Blocking, padded_depth
 from .multipliers import STRIP, TileSums, shuffled
 from .operands import is_huge, panel_type
 from .panels import Factor, Fetched, Panel
@@ -82,7 +82,7 @@ def fragments_of(x: Tensor, rows: Dim) -> Fragments | None:
         return None
     if not (isinstance(outer, int) and isinstance(depth, int)) or outer < FEWEST_COLUMNS or depth < SHORTEST_TURN:
         return None
-    x, shape = reshape(x, (outer, depth)), (-(-outer // STRIP), (depth + -depth % SHORTEST_TURN) // SLICE, STRIP, 4, 8)
+    x, shape = reshape(x, (outer, depth)), (-(-outer // STRIP), padded_depth(depth) // SLICE, STRIP, 4, 8)
     if x.is_weight and not x.layout.is_broadcast and not is_huge(x):
         return Fragments(packed(x, "fragments", shape, F16, lambda array: _rearranged(array, shape)), outer, depth)
     return Fragments(_copied(x, shape), outer, depth) if typical(rows) >= FEWEST_ROWS_TO_COPY else None

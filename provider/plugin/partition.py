@@ -39,20 +39,15 @@ class Partition:
         for number, value in enumerate(self._outputs):
             result = frame[value]
             if type(result) is not Tensor:
-                _check(frame)
+                frame.check()
                 result = np.asarray(frame.on_host(value))
                 contents.write_bytes(abi.output_address(context, number, result.shape), result.tobytes())
                 continue
             address, size = abi.output_address(context, number, result.shape), result.nbytes
             # A fault travels with the tensor to whoever reads it, unless that would be after the run has returned.
             if frame.outcomes and (result._outcomes is not frame.outcomes or contents.is_bound(address)):
-                _check(frame)
+                frame.check()
             on_fetch = functools.partial(note_fetch, number, True) if size < SMALLEST_LENT else None
             contents.write(address, size, contents.Stored(size, result, None, on_fetch), fetches)
         if fetches:
             contents.fetch(fetches)
-
-
-def _check(frame: Frame) -> None:
-    for outcome in frame.outcomes:
-        outcome.check()
