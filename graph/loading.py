@@ -12,7 +12,6 @@ from google.protobuf.message import DecodeError
 
 from .errors import Error, reported_as
 from .limits import LARGEST_FILE
-from .lowering import lowered
 from .nodes import ORIGIN, describe
 from .validation import check_node, check_size, check_values
 from .weights import LFS_ADVICE, LFS_POINTER, read_weights
@@ -53,8 +52,7 @@ def load(source: ModelSource) -> ir.Model:
     """Return the model with its nodes named and in order."""
     with reported_as(lambda: "the model is malformed"):
         check_size(proto := read_proto(source))
-        model = ir.serde.deserialize_model(lowered(proto))
-        read_weights(model, Path(source).absolute() if isinstance(source, (str, os.PathLike)) else None)
+        model = read_weights(proto, Path(source).absolute() if isinstance(source, (str, os.PathLike)) else None)
         opsets = model.opset_imports
         if "ai.onnx" in opsets:
             opsets[""] = opsets.pop("ai.onnx")

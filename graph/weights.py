@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -11,24 +12,58 @@ import onnx
 import onnx_ir as ir
 
 from .errors import Error, reported_as
-from .nodes import subgraphs_of
+from .lowering import lowered
 
 LFS_POINTER = b"version https://git-lfs"
 LFS_ADVICE = "is a Git LFS pointer, not the file itself: run `git lfs pull`"
 
 
-def read_weights(model: ir.Model, path: Path | None) -> None:
-    """External data is mapped, not read: each file once, since a mapping holds a file descriptor."""
+def read_weights(proto: onnx.ModelProto, path: Path | None) -> ir.Model:
+    """Deserialise a model. External data is mapped, not read: each file once, since a mapping holds a descriptor."""
     reader = _Reader(path)
-    graphs = [model.graph]
-    owners: list[Any] = [model.graph, *model.functions.values()]
-    for node in (node for owner in owners for node in owner.all_nodes()):
-        graphs += subgraphs_of(node)
-        for name, attribute in list(node.attributes.items()):
-            if attribute.type == ir.AttributeType.TENSOR and not attribute.is_ref():
-                node.attributes[name] = ir.AttrTensor(name, reader.read(attribute.value))
-    for value in (value for graph in graphs for value in graph.initializers.values()):
+    for tensor in tensors_in(proto):
+        for entry in tensor.external_data:
+            if entry.key == "location" and tensor.data_location == onnx.TensorProto.EXTERNAL:
+                reader.file(entry.value)
+    model = ir.serde.deserialize_model(lowered(proto))
+    _read_graph(model.graph, reader)
+    for function in model.functions.values():
+        _read_attributes(function.attributes, reader)
+        _read_graph(function.graph, reader)
+    return model
+
+
+def tensors_in(message: Any) -> Iterator[onnx.TensorProto]:
+    """Every tensor in a message. It follows protobuf's own description, so that no place can be forgotten."""
+    if isinstance(message, onnx.TensorProto):
+        yield message
+        return
+    for field, content in message.ListFields():
+        if field.message_type is not None:
+            for each in [content] if hasattr(content, "ListFields") else content:
+                yield from tensors_in(each)
+
+
+def _read_graph(graph: ir.Graph, reader: _Reader) -> None:
+    for value in graph.initializers.values():
         value.const_value = reader.read(value.const_value)
+    for node in graph:
+        _read_attributes(node.attributes, reader)
+
+
+def _read_attributes(attributes: Any, reader: _Reader) -> None:
+    for name, attribute in list(attributes.items()):
+        if attribute.is_ref():
+            continue
+        if attribute.type == ir.AttributeType.TENSOR:
+            attributes[name] = ir.AttrTensor(name, reader.read(attribute.value))
+        elif attribute.type == ir.AttributeType.TENSORS:
+            attributes[name] = ir.AttrTensors(name, [reader.read(each) for each in attribute.value])
+        elif attribute.type == ir.AttributeType.GRAPH:
+            _read_graph(attribute.value, reader)
+        elif attribute.type == ir.AttributeType.GRAPHS:
+            for graph in attribute.value:
+                _read_graph(graph, reader)
 
 
 def weight_bytes(model: ir.Model) -> int:
@@ -58,15 +93,18 @@ class _Reader:
 
     def _external(self, tensor: ir.ExternalTensor) -> np.ndarray:
         location, dtype, shape = str(tensor.location), tensor.dtype, tensor.shape.numpy()
-        if location not in self._files:
-            self._files[location] = self._map(location)
         start, size = tensor.offset or 0, -(-math.prod(shape) * dtype.bitwidth // 8)
-        data = self._files[location][start : start + size]
+        data = self.file(location)[start : start + size]
         if start < 0 or data.size < size or (tensor.length or size) < size:
             raise Error(f"the external data {location!r} is cut short: it lacks some of {tensor.name!r}")
         if dtype.bitwidth >= 8:
             return data.view(dtype.numpy())
         return onnx.numpy_helper.to_array(onnx.TensorProto(data_type=int(dtype), dims=shape, raw_data=data.tobytes()))  # type: ignore[arg-type]
+
+    def file(self, location: str) -> np.ndarray:
+        if location not in self._files:
+            self._files[location] = self._map(location)
+        return self._files[location]
 
     def _map(self, location: str) -> np.ndarray:
         if self._path is None:

@@ -313,3 +313,34 @@ def test_odd_names(device):
     nodes = [helper.make_node("Add", names[:2], [names[2]], names[1]), helper.make_node("Neg", [names[2]], [names[3]])]
     feeds = {names[0]: X}
     check(device, build(nodes, feeds, {names[1]: X[0]}, dynamic={names[0]: {0: "n) or (1"}}), feeds)
+
+
+def hiding_places(tensor):
+    """Functions that put a tensor somewhere in a model."""
+    inner = helper.make_graph([], "inner", [], [], [tensor])
+    sparse = helper.make_sparse_tensor(tensor, numpy_helper.from_array(i64(0, 1, 2)), [3])
+
+    def as_default(value):
+        function = helper.make_function("local", "F", ["p"], ["q"], [node("Neg", "p", "q")], [])
+        function.attribute_proto.append(helper.make_attribute("a", value))
+        return lambda model: model.functions.append(function)
+
+    def as_attribute(value):
+        return lambda model: model.graph.node[0].attribute.append(helper.make_attribute("a", value))
+
+    yield from map(as_default, (tensor, [tensor], inner, sparse))
+    yield from map(as_attribute, (tensor, [tensor], inner, [inner], sparse, [sparse]))
+    yield lambda model: model.graph.sparse_initializer.append(sparse)
+    yield lambda model: model.training_info.add().algorithm.CopyFrom(inner)
+
+
+def test_no_tensor_reads_outside_the_folder(one_device, tmp_path):
+    (tmp_path / "outside.bin").write_bytes(bytes(12))
+    (path := tmp_path / "model" / "m.onnx").parent.mkdir()
+    tensor = TensorProto(name="hidden", data_type=TensorProto.FLOAT, dims=[3], data_location=TensorProto.EXTERNAL)
+    tensor.external_data.add(key="location", value=str(tmp_path / "outside.bin"))
+    for hide in hiding_places(tensor):
+        hide(model := plus_weight())
+        path.write_bytes(model.SerializeToString())
+        refused(path, one_device, "outside the model's folder")
+        refused(model, one_device, "must be given as a path")
