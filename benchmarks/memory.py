@@ -10,8 +10,8 @@ import weakref
 import numpy as np
 
 import anygpu
-from anygpu.graph.sizes import value_of
-from anygpu.plan import Plan
+from anygpu.execute.plan import Plan
+from anygpu_graph.symbolic.sizes import value_of
 
 HEADROOM = 1.5
 

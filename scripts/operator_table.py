@@ -6,9 +6,10 @@ from pathlib import Path
 
 import onnx
 
-from anygpu.control_flow import CONTROL_FLOW
-from anygpu.graph.nodes import INTERNAL
-from anygpu.kernels import operators, registry  # noqa: F401  (importing the operators registers them)
+from anygpu.execute.control_flow import CONTROL_FLOW
+from anygpu_graph.nodes import INTERNAL
+from anygpu_kernels import operators  # noqa: F401  (importing the operators registers them)
+from anygpu_kernels.operators import registry
 
 PAGE = Path(__file__).parents[1] / "docs" / "operators.md"
 START, END = "<!-- Written by scripts/operator_table.py -->\n", "<!-- End of the written part -->\n"

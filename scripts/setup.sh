@@ -24,8 +24,7 @@ install_project() {
     fi
     export PATH="$PWD/.venv/bin:$PATH"
     say "Installing anygpu into .venv"
-    # Strict mode lays the folders out as the one package that mypy and import-linter need to see.
-    pip install --quiet --disable-pip-version-check --editable ".${1:+[$1]}" --config-settings editable_mode=strict
+    pip install --quiet --disable-pip-version-check --editable ".${1:+[$1]}"
 }
 
 # Whether there is a device of this API, or with no argument, of any.

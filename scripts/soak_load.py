@@ -13,13 +13,14 @@ import numpy as np
 import onnx
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests" / "provider" / "execute"))
 
 import test_faults
 from allocations import Allocations
 from support import build, check, node, normal, single
 
 import anygpu
-from anygpu.runtimes import open_device
+from anygpu.device.discovery import open_device
 
 REPORTS = 10
 MOST_GROWTH = 16 << 20  # Of the host's memory, after the first fifth of a part.

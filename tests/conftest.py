@@ -15,7 +15,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 from random_graphs import compiles_slowly
 
-from anygpu.shaders import spirv
+from anygpu_shaders.targets import spirv
 
 SCRATCH = tempfile.TemporaryDirectory(prefix="anygpu-tests-")
 VALIDATION_LOG = Path(SCRATCH.name, "validation.log")
@@ -40,6 +40,8 @@ def pytest_configure():
         "khronos_validation.report_flags = error,warn\n"
         "khronos_validation.enables = VK_VALIDATION_FEATURE_ENABLE_SYNCHRONIZATION_VALIDATION_EXT\n"
     )
+    search_path = [str(Path(__file__).parent), os.environ.get("PYTHONPATH")]  # Child processes use the helpers too.
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, search_path))
     os.environ["VK_LAYER_SETTINGS_PATH"] = str(layer_settings)
     os.environ.setdefault("VK_INSTANCE_LAYERS", "VK_LAYER_KHRONOS_validation")
     os.environ.setdefault("ANYGPU_CACHE_DIR", str(Path(SCRATCH.name, "cache")))

@@ -4,9 +4,10 @@ import dataclasses
 
 from support import build, node, normal
 
-from anygpu.kernels import operators, registry  # noqa: F401
-from anygpu.kernels.tensor import computed
-from anygpu.shaders import where
+from anygpu_kernels import operators  # noqa: F401
+from anygpu_kernels.operators import registry
+from anygpu_kernels.tensor.lazy import computed
+from anygpu_shaders.language import where
 
 
 def named(op_type, inputs, name, **attributes):

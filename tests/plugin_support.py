@@ -5,8 +5,8 @@ import onnxruntime
 from support import node
 
 import anygpu
+from anygpu.device.discovery import open_device
 from anygpu.plugin import provider
-from anygpu.runtimes import open_device
 
 ON_CPU = ("Optional", "OptionalGetElement")
 

@@ -10,7 +10,7 @@ from graph_moves import MATRIX_MOVES, MOVES, TYPES, is_fixed, replaced, require
 from onnx import helper
 
 import anygpu
-from anygpu.runtimes import find_device
+from anygpu.device.discovery import find_device
 
 SIZES = [1, 1, 2, 2, 3, 3, 4, 4, 5, 6, 8, 8, 12, 16, 17, 32, 64, 100]
 SIZE_CLASSES = [(2, 6), (2, 16), (2, 16), (17, 64), (65, 200)]

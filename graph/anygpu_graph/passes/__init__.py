@@ -1,0 +1,1 @@
+"""Graph passes: inlining, type inference, constant folding and rewrites."""

@@ -1,0 +1,279 @@
+"""Computing nodes on the host, while planning, from constants and sizes.
+
+Arrays that hold symbolic sizes have the dtype `object`. The table covers the arithmetic that
+exporters do on shapes; onnx's reference implementation computes other nodes whose inputs are constant.
+"""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import itertools
+import math
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from anygpu_graph.nodes import attributes_of, defaults_of
+from anygpu_graph.symbolic import arithmetic, shapes
+from anygpu_graph.symbolic.sizes import derive, is_symbolic
+
+from .reference import by_reference
+
+HUGE_WEIGHT = 32 << 20  # Bytes.
+LARGEST_GENERATED = 1024  # Larger ranges and fills are cheaper to compute inside a kernel than to read.
+LARGEST_FOLDED = 1 << 26  # Beyond it, a result that outgrows its operands is left to the device, which may refuse it.
+
+
+@dataclass(frozen=True, eq=False)
+class Known:
+    """An array that is known while planning, and its element type."""
+
+    array: np.ndarray
+    dtype: np.dtype[Any]
+
+    @staticmethod
+    def of(items: Any, dtype: Any) -> Known:
+        array, dtype = np.asarray(items), np.dtype(dtype)
+        symbolic = array.dtype == object and any(map(is_symbolic, array.flat))
+        return Known(array if symbolic else array.astype(dtype, copy=False), dtype)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.array.shape
+
+    @property
+    def is_symbolic(self) -> bool:
+        return self.array.dtype != self.dtype
+
+    @property
+    def items(self) -> list[Any]:
+        return self.array.ravel().tolist()
+
+    @property
+    def ints(self) -> list[int]:
+        return [int(item) for item in self.items]
+
+
+Rule = Callable[..., "Known | list[Known] | None"]
+RULES: dict[str, Rule] = {}
+
+
+@functools.cache
+def _takes(rule: Rule, attribute: str) -> bool:
+    takes = inspect.getfullargspec(rule)
+    return attribute in takes.kwonlyargs or takes.varkw is not None
+
+
+def fold(node: ir.Node, inputs: Sequence[Known | None]) -> list[Known] | None:
+    """Return the node's outputs, or None if it is better left to the device."""
+    if node.domain or any(each and each.dtype.kind in "OSU" for each in inputs):
+        return None
+    try:
+        with np.errstate(all="ignore"):
+            if _grows_huge(node, [each.array for each in inputs if each]):
+                return None
+            if node.op_type in RULES:
+                rule = RULES[node.op_type]
+                defaults = {name: value for name, value in defaults_of(node).items() if _takes(rule, name)}
+                results = rule(*inputs, **{**defaults, **attributes_of(node)})
+                return [results] if isinstance(results, Known) else results
+            if not any(each and each.is_symbolic for each in inputs):
+                arrays = by_reference(node, [each.array if each else None for each in inputs], LARGEST_GENERATED)
+                return None if arrays is None else [Known(array, array.dtype) for array in arrays]
+    except Exception:  # The node's kernel, or onnxruntime, will say what is wrong with it.
+        return None
+    return None
+
+
+def _grows_huge(node: ir.Node, arrays: Sequence[np.ndarray]) -> bool:
+    sizes = [array.size for array in arrays]
+    if max(math.prod(sizes), sum(sizes)) <= LARGEST_FOLDED:
+        return False
+    if node.op_type == "Concat":
+        return sum(sizes) > LARGEST_FOLDED
+    if node.op_type == "Gather":
+        count = sizes[0] // arrays[0].shape[node.attributes.get_int("axis", 0)] * sizes[1]
+    elif node.op_type not in RULES or node.op_type in ("Reshape", "Slice", "Squeeze", "Unsqueeze", "CastLike"):
+        return False
+    else:
+        columns = itertools.zip_longest(*(array.shape[::-1] for array in arrays), fillvalue=1)
+        count = math.prod(map(max, columns))
+    return count > max(LARGEST_FOLDED, *sizes)
+
+
+def _rule(*op_types: str) -> Callable[[Rule], Rule]:
+    def register(function: Rule) -> Rule:
+        RULES.update(dict.fromkeys(op_types, function))
+        return function
+
+    return register
+
+
+def _objects(function: Callable[..., Any], *inputs: Known) -> Any:
+    return np.frompyfunc(function, len(inputs), 1)(*(each.array.astype(object) for each in inputs))
+
+
+def _scalar_call(function: Callable[..., Any], dtypes: tuple[Any, ...], result: Any, *items: Any) -> Any:
+    with np.errstate(all="ignore"):
+        value = np.asarray(function(*map(np.array, items, dtypes))).astype(result).item()
+    return int(value) if isinstance(value, bool) else value
+
+
+def _elementwise(on_arrays: Callable[..., Any], on_sizes: Callable[..., Any] | None, to: Any = None) -> Rule:
+    def rule(*inputs: Known) -> Known:
+        dtype = np.dtype(to or inputs[0].dtype)
+        if not any(each.is_symbolic for each in inputs):
+            return Known.of(on_arrays(*(each.array for each in inputs)), dtype)
+        if on_sizes and all(each.dtype.kind == "i" and each.dtype.itemsize >= 4 for each in inputs):
+            exact = np.asarray(_objects(on_sizes, *inputs), object)
+            if dtype.kind == "b" or all(np.iinfo(dtype).min <= item <= np.iinfo(dtype).max for item in exact.flat):
+                return Known.of(exact, dtype)  # Polynomials do not wrap, so they serve only inside the type's range.
+        dtypes = tuple(each.dtype for each in inputs)
+        results = _objects(functools.partial(derive, _scalar_call, on_arrays, dtypes, dtype), *inputs)
+        return Known.of(np.asarray(results).astype(bool) if dtype.kind == "b" else results, dtype)
+
+    return rule
+
+
+def _unchanged(item: Any) -> Any:
+    return item
+
+
+RULES |= {
+    "Add": _elementwise(np.add, operator.add),
+    "Sub": _elementwise(np.subtract, operator.sub),
+    "Mul": _elementwise(np.multiply, operator.mul),
+    "Div": _elementwise(arithmetic.divide, arithmetic.truncating_divide),
+    "Neg": _elementwise(np.negative, operator.neg),
+    "Abs": _elementwise(np.abs, abs),
+    "Min": _elementwise(lambda *arrays: functools.reduce(np.minimum, arrays), lambda *sizes: min(sizes)),
+    "Max": _elementwise(lambda *arrays: functools.reduce(np.maximum, arrays), lambda *sizes: max(sizes)),
+    "Pow": _elementwise(arithmetic.power, None),
+    "Sqrt": _elementwise(np.sqrt, None),
+    "Floor": _elementwise(np.floor, None),
+    "Ceil": _elementwise(np.ceil, None),
+    "Reciprocal": _elementwise(np.reciprocal, None),
+    "Equal": _elementwise(np.equal, operator.eq, bool),
+    "Less": _elementwise(np.less, operator.lt, bool),
+    "LessOrEqual": _elementwise(np.less_equal, operator.le, bool),
+    "Greater": _elementwise(np.greater, operator.gt, bool),
+    "GreaterOrEqual": _elementwise(np.greater_equal, operator.ge, bool),
+    "Not": _elementwise(np.logical_not, None),
+    "And": _elementwise(np.logical_and, None),
+    "Or": _elementwise(np.logical_or, None),
+    "Identity": _unchanged,
+}
+
+
+@_rule("Mod")
+def _mod(a: Known, b: Known, *, fmod: int = 0) -> Any:
+    return (_elementwise(np.fmod, None) if fmod else _elementwise(np.mod, operator.mod))(a, b)
+
+
+@_rule("Clip")
+def _clip(x: Known, low: Known | None = None, high: Known | None = None, **bounds: float) -> Any:
+    least, most = arithmetic.clip_bounds(x.dtype, bounds.get("min"), bounds.get("max"))
+    return RULES["Min"](RULES["Max"](x, low or Known.of(least, x.dtype)), high or Known.of(most, x.dtype))
+
+
+@_rule("Cast")
+def _cast(x: Known, *, to: int, **rounding: Any) -> Any:
+    return _convert(x, ir.DataType(to).numpy())
+
+
+@_rule("CastLike")
+def _cast_like(x: Known, like: Known, **rounding: Any) -> Any:
+    return _convert(x, like.dtype)
+
+
+def _convert(x: Known, dtype: np.dtype[Any]) -> Any:
+    if not (dtype.kind in "biu" or dtype.name in ("bfloat16", "float16", "float32", "float64")):
+        return None  # Strings and float8 have rules of their own.
+    on_sizes = _unchanged if dtype in (np.int32, np.int64) else None
+    return _elementwise(arithmetic.converter(dtype), on_sizes, dtype)(x)
+
+
+@_rule("Where")
+def _where(condition: Known, a: Known, b: Known) -> Known:
+    return Known.of(np.where(condition.array, a.array, b.array), a.dtype)
+
+
+@_rule("Concat")
+def _concat(*parts: Known, axis: int) -> Known:
+    return Known.of(np.concatenate([part.array for part in parts], axis), parts[0].dtype)
+
+
+@_rule("Gather")
+def _gather(x: Known, indices: Known, *, axis: int = 0) -> Known | None:
+    return None if indices.is_symbolic else Known.of(np.take(x.array, indices.array, axis), x.dtype)
+
+
+@_rule("Reshape")
+def _reshape(x: Known, shape: Known, *, allowzero: int = 0) -> Known:
+    return Known(x.array.reshape(shapes.reshaped(x.array.shape, shape.items, allowzero)), x.dtype)
+
+
+@_rule("Transpose")
+def _transpose(x: Known, *, perm: Sequence[int] | None = None) -> Known | None:
+    """A huge weight stays a view: an embedding is often the last layer too, and should be on the device once."""
+    return None if x.array.nbytes >= HUGE_WEIGHT else Known(x.array.transpose(perm), x.dtype)
+
+
+@_rule("Squeeze")
+def _squeeze(x: Known, given: Known | None = None, *, axes: Sequence[int] | None = None) -> Known:
+    return Known(x.array.reshape(shapes.squeezed(x.array.shape, given.ints if given else axes or None)), x.dtype)
+
+
+@_rule("Unsqueeze")
+def _unsqueeze(x: Known, given: Known | None = None, *, axes: Sequence[int] = ()) -> Known:
+    return Known(x.array.reshape(shapes.unsqueezed(x.array.shape, given.ints if given else axes)), x.dtype)
+
+
+@_rule("Slice")
+def _slice(x: Known, *bounds: Known | None, **attributes: Any) -> Known | None:
+    if any(each and each.is_symbolic for each in bounds):
+        return None
+    array = x.array
+    given: list[Any] = [bound and bound.items for bound in bounds]
+    for axis, start, count, step in shapes.slices(array.shape, *given, **attributes):
+        array = array[(slice(None),) * axis + (slice(start, None, step),)][(slice(None),) * axis + (slice(count),)]
+    return Known.of(array, x.dtype)
+
+
+@_rule("ReduceProd")
+def _reduce_prod(x: Known, *given: Known | None, keepdims: int = 1, **attributes: Any) -> Known | None:
+    if x.array.ndim != 1 or x.array.size > LARGEST_GENERATED or attributes.get("noop_with_empty_axes"):
+        return None
+    factors = (Known.of(np.array(item, x.array.dtype), x.dtype) for item in x.array)
+    total = functools.reduce(RULES["Mul"], factors, Known.of(1, x.dtype))  # type: ignore[arg-type]
+    return Known(total.array.reshape([1] * keepdims), x.dtype)
+
+
+def _is_small(shape: Known) -> bool:
+    return not shape.is_symbolic and math.prod(shape.items) <= LARGEST_GENERATED
+
+
+@_rule("Expand")
+def _expand(x: Known, shape: Known) -> Known | None:
+    if not _is_small(shape):
+        return None
+    return Known(np.broadcast_to(x.array, np.broadcast_shapes(x.array.shape, shape.ints)), x.dtype)
+
+
+@_rule("ConstantOfShape")
+def _constant_of_shape(shape: Known, *, value: np.ndarray | None = None) -> Known | None:
+    fill = np.float32(0) if value is None else value.ravel()[0]
+    return Known.of(np.full(shape.ints, fill), fill.dtype) if _is_small(shape) else None
+
+
+@_rule("Range")
+def _range(start: Known, limit: Known, delta: Known, **attributes: Any) -> Known | None:
+    if start.is_symbolic or limit.is_symbolic or delta.is_symbolic or start.dtype.kind != "i":
+        return None
+    steps = range(start.ints[0], limit.ints[0], delta.ints[0])
+    return Known.of(np.array(steps, np.int64), start.dtype) if len(steps) <= LARGEST_GENERATED else None

@@ -1,0 +1,117 @@
+"""Patterns of nodes that become one internal operator."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import onnx_ir as ir
+
+from anygpu_graph.nodes import INTERNAL, constant_of, subgraphs_of
+
+Rewrite = Callable[[ir.Node], None]
+REWRITES: dict[str, list[Rewrite]] = {}
+
+
+def rewrite(graph: ir.Graph, falls_back: Callable[[ir.Node], bool]) -> None:
+    """The subgraphs of a node that falls back are left alone: onnxruntime knows no internal operators."""
+    for node in list(graph):
+        for subgraph in subgraphs_of(node):
+            if not falls_back(node):
+                rewrite(subgraph, falls_back)
+        for apply in REWRITES.get(node.op_type, ()):
+            if not node.domain:
+                apply(node)
+
+
+def _rewrites(op_type: str) -> Callable[[Rewrite], Rewrite]:
+    def register(function: Rewrite) -> Rewrite:
+        REWRITES.setdefault(op_type, []).append(function)
+        return function
+
+    return register
+
+
+def _made_by(value: ir.Value | None, op_type: str) -> ir.Node | None:
+    node = value.producer() if value else None
+    return node if node is not None and node.op_type == op_type and not node.domain else None
+
+
+def _is_scalar(value: ir.Value | None, number: float) -> bool:
+    array = constant_of(value)
+    return array is not None and array.ndim == 0 and array == number
+
+
+def _become(node: ir.Node, op_type: str, inputs: Sequence[ir.Value | None], **attributes: Any) -> None:
+    node.domain, node.op_type, node.version = INTERNAL, op_type, 1
+    node.resize_inputs(len(inputs))
+    for position, value in enumerate(inputs):
+        node.replace_input_with(position, value)
+    node.attributes.clear()
+    for attribute in ir.convenience.convert_attributes(attributes):
+        node.attributes[attribute.name] = attribute
+
+
+def _is_single(value: ir.Value) -> bool:
+    """Internal operators have no CPU fallback, so they take only the types that every device has."""
+    return value.dtype in (ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
+
+
+@_rewrites("Reciprocal")
+@_rewrites("Div")
+def _rsqrt(node: ir.Node) -> None:
+    root = _made_by(node.inputs[-1], "Sqrt")
+    if root and _is_single(node.outputs[0]) and (len(node.inputs) == 1 or _is_scalar(node.inputs[0], 1)):
+        _become(node, "Rsqrt", root.inputs)
+
+
+@_rewrites("Where")
+def _safe_softmax(node: ir.Node) -> None:
+    """PyTorch writes Where(IsNaN(p), 0, p) after attention's softmax, for rows that are wholly masked."""
+    test, zero, probabilities = node.inputs
+    is_nan, softmax = _made_by(test, "IsNaN"), _made_by(probabilities, "Softmax")
+    matches = is_nan and is_nan.inputs[0] is probabilities and _is_scalar(zero, 0) and _is_single(node.outputs[0])
+    if matches and softmax and (softmax.version or 1) >= 13:
+        _become(node, "SafeSoftmax", softmax.inputs, axis=softmax.attributes.get_int("axis", -1))
+
+
+@_rewrites("Reshape")
+def _flattened_softmax(node: ir.Node) -> None:
+    """onnx's version converter spells out the flattening that Softmax did by itself before opset 13."""
+    softmax, shape = _made_by(node.inputs[0], "Softmax"), _made_by(node.inputs[-1], "Shape")
+    flatten = _made_by(softmax.inputs[0], "Flatten") if softmax else None
+    if softmax and shape and flatten and shape.inputs[0] is flatten.inputs[0] and not shape.attributes:
+        along_rows = softmax.attributes.get_int("axis", -1) in (-1, 1)
+        if along_rows and _is_single(node.outputs[0]):
+            _become(node, "FlatSoftmax", flatten.inputs, axis=flatten.attributes.get_int("axis", 1))
+
+
+def _scaling(value: ir.Value | None) -> tuple[ir.Value | None, float]:
+    """See through a multiplication or a division by a constant number: return the operand and the factor."""
+    node = _made_by(value, "Mul") or _made_by(value, "Div")
+    if node is not None:
+        for position in (1, 0) if node.op_type == "Mul" else (1,):
+            array, operand = constant_of(node.inputs[position]), node.inputs[1 - position]
+            rank = len(operand.shape) if operand and operand.shape is not None else 0
+            if array is not None and array.size == 1 and array.ndim <= rank and 1e-4 < abs(array.item()) < 1e4:
+                return operand, float(array.item() if node.op_type == "Mul" else 1 / array.item())
+    return value, 1.0
+
+
+@_rewrites("Add")
+def _gelu_gate(node: ir.Node) -> None:
+    """1 + Erf(x / sqrt 2), the heart of every spelling of GELU, takes half the work of its parts."""
+    for first, second in (node.inputs, node.inputs[::-1]):
+        if (erf := _made_by(first, "Erf")) and _is_scalar(second, 1) and _is_single(node.outputs[0]):
+            x, factor = _scaling(erf.inputs[0])
+            if math.isclose(factor, math.sqrt(0.5), rel_tol=1e-6):
+                return _become(node, "GeluGate", [x])
+
+
+@_rewrites("MatMul")
+def _scaled_factors(node: ir.Node) -> None:
+    """Attention's queries and keys are often views until they are scaled. Scaling the product keeps them so."""
+    (a, left), (b, right) = map(_scaling, node.inputs)
+    if (left, right) != (1, 1) and _is_single(node.outputs[0]) and all(constant_of(x) is None for x in (a, b)):
+        _become(node, "ScaledMatMul", [a, b], scale=left * right)

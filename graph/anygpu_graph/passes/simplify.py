@@ -1,0 +1,124 @@
+"""The passes that turn a loaded model into the nodes that get planned."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import onnx
+import onnx_ir as ir
+from onnx_ir.passes import common
+
+from anygpu_graph.nodes import constant_of, is_constant, subgraphs_of
+
+from .folding import Known, fold
+from .inference import infer_types
+from .rewrites import rewrite
+
+
+def simplify(
+    model: ir.Model, should_expand: Callable[[ir.Node], bool], falls_back: Callable[[ir.Node], bool] = lambda _: False
+) -> None:
+    """Inline functions, fold constants, infer types and rewrite patterns, in place.
+
+    ONNX defines some operators by functions; those for which `should_expand` holds are inlined too.
+    """
+    while True:
+        if model.functions:
+            common.InlinePass()(model)
+            common.NameFixPass()(model)
+        for node in model.graph.all_nodes():
+            node.version = model.opset_imports.get(node.domain)
+        common.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
+        infer_types(model)
+        _fold_constants(model.graph)
+        expanded = [_expand(model, node) for node in list(model.graph.all_nodes()) if should_expand(node)]
+        if not any(expanded):
+            break
+    rewrite(model.graph, falls_back)
+    _remove_unused(model.graph)
+
+
+def _fold_constants(graph: ir.Graph) -> None:
+    for node in list(graph):
+        for subgraph in subgraphs_of(node):
+            _fold_constants(subgraph)
+        if node.op_type == "Constant" and not node.domain:
+            tensor = ir.convenience.get_const_tensor(node.outputs[0])
+            results = None if tensor is None else [Known(tensor.numpy(), tensor.numpy().dtype)]
+        elif node.inputs and all(value is None or is_constant(value) for value in node.inputs):
+            arrays = map(constant_of, node.inputs)
+            results = fold(node, [None if array is None else Known(array, array.dtype) for array in arrays])
+        else:
+            continue
+        if results is not None:
+            _replace_by_constants(graph, node, results)
+
+
+def _replace_by_constants(graph: ir.Graph, node: ir.Node, results: list[Known]) -> None:
+    for old, result in zip(node.outputs, results):
+        if old.name:
+            tensor = ir.tensor(result.array, name=old.name)
+            shape = ir.Shape(result.shape)
+            new = ir.Value(name=old.name, type=ir.TensorType(tensor.dtype), shape=shape, const_value=tensor)
+            old.replace_all_uses_with(new, replace_graph_outputs=True)
+            graph.register_initializer(new)
+    graph.remove(node, safe=True)
+
+
+def _expand(model: ir.Model, node: ir.Node) -> bool:
+    """Make the node a call of a local function that holds ONNX's definition of its operator."""
+    opset = node.version or 1
+    if node.domain or not onnx.defs.has(node.op_type, opset):
+        return False
+    schema = onnx.defs.get_schema(node.op_type, opset)
+    for name, attribute in schema.attributes.items():
+        if name not in node.attributes and attribute.default_value.type:
+            node.attributes[name] = ir.serde.deserialize_attribute(attribute.default_value)
+    body = _function_body(schema, node, opset)
+    if not body:
+        return False
+    proto = onnx.FunctionProto.FromString(body)
+    proto.domain, proto.name = "anygpu.expanded", f"{node.op_type}_{len(model.functions)}"
+    made = {name for inner in proto.node for name in inner.output}
+    wanted = [position for position, value in enumerate(node.outputs) if value.name and proto.output[position] in made]
+    proto.output[:] = [proto.output[position] for position in wanted]
+    proto.ClearField("opset_import")
+    proto.opset_import.append(onnx.helper.make_opsetid("", opset))
+    function = ir.serde.deserialize_function(proto)
+    model.functions[function.identifier()] = function
+    call = ir.Node(
+        proto.domain, proto.name, node.inputs, node.attributes.values(), num_outputs=len(wanted), name=node.name
+    )
+    call.metadata_props.update(node.metadata_props)
+    assert node.graph is not None
+    ir.convenience.replace_nodes_and_values(
+        node.graph, node, [node], [call], [node.outputs[n] for n in wanted], call.outputs
+    )
+    return True
+
+
+def _function_body(schema: onnx.defs.OpSchema, node: ir.Node, opset: int) -> bytes | None:
+    if fixed := [version for version in schema.function_opset_versions if version <= opset]:  # type: ignore[attr-defined]
+        return schema.get_function_with_opset_version(max(fixed))  # type: ignore[attr-defined]
+    fitting = [version for version in schema.context_dependent_function_opset_versions if version <= opset]  # type: ignore[attr-defined]
+    if not fitting or any(value is not None and value.type is None for value in node.inputs):
+        return None
+    types = [onnx.TypeProto() if value is None else ir.serde.serialize_value(value).type for value in node.inputs]
+    try:
+        return schema.get_context_dependent_function_with_opset_version(  # type: ignore[attr-defined]
+            max(fitting), ir.serde.serialize_node(node).SerializeToString(), [t.SerializeToString() for t in types]
+        )
+    except (ValueError, RuntimeError, IndexError):  # The definition does not cover these types.
+        return None
+
+
+def _remove_unused(graph: ir.Graph) -> None:
+    for node in reversed(list(graph)):
+        if any(value.uses() or value.is_graph_output() for value in node.outputs):
+            for subgraph in subgraphs_of(node):
+                _remove_unused(subgraph)
+        else:
+            graph.remove(node, safe=True)
+    for name, value in list(graph.initializers.items()):
+        if not (value.uses() or value.is_graph_output() or value.is_graph_input()):
+            del graph.initializers[name]

@@ -1,0 +1,1 @@
+"""Symbolic sizes, their guards, and ONNX's shape rules over them."""

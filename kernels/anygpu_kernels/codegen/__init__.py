@@ -1,0 +1,1 @@
+"""Writing the kernel IR for each fusion group."""

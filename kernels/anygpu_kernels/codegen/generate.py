@@ -1,0 +1,126 @@
+"""Turning each group of steps into a kernel."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Hashable, Iterator, Sequence
+from functools import partial
+
+from anygpu_graph.symbolic.sizes import ceil_div, key_of, upper_bound
+from anygpu_kernels.context import tuned
+from anygpu_kernels.schedule.fusion import Group, schedule
+from anygpu_kernels.schedule.geometry import MOST_IN_REGISTERS, Geometry, Space
+from anygpu_kernels.tensor.layout import Indices
+from anygpu_kernels.tensor.storage import Anchor, Reduction, Storage, View
+from anygpu_shaders.language import (
+    Index,
+    Value,
+    Variable,
+    as_index,
+    combine_across,
+    constant,
+    loop,
+    masked,
+    thread_id,
+    unravel,
+    where,
+)
+
+from .reuse import Template, reuse
+from .writer import Dispatch, Launch
+
+LOOP_ELEMENTS = 16  # Elements that a thread loads together when its row is too long for registers.
+Element = tuple[Indices, Value | bool]
+
+
+def generate(outputs: Sequence[Storage]) -> Iterator[Dispatch]:
+    """The kernels that compute these storages, in order."""
+    written: dict[Hashable, Template] = {}
+    for group in schedule(outputs):
+        if (anchor := group.anchor) and anchor.choice:
+            shapes = [key_of(tensor.shape) for tensor in anchor.reads]
+            yield reuse(written, group, (anchor.choice, *shapes), partial(_anchored, group, anchor))
+        elif anchor:
+            yield _anchored(group, anchor)
+        else:
+            space = Space(group)
+            with tuned(space.key, space.candidates()) as geometry:
+                arrangement = geometry, tuple(space.kept), tuple(space.reduced), space.along_memory
+                dispatch = reuse(written, group, arrangement, partial(_sweep, space, geometry))
+            yield dataclasses.replace(dispatch, choice=group.stages[0].step.choice or space.key)
+
+
+def _anchored(group: Group, anchor: Anchor) -> Dispatch:
+    launch = Launch(group, anchor.name, anchor.group_size)
+
+    def write_with_epilogue(elements: Sequence[tuple[Indices, Value]], masks: Sequence[Value] | None = None) -> None:
+        placed = [(tuple(map(as_index, indices)), value) for indices, value in elements]
+        for indices, value in placed:
+            launch.provide(group.stages[0], indices, value)
+        launch.write(group.stages, [(indices, masks[n] if masks else True) for n, (indices, _) in enumerate(placed)])
+
+    def write(target: View, elements: Sequence[tuple[Indices, Value]]) -> None:
+        pairs = [(target.layout.address(tuple(map(as_index, indices))), value) for indices, value in elements]
+        launch.memory(target.storage).store(pairs)
+
+    writers = [write_with_epilogue] if anchor.takes_epilogue else [partial(write, view) for view in anchor.targets]
+    return launch.build(anchor.groups, lambda number: anchor.body(number, *writers), anchor.choice)
+
+
+def _sweep(space: Space, geometry: Geometry) -> Dispatch:
+    group = space.group
+    launch = Launch(group, "reduce" if group.axes else "pointwise", geometry.threads)
+    body = partial(_reduce_rows if group.axes else _map, launch, space, geometry)
+    return launch.build(space.group_count(geometry), body, None)
+
+
+def _map(launch: Launch, space: Space, geometry: Geometry, number: Index) -> None:
+    launch.write(launch.group.stages, list(space.thread_rows(geometry, number, thread_id())))
+
+
+def _reduce_rows(launch: Launch, space: Space, geometry: Geometry, number: Index) -> None:
+    """One pass over the rows for each reduction, and one to write.
+
+    A short row's passes are unrolled, so they share their loads, and the row is read just once.
+    """
+    team, slots, stages = geometry.team, geometry.threads // geometry.team, launch.group.stages
+    slot, member = divmod(thread_id(), team) if space.along_memory else divmod(thread_id(), slots)[::-1]
+    rows = list(space.thread_rows(geometry, number, slot))
+    for stage in stages:
+        if isinstance(stage.step, Reduction):
+            reducer, type = stage.step.reducer, stage.step.reads[0].dtype
+            identity = constant(reducer.identity(type), type)
+            totals = [Variable(identity) for _ in rows]
+            for batch in _row_elements(space, geometry, rows, member):
+                for total, elements in zip(totals, batch):
+                    partial_result = total.value
+                    for indices, mask in elements:
+                        with masked(mask):
+                            value = launch.operand(stage, indices)
+                        partial_result = reducer.combine(partial_result, where(mask, value, identity))
+                    total.value = partial_result
+            spacing = 1 if space.along_memory else slots
+            results = combine_across([total.value for total in totals], reducer.combine, team, spacing)
+            for (indices, _), result in zip(rows, results):
+                launch.provide(stage, indices, result)
+    launch.write([stage for stage in stages if stage.per_row], [(i, (member < 1) & mask) for i, mask in rows])
+    for batch in _row_elements(space, geometry, rows, member):
+        launch.write([stage for stage in stages if not stage.per_row], [each for row in batch for each in row])
+
+
+def _row_elements(
+    space: Space, geometry: Geometry, rows: list[Element], member: Index
+) -> Iterator[list[list[Element]]]:
+    """Yield, for each turn of a loop, this thread's elements of each of its rows."""
+    lanes, sizes = geometry.row_lanes, [space.shape[axis] for axis in space.reduced]
+    stride = geometry.team * lanes
+    steps = -(-upper_bound(space.length) // stride)
+    if steps * lanes * len(rows) <= MOST_IN_REGISTERS:
+        turns: Iterator[Index] = iter([Index()])
+    else:
+        steps = max(LOOP_ELEMENTS // (lanes * len(rows)), 1)
+        turns = loop(ceil_div(space.length, stride * steps))
+    for turn in turns:
+        starts = [(turn * steps + step) * stride + member * lanes for step in range(steps)]
+        places = [(unravel(start + lane, sizes), start < space.length) for start in starts for lane in range(lanes)]
+        yield [[(space.placed(row, space.reduced, i), inside & exists) for i, inside in places] for row, exists in rows]

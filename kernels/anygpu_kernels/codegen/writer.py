@@ -1,0 +1,208 @@
+"""Writing one kernel: its buffers, its size parameters, its error reports and its fused stages."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from anygpu_graph.errors import Error
+from anygpu_graph.symbolic.sizes import Dim, Size, ceil_div, derive
+from anygpu_kernels.context import Origin, capabilities, context
+from anygpu_kernels.schedule.fusion import Group, Stage
+from anygpu_kernels.tensor.layout import Indices
+from anygpu_kernels.tensor.storage import Fill, Storage
+from anygpu_shaders.ir.tree import Builder, Kernel, Region, building
+from anygpu_shaders.language import I32, Index, Memory, Value, Variable, active, constant, group_id, masked, when, where
+from anygpu_shaders.language.control import loops_still_run, most_turns
+from anygpu_shaders.language.conversions import wrap
+from anygpu_shaders.language.index import LIMIT
+from anygpu_shaders.targets.word_pairs import split_wide_integers
+
+GROUP_ROW = 1 << 15  # Launches with more groups than an axis allows are folded into rows of this many.
+
+Binding = tuple[Storage, int] | Literal["parameters", "status"]  # A storage comes with its window's number.
+
+
+@dataclass
+class Dispatch:
+    """A kernel, and all that is needed to run it and to report on it."""
+
+    kernel: Kernel
+    groups: tuple[Dim, Dim]
+    bindings: list[Binding]
+    parameters: list[Size]
+    faults: list[str]  # The kernel writes n + 1 to its status word to report faults[n].
+    origins: list[Origin]
+    flops: Dim
+    choice: str | None
+
+    def storages(self, written: bool) -> set[Storage]:
+        pairs = zip(self.bindings, self.kernel.bindings)
+        return {each[0] for each, region in pairs if isinstance(each, tuple) and region.written == written}
+
+
+def check(condition: Value, origin: Origin, problem: str) -> None:
+    """Make the run fail, naming the node, if the condition is false in any thread. The kernel goes on.
+
+    A lazy tensor that calls this must be made with `checks=True`.
+    """
+    launch = context().launch
+    assert launch
+    launch.check(condition, _blame(origin, problem))
+
+
+def _blame(origin: Origin, problem: str) -> str:
+    return f"{origin.op_type} node {origin.name!r}: {problem}"
+
+
+class Launch:
+    def __init__(self, group: Group, name: str, group_size: int) -> None:
+        self.group = group
+        self.builder = Builder(name, group_size, capabilities(), self._size)
+        self.results: dict[Hashable, Value] = {}  # The values that anchors and reductions have produced.
+        self.supplied: dict[Storage, Value] = {}  # What the anchor's body has put in place of a storage.
+        self._focus: Indices = ()
+        self._bundled = group.stages[0].footprint.bundled
+        self._in_memory = set(self._bundled).union(*(stage.footprint.reads for stage in group.stages))
+        self._memories: dict[Storage, Memory] = {}
+        self._parameters: dict[int, Size] = {}
+        self._faults: dict[str, int] = {}
+        self._fault: Variable | None = None
+        self._parameter_memory = Memory(I32, [Region("parameters")])
+        self._status = Memory(I32, [Region("buffer")])
+
+    def build(self, count: Dim, body: Callable[[Index], None], choice: str | None) -> Dispatch:
+        """Write the kernel. `body` is given the number of its group, out of `count`."""
+        state, limit = context(), capabilities().group_count
+        folded = limit < LIMIT and (isinstance(count, Size) or count > limit)
+        row = min(GROUP_ROW, limit)
+        state.launch = self
+        try:
+            with building(self.builder):
+                if any(stage.footprint.checks for stage in self.group.stages):
+                    self._fault = Variable(constant(0, I32))
+                if folded:
+                    number = group_id(1, LIMIT // row) * row + group_id(0, row)
+                    with when(number < count):
+                        body(number)
+                else:
+                    body(group_id(0, LIMIT if isinstance(count, Size) else count))
+                if not state.capabilities.int64:
+                    split_wide_integers(self.builder)
+                self._report_faults()
+        finally:
+            state.launch = None
+        groups = (derive(min, count, row), ceil_div(count, row)) if folded else (count, 1)
+        return self._dispatch(groups, choice)
+
+    def _report_faults(self) -> None:
+        most = capabilities().loop_turns
+        if most and most_turns(self.builder.block) >= most:
+            self._fault = self._fault or Variable(constant(0, I32))
+            problem = f"it is too large for this driver, which ends a thread's loops after {most:,} turns"
+            self.check(loops_still_run(), _blame(self.group.stages[0].step.origin, problem))
+        if self._fault and self._faults:
+            with when((fault := self._fault.value) != 0):
+                self._status.exchange(0, fault, if_larger=True)
+
+    def _require_fit(self, kernel: Kernel) -> None:
+        """A driver may do anything with a kernel that is beyond its limits."""
+        device = capabilities()
+        buffers = sum(region.space == "buffer" for region in kernel.regions)
+        shared = sum(16 * region.length for region in kernel.regions if region.space == "shared")
+        for needed, most, things in (
+            (buffers, device.bindings, f"bindings of at most {device.binding_bytes:,} bytes"),
+            (shared, device.shared_bytes, "bytes of shared memory"),
+            (kernel.group_size, device.group_size, "threads in a group"),
+        ):
+            if needed > most:
+                problem = f"its kernel needs {needed:,} {things}, but the device has {most:,}"
+                raise Error(_blame(self.group.stages[0].step.origin, problem))
+
+    def _dispatch(self, groups: tuple[Dim, Dim], choice: str | None) -> Dispatch:
+        self._parameter_memory.regions[0].length = -(-len(self._parameters) // 4)
+        kernel, anchor = self.builder.finish(), self.group.anchor
+        self._require_fit(kernel)
+        roles: dict[Region, Binding] = {
+            self._parameter_memory.regions[0]: "parameters",
+            self._status.regions[0]: "status",
+        }
+        for storage, memory in self._memories.items():
+            roles |= {region: (storage, window) for window, region in enumerate(memory.regions)}
+        origins = {origin: None for stage in self.group.stages for origin in stage.footprint.origins}
+        bindings = [roles[region] for region in kernel.bindings]
+        parameters, flops = list(self._parameters.values()), anchor.flops if anchor else 0
+        return Dispatch(kernel, groups, bindings, parameters, list(self._faults), list(origins), flops, choice)
+
+    def _size(self, size: Any) -> Index:
+        """A symbolic size as the same polynomial, over parameters."""
+        if not isinstance(size, Size):
+            raise TypeError(f"{size!r} is not a size")
+        if size.has_large_parts:  # Parameters are int32, and bounds are worked out from their signs.
+            size = derive(int, size, least=size.least)
+        total = Index()
+        for atoms, coefficient in size.terms:
+            term = Index((), coefficient)
+            for atom in atoms:
+                self._parameters.setdefault(atom, Size(size.scope, (((atom,), 1),)))
+                mask, self.builder.mask = self.builder.mask, None
+                value = self._parameter_memory[list(self._parameters).index(atom)]
+                self.builder.mask = mask
+                # Only the sign is told, so that the kernel is the same in every size class.
+                term *= Index.of(value, 1 if size.scope.least[atom] > 0 else int(max(size.scope.least[atom], -LIMIT)))
+            total += term
+        return total
+
+    def check(self, condition: Value, message: str) -> None:
+        assert self._fault, "a tensor that reports faults must be made with checks=True"
+        code = self._faults.setdefault(message, len(self._faults) + 1)
+        self._fault.value = where(active() & ~condition, code, self._fault.value)
+
+    def memory(self, storage: Storage) -> Memory:
+        if storage not in self._memories:
+            regions = [Region("buffer", written=storage in self.group.kept) for _ in range(storage.windows)]
+            self._memories[storage] = Memory(storage.type, regions, capabilities().binding_bytes)
+        return self._memories[storage]
+
+    def read(self, storage: Storage, address: Callable[[], Index]) -> Value:
+        if storage in self.supplied and storage not in self._in_memory:
+            return self.supplied[storage]
+        if storage in self._bundled:
+            whole, start = self._bundled[storage]
+            return self.memory(whole).as_type(storage.type)[address() + start * (16 // storage.type.bytes)]
+        stage = self.group.producer(storage)
+        return self._value(stage) if stage else self.memory(storage)[address()]
+
+    def _key(self, stage: Stage, indices: Indices) -> Hashable:
+        return stage, *(index.key for index in self.group.indices_of(stage, indices))
+
+    def provide(self, stage: Stage, indices: Indices, value: Value) -> None:
+        """Hand over an anchor's or a reduction's result, for the stages after it."""
+        self.results[self._key(stage, indices)] = wrap(value, stage.step.targets[0].storage.type)
+
+    def _value(self, stage: Stage) -> Value:
+        if isinstance(stage.step, Fill):
+            return stage.step.reads[0][self.group.indices_of(stage, self._focus)]
+        return self.results[self._key(stage, self._focus)]
+
+    def operand(self, stage: Stage, indices: Indices) -> Value:
+        """An element of the tensor that a reduction reduces."""
+        self._focus = indices
+        return stage.step.reads[0][indices]
+
+    def write(self, stages: Iterable[Stage], elements: Sequence[tuple[Indices, Value | bool]]) -> None:
+        """Compute and store the stages' results at each (indices, mask). All loads come before any store."""
+        batches: dict[Hashable, tuple[Memory, Value | bool, list[tuple[Index, Value]]]] = {}
+        for stage in stages:
+            target = stage.step.targets[0]
+            for indices, mask in elements if target.storage in self.group.kept else ():
+                self._focus = indices
+                with masked(mask):
+                    value = self._value(stage)
+                key = (stage, mask.key if isinstance(mask, Value) else mask)
+                batch = batches.setdefault(key, (self.memory(target.storage), mask, []))
+                batch[2].append((target.layout.address(self.group.indices_of(stage, indices)), value))
+        for memory, mask, pairs in batches.values():
+            with masked(mask):
+                memory.store(pairs)

@@ -1,0 +1,64 @@
+"""What operators know while a plan is being made."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, TypeVar
+
+from anygpu_graph.symbolic.sizes import Dim
+from anygpu_shaders.language import Capabilities
+
+if TYPE_CHECKING:
+    from anygpu_kernels.codegen.writer import Launch
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Origin:
+    """The model's node that a tensor or a step comes from."""
+
+    name: str
+    op_type: str
+
+
+@dataclass
+class Context:
+    capabilities: Capabilities
+    choose: Callable[[str, int], int]  # Given a problem's key and how many candidates it has, picks one.
+    run_number: Callable[[], Dim] = int  # Gives a size that is one larger on each run, for random numbers.
+    halves: bool = False  # Whether the present node may keep float32 tensors as float16.
+    origin: Origin = Origin("", "")
+    choice: str | None = None  # The key of the choice that new steps are timed for.
+    launch: Launch | None = None  # The kernel being written, if any.
+
+
+_context: ContextVar[Context] = ContextVar("context")
+context = _context.get
+
+
+def capabilities() -> Capabilities:
+    return context().capabilities
+
+
+@contextmanager
+def planning(state: Context) -> Iterator[Context]:
+    token = _context.set(state)
+    try:
+        yield state
+    finally:
+        _context.reset(token)
+
+
+@contextmanager
+def tuned(key: str, candidates: Sequence[T]) -> Iterator[T]:
+    """Yield the first candidate, or the one that tuning found faster for the steps made in the block."""
+    state, distinct = context(), list(dict.fromkeys(candidates))
+    outer, state.choice = state.choice, key
+    try:
+        yield distinct[state.choose(key, len(distinct))]
+    finally:
+        state.choice = outer

@@ -1,0 +1,1 @@
+"""GEMM: the tiled main loop that MatMul, convolution and attention share."""

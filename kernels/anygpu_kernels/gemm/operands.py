@@ -1,0 +1,95 @@
+"""Getting the factors of a product into the type and the layout that its kernel reads best."""
+
+from __future__ import annotations
+
+import itertools
+
+import numpy as np
+
+from anygpu_graph.passes.folding import HUGE_WEIGHT
+from anygpu_graph.symbolic.sizes import divides, same, typical
+from anygpu_kernels.context import capabilities, context
+from anygpu_kernels.tensor.constants import packed
+from anygpu_kernels.tensor.lazy import Tensor, Width
+from anygpu_kernels.tensor.movement import narrow, permute
+from anygpu_shaders.language import F16, F32, Scalar
+
+
+def kept_type(x: Tensor) -> Scalar:
+    """The type in which a factor is kept in memory."""
+    return F16 if x.dtype is F32 and context().halves else x.dtype
+
+
+def panel_type(x: Tensor) -> Scalar:
+    """The type in which it is multiplied: float16 on tensor cores, or else a register's."""
+    return F16 if kept_type(x) is F16 and capabilities().tile else x.dtype.register
+
+
+def result_width() -> Width:
+    return Width.HALF if context().halves else Width.WHOLE
+
+
+def swapped(x: Tensor) -> Tensor:
+    return permute(x, [*range(x.rank - 2), x.rank - 1, x.rank - 2])
+
+
+def prepared(x: Tensor, is_right: bool) -> Tensor:
+    """A factor of shape (..., outer, depth), in memory, with one of those two axes contiguous."""
+    if x.stays_lazy:
+        return x
+    type = kept_type(x)
+    if x.is_weight and not x.layout.is_broadcast:
+        if is_huge(x):
+            return x
+        by_depth = not is_right or panel_type(x) is F16
+        return _packed_weight(x, type) if by_depth else swapped(_packed_weight(swapped(x), type))
+    inner = [axis for axis in x.layout.order if not same(x.shape[axis], 1)][-1:]
+    is_good = x.layout.is_broadcast or inner in ([x.rank - 1], [x.rank - 2])
+    if is_good and _reads_vectors(x, type):
+        return x
+    return x.stored(None if is_good else range(x.rank), type)
+
+
+def is_huge(weight: Tensor) -> bool:
+    """Whether to use a weight as it lies: a gather may be reading it too, and a second form is not worth its memory."""
+    type = kept_type(weight)
+    return (
+        weight.storage_type is type and weight.count * type.bytes >= HUGE_WEIGHT and weight.layout.covers(weight.count)
+    )
+
+
+def is_movement(x: Tensor) -> bool:
+    return bool(x.store and x.move)
+
+
+def _reads_vectors(x: Tensor, type: Scalar) -> bool:
+    """Whether x only rearranges whole vectors of a stored tensor. Then it needs no copy, even if it is no view."""
+    chain = [x]
+    while is_movement(chain[-1]):
+        chain.append(chain[-1].operands[0])
+    base = chain[-1]
+    if len(chain) == 1 or base.storage_type is not type or 4 * typical(x.count) < typical(base.count):
+        return False
+    lazily_seen = base.layout.order
+    if base.stored().layout.order != lazily_seen:
+        return False
+    for moved, source in itertools.pairwise(chain):
+        assert moved.move
+        inner_is_last = source.layout.order[-1:] == (source.rank - 1,) and divides(8, source.shape[-1])
+        if moved.move(source.layout) is None and not (inner_is_last and divides(8, moved.shape[-1])):
+            return False
+    return True
+
+
+def _packed_weight(x: Tensor, type: Scalar) -> Tensor:
+    """Row-major, with each row padded to whole vectors."""
+    *others, length = map(int, x.shape)
+    pitch = length + -length % (16 // type.bytes)
+
+    def pack(array: np.ndarray) -> np.ndarray:
+        rows = np.zeros((*others, pitch), type.numpy)
+        with np.errstate(over="ignore"):
+            rows[..., :length] = array
+        return rows
+
+    return narrow(packed(x, "rows", (*others, pitch), type, pack), x.rank - 1, 0, length)

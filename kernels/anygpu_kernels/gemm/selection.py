@@ -1,0 +1,57 @@
+"""Matrix products: which kernel computes one."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from anygpu_graph.symbolic.sizes import Dim, typical
+from anygpu_kernels.tensor.lazy import Tensor, Width, computed
+from anygpu_kernels.tensor.movement import broadcast_to, reshape
+from anygpu_kernels.tensor.reduction import SUM, reduce
+from anygpu_shaders.language import I32, Index, Scalar, Value, ravel, unravel
+
+from .fragments import Fragments, fragments_of
+from .main_loop import multiply
+from .operands import panel_type, prepared, result_width
+from .shared_tiles import Factor
+
+THIN = 4  # With no more rows or columns than this, a product is limited by memory, and is done as a reduction.
+
+
+def right_factor(x: Tensor, batch: Sequence[Dim], rows: Dim) -> Factor | Fragments:
+    """Prepare x, of shape (..., outer, depth), to multiply that many rows."""
+    return fragments_of(x, rows) or Factor(broadcast_to(prepared(x, is_right=True), (*batch, *x.shape[-2:])))
+
+
+def sum_type(x: Tensor) -> Scalar:
+    return I32 if x.dtype.is_integer and x.dtype.bits < 32 else x.dtype
+
+
+def contract(a: Factor, b: Factor | Fragments, order: Sequence[int] | None = None, wide: bool = False) -> Tensor:
+    """Sum a[..., m, k] * b[..., n, k] over k."""
+    dtype, width = (a.tensor.dtype.register, Width.WHOLE) if wide else (sum_type(a.tensor), result_width())
+    if min(typical(a.outer), typical(b.outer)) <= THIN:
+        result = _as_reduction(a, b, dtype, order)
+    else:
+        result = multiply(a, b, panel_type(a.tensor) if dtype.is_float else dtype, dtype, width, order)
+    result.width = result_width()
+    return result
+
+
+def _as_reduction(a: Factor, b: Factor | Fragments, dtype: Scalar, order: Sequence[int] | None) -> Tensor:
+    shape, rank = (*a.tensor.shape[:-1], b.outer), a.tensor.rank
+
+    def element(*indices: Index) -> Value:
+        *batch, row, column, term = indices
+        if isinstance(b, Fragments):
+            right, depth = b.term(column, term)
+            return a.element(Index(), row, depth).to(dtype) * right.to(dtype)
+        right = b.tensor[(*unravel(ravel(batch, shape[:-2]), b.tensor.shape[:-2]), column, term)]
+        return a.tensor[(*batch, row, term)].to(dtype) * right.to(dtype)
+
+    # Threads follow the larger factor through memory.
+    large, axis = (b, rank - 1) if typical(b.outer) >= typical(a.outer) else (a, rank - 2)
+    kept, terms = list(order or range(rank)), b.terms if isinstance(b, Fragments) else a.depth
+    through = [*kept, rank] if large.along_depth or axis != kept[-1] else [*kept[:-1], rank, axis]
+    products = computed((*shape, terms), dtype.register, element, [a.tensor, b.tensor], order=through)
+    return reshape(reduce(products, [rank], SUM, dtype), shape)

@@ -1,0 +1,124 @@
+"""The loader: it moves a block of one factor from a tensor, through registers, into shared memory."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from anygpu_graph.symbolic.sizes import Dim, same
+from anygpu_kernels.tensor.lazy import Tensor
+from anygpu_shaders.ir.tree import Op, current
+from anygpu_shaders.language import Index, Scalar, Value, barrier, loop, masked, shared, thread_id, unravel, when, where
+from anygpu_shaders.language.cooperative import Use, lines_of, load_tile
+
+from .operands import is_movement
+
+Fetched = list[tuple[Value, list[tuple[Index, Index, Value]]]]
+
+
+@dataclass(frozen=True)
+class Factor:
+    """A tensor of shape (batch..., outer, depth), where the product sums over depth."""
+
+    tensor: Tensor
+    zero_when_masked: bool = False  # It is nothing but loads, so masking it gives zeros with no more work.
+
+    @property
+    def outer(self) -> Dim:
+        return self.tensor.shape[-2]
+
+    @property
+    def depth(self) -> Dim:
+        return self.tensor.shape[-1]
+
+    @property
+    def along_depth(self) -> bool:
+        """Whether neighbours in memory are neighbours in depth."""
+        order = self.tensor.layout.order
+        return order.index(self.tensor.rank - 1) > order.index(self.tensor.rank - 2)
+
+    def element(self, batch: Index, outer: Index, depth: Index) -> Value:
+        """Zero beyond the tensor's edges."""
+        inside = (outer < self.outer) & (depth < self.depth)
+        with masked(inside):
+            value = self.tensor[(*unravel(batch, self.tensor.shape[:-2]), outer, depth)]
+        return value if self.zero_when_masked or _is_only_loads(self.tensor) else where(inside, value, 0)
+
+
+def _is_only_loads(x: Tensor) -> bool:
+    return bool(x.storage) or (is_movement(x) and _is_only_loads(x.operands[0]))
+
+
+def panel_bytes(type: Scalar, outer: int, depth: int, along_depth: bool) -> int:
+    lines, length = (outer, depth) if along_depth else (depth, outer)
+    return lines * (length * type.bytes + 16)
+
+
+class Panel:
+    """A block in shared memory. Each line has a spare vector, which avoids bank conflicts.
+
+    Its stages hold several blocks, one after another in depth.
+    """
+
+    def __init__(self, type: Scalar, outer: int, depth: int, along_depth: bool, stages: int = 1) -> None:
+        self.type, self.outer, self.depth, self.along_depth = type, outer, depth, along_depth
+        self.lanes = 16 // type.bytes
+        self.pitch = (stages * depth if along_depth else outer) + self.lanes
+        self.memory = shared(type, panel_bytes(type, outer, stages * depth, along_depth) // type.bytes)
+        self.source_line: Callable[[Index], Index] = lambda line: line  # Lets a multiplier shuffle the lines.
+
+    def position(self, outer: Any, depth: Any) -> Index:
+        line, place = (outer, depth) if self.along_depth else (depth, outer)
+        return Index() + line * self.pitch + place
+
+    def fetch(self, factor: Factor, batch: Index, first_outer: Any, first_depth: Any) -> Fetched:
+        """Start loading this thread's share of a block. Threads take neighbouring vectors of the tensor."""
+        threads, lanes, along_depth = current().group_size, self.lanes, factor.along_depth
+        per_line = (self.depth if along_depth else self.outer) // lanes
+        vectors, fetched = self.outer * self.depth // lanes, []
+        for start in range(0, vectors, threads):
+            line, vector = divmod(thread_id() + start, per_line)
+            places = [(line, vector * lanes + lane)[:: 1 if along_depth else -1] for lane in range(lanes)]
+            with masked(exists := thread_id() + start < vectors):
+                values = [
+                    (outer, depth, factor.element(batch, self.source_line(outer) + first_outer, depth + first_depth))
+                    for outer, depth in places
+                ]
+            fetched.append((exists, values))
+        return fetched
+
+    def put(self, fetched: Fetched, stage: Any = 0) -> None:
+        start = self.position(0, stage * self.depth)
+        for exists, values in fetched:
+            with when(exists):
+                self.memory.store((start + self.position(o, d), value.to(self.type)) for o, d, value in values)
+
+    def tiles(self, use: Use, first: Index, count: int, depth: Any) -> Iterator[Op]:
+        """Neighbouring tiles at one depth. Each is loaded when it is asked for."""
+        for number in range(count):
+            start = self.position(first + number * lines_of(use)[0], depth)
+            yield load_tile(use, self.memory, start, self.pitch, by_columns=self.along_depth == (use == "b"))
+
+
+def prefetching(panels: Sequence[Panel], fetch: Callable[[Index], list[Fetched]], turns: Dim) -> Iterator[Index]:
+    """A loop whose body finds each turn's blocks in the panels, while the next turn's loads are in flight.
+
+    A second stage would save a barrier, but it measured no faster: compilers then move the stores, and their wait,
+    into the arithmetic.
+    """
+
+    def put(fetched: list[Fetched]) -> None:
+        for panel, values in zip(panels, fetched):
+            panel.put(values)
+        barrier()
+
+    put(fetch(Index()))
+    for turn in loop(turns):
+        # Knowing that the next turn exists lets its loads share this one mask, where the blocks are whole.
+        with masked(turn + 1 < turns):
+            upcoming = [] if same(turns, 1) else fetch(Index.of(Value((turn + 1).op), 0, turn.bounds[1]))
+        yield turn
+        if upcoming:
+            barrier()
+            put(upcoming)

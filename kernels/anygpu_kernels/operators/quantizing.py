@@ -1,0 +1,207 @@
+"""Linear quantisation, and products of quantised tensors. Their sums are exact, in int32."""
+
+from __future__ import annotations
+
+import dataclasses
+import operator as python
+from collections.abc import Sequence
+
+import numpy as np
+
+from anygpu_graph.errors import Error
+from anygpu_graph.symbolic import shapes
+from anygpu_graph.symbolic.sizes import ceil_div
+from anygpu_graph.symbolic.windows import windows
+from anygpu_kernels.conv.convolution import convolve
+from anygpu_kernels.matmul import matmul
+from anygpu_kernels.tensor.constants import from_array, packed
+from anygpu_kernels.tensor.lazy import Tensor, computed
+from anygpu_kernels.tensor.movement import broadcast_to, narrow, replaced, reshape
+from anygpu_kernels.tensor.pointwise import pointwise
+from anygpu_kernels.tensor.reduction import MAXIMUM, reduce
+from anygpu_shaders import maths
+from anygpu_shaders.language import F32, I16, I32, U8, Index, Scalar, Value, cast, where
+
+from .arguments import type_of
+from .conv import check_weights
+from .registry import operator
+
+
+def _spread(parameter: Tensor, x: Tensor, axis: int, block_size: int = 0) -> Tensor:
+    """A scale or a zero point, for the whole tensor, each position of an axis, or each block, in x's shape."""
+    if parameter.count == 1:
+        return broadcast_to(reshape(parameter, []), x.shape)
+    axis = shapes.axis_of(axis, x.rank)
+    if block_size <= 0 and parameter.shape == (x.shape[axis],):
+        return broadcast_to(reshape(parameter, replaced([1] * x.rank, axis, x.shape[axis])), x.shape)
+    if block_size <= 0 or parameter.shape != replaced(x.shape, axis, ceil_div(x.shape[axis], block_size)):
+        raise Error(f"a scale or zero point of shape {list(parameter.shape)} does not fit {list(x.shape)}")
+    blocks = parameter.cheap()
+    return computed(x.shape, blocks.dtype, lambda *i: blocks[replaced(i, axis, i[axis] // block_size)], [blocks])
+
+
+def _saturated(real: Value, zero: Value, dtype: Scalar) -> Value:
+    """Round half to even, then shift."""
+    shifted = maths.round_even(real) + zero.to(real.type)
+    return where(shifted > dtype.lowest, maths.minimum(shifted, dtype.highest), dtype.lowest).to(dtype)
+
+
+@operator("QuantizeLinear")
+def quantize(
+    x: Tensor,
+    scale: Tensor,
+    zero: Tensor | None = None,
+    *,
+    axis: int = 1,
+    block_size: int = 0,
+    output_dtype: int = 0,
+    precision: int = 0,
+    saturate: int = 1,
+) -> Tensor:
+    dtype = zero.dtype if zero else type_of(output_dtype) if output_dtype else U8
+    real = type_of(precision) if precision else scale.dtype if scale.dtype.is_float else F32
+
+    def element(value: Value, step: Value, shift: Value) -> Value:
+        return _saturated(cast(maths.divide(cast(value, real), cast(step, real)), real), shift, dtype)
+
+    parameters = (_spread(each, x, axis, block_size) for each in (scale, zero or from_array(0, dtype)))
+    return pointwise(element, x, *parameters, dtype=dtype, cost=6)
+
+
+@operator("DequantizeLinear")
+def dequantize(
+    x: Tensor, scale: Tensor, zero: Tensor | None = None, *, axis: int = 1, block_size: int = 0, output_dtype: int = 0
+) -> Tensor:
+    dtype = type_of(output_dtype) if output_dtype else scale.dtype
+
+    def element(value: Value, step: Value, shift: Value) -> Value:
+        return (value.to(I32) - shift.to(I32)).to(dtype) * step.to(dtype)
+
+    parameters = (_spread(each, x, axis, block_size) for each in (scale, zero or from_array(0, x.dtype)))
+    return pointwise(element, x, *parameters, dtype=dtype, cost=2)
+
+
+@operator("DynamicQuantizeLinear")
+def dynamic_quantize(x: Tensor) -> list[Tensor]:
+    def signed(side: Index, *indices: Index) -> Value:
+        return maths.maximum(where(side < 1, -x[indices], x[indices]), 0)
+
+    def step_of(below: Value, above: Value) -> Value:
+        return where(below + above > 0, maths.divide(below + above, 255), 1)
+
+    def zero_of(below: Value, step: Value) -> Value:
+        return maths.round_even(maths.clamp(maths.divide(below, step), 0, 255)).to(U8)
+
+    # One reduction finds how far the values reach on both sides of zero.
+    x = x.cheap()
+    sides = computed([2, *x.shape], x.dtype, signed, [x], order=[0, *(axis + 1 for axis in x.layout.order)])
+    reach = reduce(sides, range(1, sides.rank), MAXIMUM)
+    below, above = (reshape(narrow(reach, 0, side, 1), []) for side in (0, 1))
+    scale = pointwise(step_of, below, above)
+    zero = pointwise(zero_of, below, scale, dtype=U8)
+    return [quantize(x, scale, zero), scale, zero]
+
+
+def _centred(x: Tensor, zero: Tensor | None) -> Tensor:
+    """x less its zero point, which fits in 16 bits. For weights, that is done once."""
+    if zero is None:
+        return x
+    spread = broadcast_to(zero, x.shape)
+    shift = zero.known().array if zero.known and zero.is_constant and not zero.known().is_symbolic else zero.array
+    if shift is not None and not shift.any():
+        return x
+    if shift is not None and x.is_weight:
+        key = "centred", shift.shape, shift.tobytes()
+        centred = packed(x, key, list(map(int, x.shape)), I16, lambda array: array.astype(np.int16) - shift)
+        return dataclasses.replace(centred, dtype=I16)
+    return pointwise(lambda value, shift: value.to(I32) - shift.to(I32), x, spread, dtype=I16)
+
+
+def _by_row(parameter: Tensor) -> Tensor:
+    """A left factor's vector of scales or zero points has one for each row."""
+    return reshape(parameter, [parameter.count, 1]) if parameter.rank == 1 and parameter.count != 1 else parameter
+
+
+def _by_filter(parameter: Tensor, trailing: int) -> Tensor:
+    return parameter if parameter.count == 1 else reshape(parameter, [parameter.count, *[1] * trailing])
+
+
+def _requantized(sums: Tensor, left: Tensor, right: Tensor, scale: Tensor, zero: Tensor) -> Tensor:
+    def factor_of(a: Value, b: Value, y: Value) -> Value:
+        return maths.divide(a * b, y)
+
+    def element(value: Value, factor: Value, shift: Value) -> Value:
+        return _saturated(value.to(F32) * factor, shift, zero.dtype)
+
+    left, right, scale, zero = (reshape(x, []) if x.count == 1 else x for x in (left, right, scale, zero))
+    factors = broadcast_to(pointwise(factor_of, left, right, scale, dtype=F32), sums.shape)
+    return pointwise(element, sums, factors, broadcast_to(zero, sums.shape), dtype=zero.dtype, cost=4)
+
+
+@operator("MatMulInteger")
+def matmul_integer(a: Tensor, b: Tensor, a_zero: Tensor | None = None, b_zero: Tensor | None = None) -> Tensor:
+    return matmul(_centred(a, a_zero and _by_row(a_zero)), _centred(b, b_zero))
+
+
+@operator("QLinearMatMul")
+def qlinear_matmul(
+    a: Tensor, a_scale: Tensor, a_zero: Tensor, b: Tensor, b_scale: Tensor, b_zero: Tensor, scale: Tensor, zero: Tensor
+) -> Tensor:
+    sums = matmul_integer(a, b, a_zero, b_zero)
+    return _requantized(sums, _by_row(a_scale), b_scale, _by_row(scale), _by_row(zero))
+
+
+@operator("ConvInteger")
+def conv_integer(
+    x: Tensor,
+    weights: Tensor,
+    x_zero: Tensor | None = None,
+    weights_zero: Tensor | None = None,
+    *,
+    auto_pad: str = "NOTSET",
+    dilations: Sequence[int] | None = None,
+    group: int = 1,
+    kernel_shape: Sequence[int] | None = None,
+    pads: Sequence[int] | None = None,
+    strides: Sequence[int] | None = None,
+) -> Tensor:
+    check_weights(x, weights, group, kernel_shape)
+    axes = windows(x.shape[2:], weights.shape[2:], strides, dilations, pads, auto_pad)
+    weights = _centred(weights, weights_zero and _by_filter(weights_zero, x.rank - 1))
+    return convolve(_centred(x, x_zero), weights, axes, group)
+
+
+@operator("QLinearConv")
+def qlinear_conv(
+    x: Tensor,
+    x_scale: Tensor,
+    x_zero: Tensor,
+    weights: Tensor,
+    weights_scale: Tensor,
+    weights_zero: Tensor,
+    scale: Tensor,
+    zero: Tensor,
+    bias: Tensor | None = None,
+    *,
+    auto_pad: str = "NOTSET",
+    dilations: Sequence[int] | None = None,
+    group: int = 1,
+    kernel_shape: Sequence[int] | None = None,
+    pads: Sequence[int] | None = None,
+    strides: Sequence[int] | None = None,
+) -> Tensor:
+    sums = conv_integer(
+        x,
+        weights,
+        x_zero,
+        weights_zero,
+        auto_pad=auto_pad,
+        dilations=dilations,
+        group=group,
+        kernel_shape=kernel_shape,
+        pads=pads,
+        strides=strides,
+    )
+    if bias:
+        sums = pointwise(python.add, sums, broadcast_to(_by_filter(bias, x.rank - 2), sums.shape))
+    return _requantized(sums, x_scale, _by_filter(weights_scale, x.rank - 2), scale, zero)

@@ -1,0 +1,207 @@
+"""Running a recurrent cell over a sequence whose inputs are already projected."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from operator import add
+
+from anygpu_graph.symbolic.sizes import power_of_two_above, upper_bound
+from anygpu_kernels.context import capabilities
+from anygpu_kernels.matmul import matmul
+from anygpu_kernels.tensor.constants import packed
+from anygpu_kernels.tensor.lazy import Tensor, Tiling, Width, computed
+from anygpu_kernels.tensor.movement import concat, narrow, permute, reshape
+from anygpu_kernels.tensor.storage import Writer
+from anygpu_kernels.tensor.templates import blank, launch, writable_copy
+from anygpu_shaders.language import (
+    Index,
+    Memory,
+    Value,
+    Variable,
+    as_index,
+    barrier,
+    constant,
+    fma,
+    loop,
+    masked,
+    shared,
+    thread_id,
+    when,
+    where,
+)
+
+from .cells import Cell, Unit
+
+UNROLLED = 16  # Rows of the weights that a thread loads together.
+TURNS_IN_A_LAUNCH = 30_000  # Desktop drivers reset a long kernel, and Mesa's software one ends loops at 65,535 turns.
+
+
+@dataclass
+class Recurrence:
+    cell: Cell
+    inputs: Tensor  # Time, batch, direction, gate, unit.
+    weights: Tensor  # Direction, gate and unit as one axis, unit.
+    # Slot, direction, batch, unit. The slots hold the state, the cell's extras, and perhaps the sequence's length.
+    start: Tensor
+    states: int
+    has_lengths: bool
+    is_reverse: bool  # With two directions, the second is.
+
+    def __post_init__(self) -> None:
+        self.steps, self.batches, self.directions = self.inputs.shape[:3]
+        self.units, self.real = int(self.inputs.shape[4]), self.start.dtype
+        self.extras = range(self.states, int(self.start.shape[0]) - self.has_lengths)
+
+    def run(self, keeps_history: bool) -> tuple[Tensor | None, list[Tensor]]:
+        """Return the hidden state at each time, and the final states."""
+        if upper_bound(self.steps) <= 1 or not self.fits_shared_memory:
+            return self._step_by_step()
+        return self._in_groups(keeps_history)
+
+    @property
+    def fits_shared_memory(self) -> bool:
+        vectors = self.states + 1 + self.cell.gates
+        return vectors * (self.units + 4) * self.real.bytes <= capabilities().shared_bytes
+
+    def _time(self, direction: Index, step: Index) -> Index:
+        backward = -step + self.steps - 1
+        return backward if self.is_reverse else Index.of(where(direction < 1, step, backward), 0)
+
+    def _unit(self, start: Tensor, place: Sequence[Index], time: Index, sums: list[Value], state: list[Value]) -> Unit:
+        direction, batch, unit = place
+        inputs = [self.inputs[time, batch, direction, gate, unit].to(self.real) for gate in range(self.cell.gates)]
+        return Unit(direction, inputs, sums, state, [start[(slot, *place)] for slot in self.extras])
+
+    def _is_running(self, start: Tensor, place: Sequence[Index], time: Index) -> Value | bool:
+        return time.to(self.real) < start[(self.extras.stop, *place)] if self.has_lengths else True
+
+    def _slot(self, x: Tensor, slot: int) -> Tensor:
+        return reshape(narrow(x, 0, slot, 1), x.shape[1:])
+
+    def _states(self, carried: Tensor) -> list[Tensor]:
+        return [self._slot(carried, slot) for slot in range(self.states)]
+
+    # A matrix product for each step. It uses the whole device, and has no limit on the state's size.
+
+    def _step_by_step(self) -> tuple[Tensor, list[Tensor]]:
+        carried, history = self.start, []
+        for step in range(upper_bound(self.steps)):
+            carried = self._step(carried, Index() + step)
+            history.append(narrow(carried, 0, 0, 1))
+        stacked = concat(history, 0) if history else narrow(carried, 0, 0, 0)
+
+        def element(time: Index, *place: Index) -> Value:
+            return where(self._is_running(carried, place, time), stacked[(self._time(place[0], time), *place)], 0)
+
+        hidden = computed((self.steps, *carried.shape[1:]), self.real, element, [stacked, carried])
+        return hidden, self._states(carried)
+
+    def _step(self, carried: Tensor, step: Index) -> Tensor:
+        cell = self.cell
+
+        def multiply(source: Tensor, first: int, gates: int) -> Tensor:
+            rows = narrow(self.weights, 1, first * self.units, gates * self.units)
+            return matmul(self._slot(source, 0), permute(rows, (0, 2, 1)))
+
+        def apply(function: Callable[[Unit], Sequence[Value]], products: Tensor, slots: int) -> Tensor:
+            """The first `slots` slots, with the function's results in place of the first few."""
+
+            def element(slot: Index, *place: Index) -> Value:
+                sums = [products[(*place[:2], first + place[2])] for first in range(0, products.shape[2], self.units)]
+                state = [carried[(number, *place)] for number in range(self.states)]
+                time, result = self._time(place[0], step), carried[(slot, *place)]
+                with masked(running := (step < self.steps) & self._is_running(carried, place, time)):
+                    for number, value in enumerate(function(self._unit(carried, place, time, sums, state))):
+                        result = where(running & (slot == number), value, result)
+                return result
+
+            shape, reads = (slots, *carried.shape[1:]), [self.inputs, carried, products]
+            tilings = [Tiling({0: slots})]
+            return computed(shape, self.real, element, reads, tilings=tilings, width=Width.WHOLE).stored()
+
+        products = multiply(carried, 0, cell.early_gates)
+        if gated := cell.gated:
+            late = multiply(apply(lambda unit: [gated(unit)], products, 1), cell.early_gates, 1)
+            products = concat([products, late], 2)
+        return apply(cell.advance, products, int(carried.shape[0]))
+
+    # A group for each sequence and direction, which keeps the state in shared memory as it loops over time.
+
+    def _in_groups(self, keeps_history: bool) -> tuple[Tensor | None, list[Tensor]]:
+        cell, units, real, device = self.cell, self.units, self.real, capabilities()
+        weights, carried = self._by_columns(), writable_copy(self.start)
+        history = blank((self.steps, self.directions, self.batches, units), real) if keeps_history else None
+        lanes, width = 4 if units % 4 == 0 else 1, cell.gates * units
+        threads = min(max(power_of_two_above(width * units // (lanes * UNROLLED)), 32), device.group_size, 1024)
+        room = device.shared_bytes // real.bytes - (self.states + 1) * (units + 4)
+        # Slices of the state are multiplied side by side, and their sums meet in shared memory.
+        slices = max(min(threads * lanes // width, room // width, units // 4), 1)
+        depth = -(-units // (4 * slices)) * 4
+        slices, unrolled = -(-units // depth), min(depth, UNROLLED)
+
+        def each(count: int) -> Iterator[Index]:
+            for turn in loop(-(-count // threads)):
+                with when((item := turn * threads + thread_id()) < count):
+                    yield item
+
+        def body(first: int, group: Index, carry: Writer, record: Writer | None = None) -> None:
+            direction, batch = divmod(group, self.batches)
+            state, gated = [shared(real, units) for _ in range(self.states)], shared(real, units)
+            partial = shared(real, slices * width)
+
+            def multiply(vector: Memory, start: int, gates: int) -> None:
+                for item in each(slices * gates * units // lanes):
+                    part, column = divmod(item * lanes, gates * units)
+                    column, totals = column + start * units, [Variable(constant(0, real)) for _ in range(lanes)]
+                    for turn in loop(-(-depth // unrolled)):
+                        for offset in (turn * unrolled + step for step in range(unrolled)):
+                            with masked((offset < depth) & ((row := part * depth + offset) < units)):
+                                for lane, total in enumerate(totals):
+                                    total.value = fma(vector[row], weights[direction, row, column + lane], total.value)
+                    partial.store((part * width + column + lane, total.value) for lane, total in enumerate(totals))
+                barrier()
+
+            def view(unit: Index, time: Index, gates: int) -> Unit:
+                starts = [gate * units + unit for gate in range(gates)]
+                sums = [functools.reduce(add, (partial[part * width + i] for part in range(slices))) for i in starts]
+                return self._unit(carried, (direction, batch, unit), time, sums, [memory[unit] for memory in state])
+
+            for unit in each(units):
+                for slot, memory in enumerate(state):
+                    memory[unit] = carried[slot, direction, batch, unit]
+            barrier()
+            for step in loop(as_index(self.steps - first).clamp(0, chunk)):
+                time = self._time(direction, step + first)
+                multiply(state[0], 0, cell.early_gates)
+                if cell.gated:
+                    for unit in each(units):
+                        gated[unit] = cell.gated(view(unit, time, cell.early_gates))
+                    barrier()
+                    multiply(gated, cell.early_gates, 1)
+                for unit in each(units):
+                    new = cell.advance(view(unit, time, cell.gates))
+                    with masked(running := self._is_running(carried, (direction, batch, unit), time)):
+                        for memory, value in zip(state, new):
+                            memory[unit] = value
+                    if record:
+                        record([((time, direction, batch, unit), where(running, new[0], 0))])
+                barrier()
+            barrier()  # Without one on each side of a loop that has barriers, PoCL's compiler may abort.
+            for unit in each(units):
+                carry([((Index() + slot, direction, batch, unit), memory[unit]) for slot, memory in enumerate(state)])
+
+        turns = 2 * (-(-slices * width // (lanes * threads)) * (-(-depth // unrolled) + 1) + -(-units // threads))
+        chunk = max(TURNS_IN_A_LAUNCH // turns, 1)
+        targets, groups = [carried, *filter(None, [history])], self.directions * self.batches
+        for first in range(0, upper_bound(self.steps), chunk):
+            launch("recur", [self.inputs, weights], targets, groups, threads, functools.partial(body, first))
+        return history, self._states(carried)
+
+    def _by_columns(self) -> Tensor:
+        """The weights transposed, so that neighbouring threads read neighbouring elements."""
+        turned = permute(self.weights, (0, 2, 1))
+        if turned.is_weight:
+            return packed(turned, "dense", list(map(int, turned.shape)), turned.storage_type, lambda array: array)
+        return turned.stored(range(3))

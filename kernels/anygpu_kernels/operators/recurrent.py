@@ -1,0 +1,127 @@
+"""LSTM, GRU and RNN: ONNX's conventions, and the projection of the whole input by one matrix product."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from operator import add
+
+from anygpu_graph.errors import Error
+from anygpu_graph.symbolic.sizes import Dim
+from anygpu_kernels.codegen.writer import check
+from anygpu_kernels.context import context
+from anygpu_kernels.matmul import matmul
+from anygpu_kernels.tensor.constants import from_array
+from anygpu_kernels.tensor.lazy import Tensor, Width, computed
+from anygpu_kernels.tensor.movement import broadcast_to, concat, move_axis, narrow, permute, reshape
+from anygpu_kernels.tensor.pointwise import convert, pointwise, widened
+from anygpu_shaders.language import Index, Value, as_index, where
+
+from .cells import Activations, Cell, gated_cell, memory_cell, simple_cell
+from .recurrence import Recurrence
+from .registry import operator
+
+DIRECTIONS = {"forward": 1, "reverse": 1, "bidirectional": 2}
+DEFAULT_ACTIVATIONS = {"RNN": ["Tanh"], "GRU": ["Sigmoid", "Tanh"], "LSTM": ["Sigmoid", "Tanh", "Tanh"]}
+
+
+def _check_shapes(**wanted: tuple[Tensor | None, tuple[Dim, ...]]) -> None:
+    for name, (tensor, shape) in wanted.items():
+        if tensor and tensor.shape != shape:
+            raise Error(f"its input {name} must have the shape {list(shape)}, not {list(tensor.shape)}")
+
+
+def _projected(x: Tensor, weights: Tensor, bias: Tensor | None, cell: Cell, summed_gates: int) -> Tensor:
+    """The recurrent biases of the first `summed_gates` gates are added here, once."""
+    (steps, batches, depth), (directions, width, _) = x.shape, weights.shape
+    units = width // cell.gates
+    result = matmul(widened(x), permute(reshape(widened(weights), (directions * width, depth)), (1, 0)))
+    result = reshape(result, (steps, batches, directions, cell.gates, units))
+    if bias is None:
+        return result.stored()
+
+    def both(direction: Index, gate: Index, unit: Index) -> Value:
+        own, recurrent = (bias[direction, half * width + gate * units + unit] for half in (0, 1))
+        return own + where(gate < summed_gates, recurrent, 0)
+
+    return pointwise(add, result, computed(result.shape[2:], result.dtype, both, [bias])).stored()
+
+
+def _checked_lengths(lengths: Tensor, like: Tensor) -> Tensor:
+    origin, steps = context().origin, like.shape[0]
+
+    def element(batch: Index, _: Index) -> Value:
+        length = lengths[batch]
+        check((length >= 0) & (length <= as_index(steps)), origin, "a sequence's length is out of range")
+        return length.to(like.dtype)
+
+    return computed((lengths.shape[0], 1), like.dtype.register, element, [lengths], checks=True)
+
+
+def _register(op_type: str) -> None:
+    defaults = DEFAULT_ACTIVATIONS[op_type]
+
+    @operator(op_type)
+    def apply(
+        x: Tensor,
+        weights: Tensor,
+        recurrent: Tensor,
+        bias: Tensor | None = None,
+        lengths: Tensor | None = None,
+        hidden: Tensor | None = None,
+        memory: Tensor | None = None,
+        peepholes: Tensor | None = None,
+        *,
+        outputs: Sequence[bool],
+        hidden_size: int | None = None,
+        direction: str = "forward",
+        layout: int = 0,
+        activations: Sequence[str] = (),
+        activation_alpha: Sequence[float] = (),
+        activation_beta: Sequence[float] = (),
+        clip: float | None = None,
+        input_forget: int = 0,
+        linear_before_reset: int = 0,
+    ) -> list[Tensor | None]:
+        if direction not in DIRECTIONS:
+            raise Error(f"it has no direction {direction!r}")
+        if any(tensor and tensor.rank != 3 for tensor in (x, recurrent, hidden, memory)):
+            raise Error("its input, weights and initial state must each have three axes")
+        directions, units = DIRECTIONS[direction], int(hidden_size or recurrent.shape[2])
+        names = (activations or defaults * 2)[: len(defaults) * directions]
+        if len(names) < len(defaults) * directions:
+            raise Error(f"it needs {len(defaults) * directions} activations, but has {len(names)}")
+        activate = Activations(names, len(defaults), activation_alpha, activation_beta, clip)
+        cells = {"RNN": simple_cell(activate), "GRU": gated_cell(activate, linear_before_reset)}
+        cell = cells.get(op_type) or memory_cell(activate, input_forget)
+
+        def by_time(tensor: Tensor) -> Tensor:
+            return permute(tensor, (1, 0, 2)) if layout else tensor
+
+        x, states = by_time(x), [each and by_time(each) for each in (hidden, memory)]
+        width, state_shape = cell.gates * units, (directions, x.shape[1], units)
+        _check_shapes(
+            W=(weights, (directions, width, x.shape[2])),
+            R=(recurrent, (directions, width, units)),
+            B=(bias, (directions, 2 * width)),
+            sequence_lens=(lengths, x.shape[1:2]),
+            initial_h=(states[0], state_shape),
+            initial_c=(states[1], state_shape),
+            P=(peepholes, (directions, 3 * units)),
+        )
+        slots = [each or from_array(0, x.dtype) for each in states[: 2 if op_type == "LSTM" else 1]]
+        count = len(slots)
+        extras = [narrow(peepholes, 1, gate * units, units) for gate in range(3)] if peepholes else []
+        extras += [narrow(bias, 1, 2 * width - units, units)] if bias and linear_before_reset else []
+        slots += [reshape(extra, (directions, 1, units)) for extra in extras]
+        slots += [_checked_lengths(lengths, x)] if lengths else []
+        start = concat([broadcast_to(widened(slot), (1, *state_shape)) for slot in slots], 0)
+        start = computed(start.shape, start.dtype, lambda *i, joined=start: joined[i], [start], width=Width.WHOLE)
+        inputs = _projected(x, weights, bias, cell, cell.gates - bool(linear_before_reset))
+        recurrence = Recurrence(cell, inputs, widened(recurrent), start, count, bool(lengths), direction == "reverse")
+        history, finals = recurrence.run(outputs[0])
+        history = history and convert(move_axis(history, 2, 0) if layout else history, x.dtype)
+        return [history, *(convert(by_time(final), x.dtype) for final in finals)]
+
+
+for _op_type in DEFAULT_ACTIVATIONS:
+    _register(_op_type)

@@ -1,0 +1,130 @@
+"""The table of operators.
+
+An operator is a function. Its positional parameters are the node's inputs, None where one is left
+out, and its keyword-only parameters are the attributes. One that the node leaves out gets the default
+of the node's opset, or if there is none, the function's. Two more keywords are supplied on request:
+`opset`, and `outputs`, which says for each output whether the node has it.
+"""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import onnx_ir as ir
+
+from anygpu_graph.errors import Error
+from anygpu_graph.nodes import INTERNAL, attributes_of, defaults_of, opset_of, subgraphs_of
+from anygpu_kernels.tensor.lazy import Tensor
+from anygpu_kernels.tensor.movement import narrow
+from anygpu_shaders.language import F64, SCALARS, Capabilities
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+Trims = Callable[[ir.Node], Sequence[int | None]]
+TRIMMED = "anygpu.trimmed"
+
+
+@dataclass(frozen=True)
+class Operator:
+    function: Callable[..., Any]
+    signature: inspect.Signature
+    refuses: Callable[[ir.Node], str | None] | None
+    trims: Trims | None
+
+
+OPERATORS: dict[tuple[str, str], Operator] = {}
+
+
+def operator(
+    *op_types: str, domain: str = "", refuses: Callable[[ir.Node], str | None] | None = None, trims: Trims | None = None
+) -> Callable[[Function], Function]:
+    """Register a function that returns a tensor, or a sequence of them.
+
+    `refuses` gives the reason, if any, why a node must fall back. An operator whose output size depends
+    on data gives that axis of each output through `trims`, and returns the largest possible outputs, then the
+    true size.
+    """
+
+    def register(function: Function) -> Function:
+        for op_type in op_types:
+            OPERATORS[domain, op_type] = Operator(function, inspect.signature(function), refuses, trims)
+        return function
+
+    return register
+
+
+def type_refusal(node: ir.Node, capabilities: Capabilities) -> str | None:
+    for value in (*node.inputs, *node.outputs):
+        if value is None or value.type is None:
+            continue
+        if not isinstance(value.type, ir.TensorType):
+            return "sequences, maps and optionals have no kernels"
+        dtype = value.type.dtype
+        if dtype != ir.DataType.UNDEFINED and (dtype == ir.DataType.STRING or dtype.numpy() not in SCALARS):
+            return f"tensors of type {dtype.name.lower()} have no kernels"
+        if dtype == ir.DataType.DOUBLE and not capabilities.float64:
+            return f"the device has no {F64}"
+    return None
+
+
+def refusal(node: ir.Node, capabilities: Capabilities) -> str | None:
+    """Why the node cannot run on the device, or None if it can."""
+    found = OPERATORS.get((node.domain, node.op_type))
+    if found is None:
+        return "this operator has no kernel"
+    for name in node.attributes:
+        parameter = found.signature.parameters.get(name)
+        if parameter is None or parameter.kind is not parameter.KEYWORD_ONLY:
+            return f"the attribute {name!r} is not supported"
+    return type_refusal(node, capabilities) or (found.refuses(node) if found.refuses else None)
+
+
+def apply(node: ir.Node, inputs: Sequence[Tensor | None]) -> Sequence[Tensor | None]:
+    found = OPERATORS[node.domain, node.op_type]
+    supplied = {**defaults_of(node), "opset": opset_of(node), "outputs": [bool(value.name) for value in node.outputs]}
+    keywords = {name: value for name, value in supplied.items() if name in found.signature.parameters}
+    keywords |= attributes_of(node)
+    inputs = list(inputs)
+    while inputs and inputs[-1] is None:
+        inputs.pop()
+    try:
+        found.signature.bind(*inputs, **keywords)
+    except TypeError as error:
+        raise Error(f"its inputs or attributes are wrong: {error}") from None
+    results = found.function(*inputs, **keywords)
+    return [results] if isinstance(results, Tensor) else results
+
+
+def insert_trims(graph: ir.Graph, falls_back: Callable[[ir.Node], bool]) -> None:
+    """Follow each node whose output sizes depend on data by nodes that cut its outputs to size."""
+    for node in list(graph):
+        for subgraph in () if falls_back(node) else subgraphs_of(node):  # A branch may be traced in line.
+            insert_trims(subgraph, falls_back)
+        found = OPERATORS.get((node.domain, node.op_type))
+        if found and found.trims and TRIMMED not in node.meta and not falls_back(node):
+            node.meta[TRIMMED] = True
+            node.resize_outputs(len(node.outputs) + 1)
+            *results, size = node.outputs
+            size.name = f"{results[0].name}.size"
+            for padded, axis in zip(results, found.trims(node)):
+                if padded.name and axis is not None:
+                    graph.insert_after(node, _trimming(padded, size, axis, dict(node.metadata_props)))
+
+
+def _trimming(padded: ir.Value, size: ir.Value, axis: int, metadata: dict[str, str]) -> ir.Node:
+    trim = ir.node("Trim", [], {"axis": axis}, domain=INTERNAL, metadata_props=metadata)
+    name, trimmed = padded.name, trim.outputs[0]
+    padded.replace_all_uses_with(trimmed, replace_graph_outputs=True)
+    padded.name, trimmed.name, trimmed.type = f"{name}.padded", name, padded.type
+    padded.shape, trimmed.shape = None, padded.shape
+    trim.resize_inputs(2)
+    trim.replace_input_with(0, padded)
+    trim.replace_input_with(1, size)
+    return trim
+
+
+@operator("Trim", domain=INTERNAL)
+def _trim(padded: Tensor, size: Tensor, *, axis: int) -> Tensor:
+    return narrow(padded, axis % padded.rank, 0, size.values()[0])

@@ -1,0 +1,1 @@
+"""Ordering steps, fusing them into kernels, and mapping their elements to threads."""

@@ -1,0 +1,263 @@
+"""Ordering the steps that outputs need, and joining them into kernels.
+
+A step joins the kernel that produces its input when each of its elements needs only the value that
+the same thread has just computed: an epilogue after an anchor, or the passes of a normalisation.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+
+from anygpu_graph.symbolic.sizes import Shape, same, same_shape
+from anygpu_kernels.context import Origin, capabilities
+from anygpu_kernels.tensor.layout import Indices, Layout
+from anygpu_kernels.tensor.lazy import Tensor
+from anygpu_kernels.tensor.storage import Anchor, Fill, Reduction, Step, Storage
+from anygpu_shaders.language import Index
+
+from .bundling import Places, bundle
+
+MOST_STAGES = 16
+DEEPEST_KERNEL = 72  # Lazy tensors in one chain through a kernel's stages. Each costs several Python frames.
+
+
+@dataclass
+class Footprint:
+    """What evaluating a tensor touches. A layout says how a storage is read, where strides can say it."""
+
+    reads: dict[Storage, Layout | None] = field(default_factory=dict)
+    origins: dict[Origin, None] = field(default_factory=dict)
+    checks: bool = False
+    bundled: Places = field(default_factory=dict)  # Storages that are read from a copy in another.
+
+    def add(self, other: Footprint, move: Callable[[Layout], Layout | None] | None) -> None:
+        for storage, layout in other.reads.items():
+            seen = move(layout) if move and layout else None
+            before = self.reads.get(storage, seen)
+            self.reads[storage] = seen if seen and before and seen.same_as(before) else None
+        self.origins |= other.origins
+        self.checks |= other.checks
+
+
+def footprint(tensor: Tensor, known: dict[Tensor, Footprint]) -> Footprint:
+    if tensor not in known:
+        result = Footprint(checks=tensor.checks)
+        if tensor.storage and not tensor.is_empty:
+            result.reads[tensor.storage] = tensor.layout
+        for operand in tensor.operands:
+            result.add(footprint(operand, known), tensor.move)
+        if tensor.element and not tensor.is_constant:
+            result.origins[tensor.origin] = None
+        known[tensor] = result
+    return known[tensor]
+
+
+@dataclass(eq=False)
+class Stage:
+    """A step inside a kernel."""
+
+    step: Step
+    footprint: Footprint
+    per_row: bool = False  # It has one element for each row of the kernel's reductions.
+    remap: Callable[[Indices], Indices] | None = None  # From the kernel's indices to the step's own.
+    depth: int = 0
+
+
+@dataclass(eq=False)
+class Group:
+    """The steps of one kernel. They share the index space `shape`, and reduce along `axes`."""
+
+    shape: Shape
+    position: int
+    axes: tuple[int, ...] = ()
+    stages: list[Stage] = field(default_factory=list)
+    has_readers: bool = False
+    kept: set[Storage] = field(default_factory=set)  # The results that something outside needs.
+
+    @property
+    def anchor(self) -> Anchor | None:
+        step = self.stages[0].step
+        return step if isinstance(step, Anchor) else None
+
+    @property
+    def row_shape(self) -> Shape:
+        return tuple(1 if axis in self.axes else size for axis, size in enumerate(self.shape))
+
+    def producer(self, storage: Storage) -> Stage | None:
+        """The stage whose value stands in for reading `storage`."""
+        if len(storage.writers) != 1:
+            return None
+        return next((stage for stage in self.stages if stage.step is storage.writers[0]), None)
+
+    def indices_of(self, stage: Stage, indices: Indices) -> Indices:
+        if stage.per_row:
+            indices = tuple(Index() if axis in self.axes else index for axis, index in enumerate(indices))
+        return stage.remap(indices) if stage.remap else indices
+
+
+def schedule(outputs: Sequence[Storage]) -> list[Group]:
+    """Return kernels in an order in which they can run. Steps that no output needs are left out."""
+    return _Scheduler(outputs).groups()
+
+
+def _excess(bound: set[Storage], checks: bool) -> int:
+    """By how many bindings a kernel is over the device's limit."""
+    device = capabilities()
+    return sum(storage.windows for storage in bound) + (checks or device.loop_turns > 0) - device.bindings
+
+
+class _Scheduler:
+    def __init__(self, outputs: Sequence[Storage]) -> None:
+        self.known: dict[Tensor, Footprint] = {}
+        self.footprints: dict[Step, Footprint] = {}
+        self.readers: dict[Storage, set[Step]] = {}
+        self.group_of: dict[Step, Group] = {}
+        self.awaited: dict[Storage, list[Step]] = {}  # The writers that still matter after a storage's first reader.
+        self.steps = self._order([writer for storage in outputs for writer in storage.writers])
+
+    def _needs(self, step: Step) -> Iterator[Step]:
+        """The steps that must run first: those that write what it reads, or fill what it amends."""
+        amended = [view.storage for view in step.targets] if isinstance(step, Anchor) else []
+        for storage in sorted(self.footprints[step].reads, key=lambda storage: storage.age):
+            yield from self.awaited.get(storage, storage.writers)
+        for storage in amended:
+            yield from storage.writers[: storage.writers.index(step)]
+
+    def _order(self, last: list[Step]) -> list[Step]:
+        ordered: list[Step] = []
+        stack: list[tuple[Step | None, Iterator[Step]]] = [(None, iter(last))]
+        while stack:
+            step, needs = stack[-1]
+            following = next((each for each in needs if each not in self.footprints), None)
+            if following:
+                total = self.footprints[following] = self._footprint(following)
+                for storage in total.reads:
+                    self.readers.setdefault(storage, set()).add(following)
+                stack.append((following, self._needs(following)))
+            else:
+                stack.pop()
+                if step:
+                    ordered.append(step)
+                    self.awaited |= {storage: [] for storage in self.footprints[step].reads}
+        self.awaited.clear()
+        return ordered
+
+    def _footprint(self, step: Step) -> Footprint:
+        total, parts = Footprint(), [footprint(tensor, self.known) for tensor in step.reads]
+        for part in parts:
+            total.add(part, None if isinstance(step, Anchor) else lambda layout: layout)
+        total.origins[step.origin] = None
+        supplied = step.supplies if isinstance(step, Anchor) else None
+        if supplied and supplied in total.reads and not any(supplied in part.reads for part in parts[:-1]):
+            del total.reads[supplied]
+            total.origins[supplied.writers[0].origin] = None
+        excess = _excess({*total.reads, *(view.storage for view in step.targets)}, total.checks)
+        if excess > 0:
+            total.bundled = bundle(total.reads, excess, step.origin)
+            total.reads = {storage: layout for storage, layout in total.reads.items() if storage not in total.bundled}
+            total.reads |= {whole: None for whole, _ in total.bundled.values()}
+        return total
+
+    def groups(self) -> list[Group]:
+        groups: list[Group] = []
+        for position, step in enumerate(self.steps):
+            sources = sorted({self.group_of[each] for each in self._needs(step)}, key=lambda group: -group.position)
+            # A kernel that nothing has read yet can wait for the step's other inputs.
+            candidates = [group for group in sources if group is sources[0] or not group.has_readers]
+            if groups and groups[-1] not in sources and not groups[-1].has_readers:
+                candidates.append(groups[-1])
+            home = next((group for group in candidates if self._join(group, step)), None)
+            if home is None:
+                shape = step.reads[0].shape if isinstance(step, Reduction) else step.targets[0].layout.shape
+                home = Group(shape, position, step.axes if isinstance(step, Reduction) else ())
+                depth = step.reads[0].depth if isinstance(step, Fill) else 0
+                home.stages.append(Stage(step, self.footprints[step], isinstance(step, Reduction), depth=depth))
+                groups.append(home)
+            elif sources and home.position < sources[0].position:
+                home.position = position
+            self.group_of[step] = home
+            for source in sources:
+                source.has_readers |= source is not home
+            for storage in self.footprints[step].reads:
+                if len(storage.writers) > 1 and storage not in self.awaited:
+                    self.awaited[storage] = [max(storage.writers, key=lambda each: self.group_of[each].position)]
+        for group in groups:
+            group.kept = self._kept(group.stages)
+        return sorted(groups, key=lambda group: group.position)
+
+    def _kept(self, stages: Sequence[Stage]) -> set[Storage]:
+        steps = {stage.step for stage in stages}
+        targets = [view.storage for step in steps for view in step.targets]
+        return {
+            storage
+            for storage in targets
+            if storage.is_output or len(storage.writers) > 1 or not self.readers.get(storage, set()) <= steps
+        }
+
+    def _join(self, group: Group, step: Step) -> bool:
+        anchor = group.anchor
+        if isinstance(step, Anchor) or len(group.stages) >= MOST_STAGES or step.reads[0].tilings:
+            return False
+        if anchor and (not anchor.takes_epilogue or isinstance(step, Reduction)):
+            return False
+        if self.footprints[step].bundled or group.stages[0].footprint.bundled:
+            return False
+        tilings = () if anchor else group.stages[0].step.reads[0].tilings
+        if tilings and isinstance(step, Reduction) and (len(step.axes) > 1 or not tilings[0].group):
+            return False  # Only a sampler's channels keep sharing their work when a thread reduces them.
+        stage = self._place(group, step)
+        if stage is None:
+            return False
+        sources = [source for storage in stage.footprint.reads if (source := group.producer(storage))]
+        depth = step.reads[0].depth + max((source.depth + 1 for source in sources), default=0)
+        stage.depth = depth if isinstance(step, Fill) else 0
+        stages = [*group.stages, stage]
+        made = {view.storage for each in stages for view in each.step.targets}
+        bound = {storage for each in stages for storage in each.footprint.reads} - made | self._kept(stages)
+        if depth > DEEPEST_KERNEL or _excess(bound, any(each.footprint.checks for each in stages)) > 0:
+            return False
+        group.stages = stages
+        group.axes = step.axes if isinstance(step, Reduction) else group.axes
+        return True
+
+    def _place(self, group: Group, step: Step) -> Stage | None:
+        """Work out which element of the step goes with each of the kernel's, if there is just one."""
+        total, shape = self.footprints[step], step.reads[0].shape
+        made = {view.storage for stage in group.stages for view in stage.step.targets}
+        inputs = [(group.producer(storage), layout) for storage, layout in total.reads.items() if storage in made]
+        if not inputs:
+            return Stage(step, total) if self._is_sibling(group, step) else None
+        if isinstance(step, Reduction) and group.axes and set(step.axes) != set(group.axes):
+            return None
+        sources = [(stage, layout) for stage, layout in inputs if stage and layout]
+        if len(sources) < len(inputs):
+            return None
+        per_row = all(stage.per_row for stage, _ in sources) and same_shape(shape, group.row_shape)
+        aligned = (per_row or same_shape(shape, group.shape)) and all(
+            not stage.remap and layout.same_as(stage.step.targets[0].layout.broadcast(shape))
+            for stage, layout in sources
+        )
+        if aligned and not (per_row and isinstance(step, Reduction)):
+            return Stage(step, total, per_row or isinstance(step, Reduction))
+        (source, layout), *others = sources
+        target = source.step.targets[0]
+        if others or not isinstance(step, Fill) or not layout.covers(target.storage.count):
+            return None
+
+        def remap(indices: Indices) -> Indices:
+            return layout.locate(target.layout.address(source.remap(indices) if source.remap else indices))
+
+        return Stage(step, total, source.per_row, remap)
+
+    def _is_sibling(self, group: Group, step: Step) -> bool:
+        """Whether the step is like the kernel's first and reads the same data, as the parts of a Split do."""
+        first = group.stages[0]
+        return (
+            isinstance(step, Fill)
+            and isinstance(first.step, Fill)
+            and not (group.axes or first.step.reads[0].tilings)
+            and same_shape(step.reads[0].shape, group.shape)
+            and all(map(same, step.targets[0].layout.strides, first.step.targets[0].layout.strides))
+            and any(not each.weight for each in self.footprints[step].reads.keys() & first.footprint.reads.keys())
+        )

@@ -1,0 +1,1 @@
+"""Lazy tensors: what operators build, before anything is scheduled."""

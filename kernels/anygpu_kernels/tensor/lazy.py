@@ -1,0 +1,254 @@
+"""Lazy tensors. A tensor is a view of memory, or a function from indices to a value.
+
+Nothing is computed when an operator builds one. `stored` turns a function into memory by adding a
+step; whatever is still a function when the plan is scheduled is computed inside its readers.
+"""
+
+from __future__ import annotations
+
+import copy
+import enum
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from anygpu_graph.passes.folding import Known
+from anygpu_graph.symbolic.sizes import Dim, Shape, is_symbolic, key_of, product, same, typical
+from anygpu_kernels.context import Origin, capabilities, context
+from anygpu_shaders.ir.tree import current
+from anygpu_shaders.language import F16, F32, Index, Scalar, Value, as_index, constant
+
+from .layout import Indices, Layout
+from .storage import Fill, Storage, View
+
+CHEAP = 12  # Up to this many operations, computing an element again beats a trip through memory.
+DEEPEST = 24  # Longer chains of lazy tensors are cut, which bounds recursion and the size of kernels.
+
+
+class Width(enum.IntEnum):
+    """How a float32 tensor is kept in fp16 mode. A result takes the greatest of its operands'."""
+
+    EITHER = 0  # Sums, indices and modest constants: kept whole, but no reason to keep others whole.
+    HALF = 1  # Comes from a matrix product.
+    WHOLE = 2  # An input, or a constant beyond float16's range, such as a mask.
+
+
+class NeedsValues(Exception):
+    """An operator needs, while planning, values that only the device can compute."""
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """Which elements share work or cache lines, as counts by axis: in one thread, and threads in a group."""
+
+    thread: Mapping[int, int]
+    group: Mapping[int, int] = field(default_factory=dict)
+
+
+@dataclass(eq=False)
+class Tensor:
+    dtype: Scalar
+    layout: Layout  # For a lazy tensor, the layout that it would like.
+    storage: Storage | None = None
+    element: Callable[..., Value] | None = None
+    operands: Sequence[Tensor] = ()
+    # How an operand's layout looks through this tensor; None if it reads its operands in some other way.
+    move: Callable[[Layout], Layout | None] | None = None
+    store: Callable[[Sequence[int] | None], View | None] | None = None  # A better way than one Fill.
+    cost: int = 0
+    tilings: Sequence[Tiling] = ()
+    checks: bool = False  # It may report bad data.
+    stays_lazy: bool = False  # A matrix product computes it as it goes, to keep packed weights packed.
+    width: Width = Width.EITHER
+    known: Callable[[], Known] | None = None  # Its values, if planning can see them.
+    is_constant: bool = False  # They are constants or sizes, not an input's data.
+    made_as: Any = None  # A record of how it was made, for operators that recognise a pattern.
+    origin: Origin = field(default_factory=lambda: context().origin)
+    copies: dict[Hashable, Tensor] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self.depth: int = max((operand.depth + 1 for operand in self.operands), default=0)
+        own = [self.storage] if self.storage else []
+        self.leaves: frozenset[Storage] = frozenset(own).union(*(operand.leaves for operand in self.operands))
+        self.may_halve = context().halves
+
+    @property
+    def shape(self) -> Shape:
+        return self.layout.shape
+
+    @property
+    def rank(self) -> int:
+        return len(self.layout.shape)
+
+    @property
+    def count(self) -> Dim:
+        return product(self.shape)
+
+    @property
+    def is_empty(self) -> bool:
+        return 0 in self.layout.shape
+
+    @property
+    def storage_type(self) -> Scalar:
+        if self.storage:
+            return self.storage.type
+        return F16 if self.dtype is F32 and self.width is Width.HALF and self.may_halve else self.dtype
+
+    # While planning
+
+    def values(self) -> list[Any]:
+        """The elements, flat, for an input that decides a shape. They may be symbolic."""
+        if self.known is None:
+            if self.is_empty:
+                return []
+            raise NeedsValues
+        return self.known().items
+
+    def ints(self) -> list[int]:
+        return [int(value) for value in self.values()]
+
+    def floats(self) -> list[float]:
+        return [float(value) for value in self.values()]
+
+    @property
+    def is_weight(self) -> bool:
+        """Whether this is a constant in memory, or a fixed view of one."""
+        sizes = (*self.shape, *self.layout.strides, self.layout.offset)
+        return bool(self.storage and self.storage.weight) and not any(map(is_symbolic, sizes))
+
+    @property
+    def array(self) -> np.ndarray | None:
+        """A weight's data."""
+        return self.loader()() if self.is_weight else None
+
+    def loader(self) -> Callable[[], np.ndarray]:
+        """A function that gives a weight's data, and holds on to nothing else."""
+        assert self.storage and self.storage.weight
+        load, shape, offset = self.storage.weight.load, list(map(int, self.shape)), int(self.layout.offset)
+        strides = [int(stride) * self.storage.type.bytes for stride in self.layout.strides]
+
+        def view() -> np.ndarray:
+            flat = np.ascontiguousarray(load()).reshape(-1)[offset:]
+            return np.lib.stride_tricks.as_strided(flat, shape, strides, writeable=False)
+
+        return view
+
+    # Inside a kernel
+
+    def __getitem__(self, indices: Any) -> Value:
+        """One element. The indices must be in range wherever the enclosing masks hold."""
+        indices = tuple(map(as_index, indices if isinstance(indices, (tuple, list)) else [indices]))
+        builder = current()
+        key = (self, builder.mask, *[(index.terms, index.offset) for index in indices])
+        return builder.remember(key, lambda: self._evaluate(indices))
+
+    def _evaluate(self, indices: Indices) -> Value:
+        assert len(indices) == self.rank, f"{len(indices)} indices for a tensor of rank {self.rank}"
+        if self.is_empty:
+            return constant(0, self.dtype)
+        if self.element:
+            return self.element(*[Index() if type(n) is int and n == 1 else i for i, n in zip(indices, self.shape)])
+        launch = context().launch
+        assert launch and self.storage
+        return launch.read(self.storage, lambda: self.layout.address(indices))
+
+    # Storing
+
+    def stored(self, order: Sequence[int] | None = None, type: Scalar | None = None) -> Tensor:
+        """This tensor in memory: as `type`, and with the last axis of `order` contiguous, if given."""
+        natural = type is None or type is self.storage_type
+        if not self.storage and natural:
+            self._become(self.store(order) if self.store else None, order)
+        inner = [axis for axis in order or () if not same(self.shape[axis], 1)][-1:]
+        if self.storage and type in (None, self.storage.type) and all(map(self.layout.is_contiguous_along, inner)):
+            return self
+        return self.copied(self.layout.order if order is None else order, type or self.storage_type)
+
+    def copied(self, order: Sequence[int], type: Scalar) -> Tensor:
+        """A dense copy. Asking twice gives the same one."""
+        layout = Layout.dense(self.shape, order)
+        key = (key_of(layout.strides), type)
+        if key not in self.copies:
+            view = View(Storage(type, self.count), layout)
+            self.write_to(view)
+            self.copies[key] = view_of(view, self.dtype, self.width)
+        return self.copies[key]
+
+    def write_to(self, target: View) -> None:
+        if not self.is_empty:
+            Fill([self], [target], origin=self.origin)
+
+    def _become(self, view: View | None, order: Sequence[int] | None) -> None:
+        if view is None:
+            layout = Layout.dense(self.shape, self.layout.order if order is None else order)
+            view = View(Storage(self.storage_type, self.count), layout)
+            copy.copy(self).write_to(view)
+        self.storage, self.layout, self.leaves = view.storage, view.layout, frozenset([view.storage])
+        self.element = self.move = self.store = None
+        self.operands, self.tilings, self.cost, self.depth, self.checks = (), (), 0, 0, False
+
+    def cheap(self) -> Tensor:
+        """This tensor, fit to have each element read many times."""
+        return self.stored() if self.cost > CHEAP or self.tilings else self
+
+    def shared(self) -> Tensor:
+        """This tensor, fit for several readers: none of them should repeat its work or its reads."""
+        large = [leaf for leaf in self.leaves if 2 * typical(leaf.count) > typical(self.count)]
+        return self.stored() if len(large) > 1 else self.cheap()
+
+    def as_output(self) -> Storage:
+        """A row-major storage of the tensor's own type that nothing else hands out."""
+        layout = Layout.dense(self.shape)
+        if not self.storage and self.storage_type is self.dtype:
+            self.stored(range(self.rank))
+        storage = self.storage
+        reusable = storage and storage.writers and storage.type is self.dtype and not storage.is_output
+        if not (storage and reusable and self.layout.same_as(layout) and same(storage.count, self.count)):
+            storage = Storage(self.dtype, self.count)
+            self.write_to(View(storage, layout))
+        storage.is_output = True
+        return storage
+
+
+def view_of(view: View, dtype: Scalar, width: Width = Width.EITHER) -> Tensor:
+    return Tensor(dtype, view.layout, view.storage, width=width)
+
+
+def width_of(operands: Sequence[Tensor]) -> Width:
+    return max((operand.width for operand in operands if operand.dtype is F32), default=Width.EITHER)
+
+
+def fit(operands: Sequence[Tensor], outputs: int = 1) -> None:
+    """Store lazy operands until one kernel can bind all that they read, its outputs and the error word.
+
+    Where that would not help, or would unpack a weight, `bundling` finds room later.
+    """
+    budget = capabilities().bindings - outputs - 1
+    for operand in sorted(operands, key=lambda each: -len(each.leaves)):
+        leaves = frozenset().union(*(each.leaves for each in operands))
+        helps = len(operands) > 1 and len(operand.leaves) > 1 and not operand.stays_lazy
+        if operand.depth >= DEEPEST or (len(leaves) > budget and helps):
+            operand.stored()
+
+
+def computed(
+    shape: Sequence[Dim],
+    dtype: Scalar,
+    element: Callable[..., Value],
+    reads: Sequence[Tensor | None] = (),
+    *,
+    cost: int = 1,
+    order: Sequence[int] | None = None,
+    **fields: Any,
+) -> Tensor:
+    """A lazy tensor whose element at (i, j, ...) is element(i, j, ...), which may index `reads`.
+
+    `cost` is roughly the operations for one element. `order` lists the axes as they would best lie in memory.
+    """
+    operands = [tensor for tensor in reads if tensor is not None]
+    fit(operands)
+    fields.setdefault("width", width_of(operands))
+    cost += sum(operand.cost for operand in dict.fromkeys(operands))
+    return Tensor(dtype, Layout.dense(tuple(shape), order), element=element, operands=operands, cost=cost, **fields)

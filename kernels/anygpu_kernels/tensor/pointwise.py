@@ -1,0 +1,59 @@
+"""Lazy elementwise work."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable
+
+from anygpu_graph.symbolic import shapes
+from anygpu_graph.symbolic.sizes import typical
+from anygpu_shaders.language import Scalar, Value, cast
+from anygpu_shaders.language.conversions import wrap
+
+from .lazy import Tensor, computed
+from .movement import broadcast_to
+
+COSTLY = 8  # The cost to give a transcendental function.
+
+
+def pointwise(function: Callable[..., Value], *inputs: Tensor, dtype: Scalar | None = None, cost: int = 1) -> Tensor:
+    """Apply a function of values to broadcast tensors. By default the result has the first one's type."""
+    type = dtype or inputs[0].dtype
+    shape = shapes.broadcast(*(tensor.shape for tensor in inputs))
+    operands = [broadcast_to(tensor, shape) for tensor in inputs]
+    whole = [operand for operand in operands if not operand.layout.is_broadcast]
+    # Of two layouts, the one that is not row-major was chosen for a reason.
+    leader = min(whole, default=None, key=lambda each: (each.layout.order[-1:] == (len(shape) - 1,), -_weight(each)))
+    return computed(
+        shape,
+        type,
+        lambda *indices: wrap(function(*(operand[indices] for operand in operands)), type),
+        operands,
+        cost=cost,
+        order=leader.layout.order if leader else None,
+        move=lambda layout: layout,
+        tilings=next((operand.tilings for operand in operands if operand.tilings), ()),
+    )
+
+
+def _weight(tensor: Tensor) -> int:
+    return max((typical(leaf.count) for leaf in tensor.leaves), default=0)
+
+
+def convert(x: Tensor, dtype: Scalar) -> Tensor:
+    """Cast, with the rounding or wrapping of the new type."""
+    if x.dtype is dtype:
+        return x
+    result = pointwise(lambda value: cast(value, dtype), x, dtype=dtype)
+    if dtype.is_float:
+        result.made_as = x.made_as
+    return result
+
+
+def widened(x: Tensor) -> Tensor:
+    """A float16 or bfloat16 tensor as float32, so that what is stored on the way to a result is exact."""
+    if not x.dtype.is_float or x.dtype.bits >= 32:
+        return x
+    if x.storage:
+        return dataclasses.replace(x, dtype=x.dtype.register, copies={})
+    return pointwise(lambda value: value, x, dtype=x.dtype.register, cost=0)

@@ -1,0 +1,113 @@
+"""Device memory as the planner sees it, and the steps that write it."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from anygpu_graph.symbolic.sizes import Dim
+from anygpu_kernels.context import Origin, capabilities, context
+from anygpu_shaders.language import Scalar, Value
+
+from .layout import Layout
+
+if TYPE_CHECKING:
+    from .lazy import Tensor
+
+Writer = Callable[..., None]  # Takes a list of (indices, value); with an epilogue, also a mask for each.
+
+
+@dataclass(eq=False)
+class Weight:
+    """Constant data. It is uploaded once, and the plans of a session share it and its packed forms."""
+
+    load: Callable[[], np.ndarray]
+    forms: dict[Hashable, Weight] = field(default_factory=dict)
+    on_device: Any = None
+
+    def form(self, key: Hashable, load: Callable[[], np.ndarray]) -> Weight:
+        return self.forms.setdefault(key, Weight(load))
+
+
+@dataclass(eq=False)
+class Storage:
+    """A run of elements: a weight, an input, or the result of its writers."""
+
+    type: Scalar
+    count: Dim
+    weight: Weight | None = None
+    writers: list[Step] = field(default_factory=list)
+    is_output: bool = False
+    factors: tuple[Tensor, Tensor] | None = None  # If it holds a row-major matrix product.
+    age: int = field(default_factory=itertools.count().__next__)
+
+    @property
+    def bytes(self) -> Dim:
+        return self.count * self.type.bytes
+
+    @property
+    def windows(self) -> int:
+        """How many bindings it takes."""
+        limit = capabilities().binding_bytes
+        if type(self.count) is int:
+            return max(-(-self.count * self.type.bytes // limit), 1)
+        size, count = self.bytes, 1
+        while size > count * limit:
+            count += 1
+        return count
+
+
+@dataclass(frozen=True, eq=False)
+class View:
+    storage: Storage
+    layout: Layout
+
+
+@dataclass(eq=False)
+class Step:
+    """Work that writes `targets`, and may evaluate `reads`. Fusion joins steps into kernels."""
+
+    reads: Sequence[Tensor]
+    targets: Sequence[View]
+    origin: Origin = field(default_factory=lambda: context().origin, kw_only=True)
+    choice: str | None = field(default_factory=lambda: context().choice, kw_only=True)
+
+    def __post_init__(self) -> None:
+        for target in self.targets:
+            target.storage.writers.append(self)
+
+
+class Fill(Step):
+    """Evaluate one lazy tensor into one target."""
+
+
+@dataclass(frozen=True)
+class Reducer:
+    name: str
+    identity: Callable[[Scalar], float]
+    combine: Callable[[Value, Value], Value]
+
+
+@dataclass(eq=False)
+class Reduction(Step):
+    """Reduce one tensor along `axes`, which have the size one in the target."""
+
+    axes: tuple[int, ...]
+    reducer: Reducer
+
+
+@dataclass(eq=False)
+class Anchor(Step):
+    """A kernel with threads of its own. Its body is given one Writer for each target."""
+
+    name: str
+    groups: Dim
+    group_size: int
+    body: Callable[..., None]
+    takes_epilogue: bool = True  # It writes each element of its one target exactly once.
+    flops: Dim = 0
+    supplies: Storage | None = None  # Its body computes this storage's values for the last of `reads`.

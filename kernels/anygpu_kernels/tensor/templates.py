@@ -1,0 +1,97 @@
+"""Kernels that arrange their own threads: for work that is neither pointwise nor a reduction."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from anygpu_graph.symbolic.sizes import Dim, ceil_div, product
+from anygpu_kernels.context import capabilities, context
+from anygpu_shaders.language import Index, Scalar, Value, as_index, thread_id, unravel, when
+
+from .layout import Indices, Layout
+from .lazy import Tensor, Width, fit, view_of
+from .storage import Anchor, Storage, View, Writer
+
+
+def blank(
+    shape: Sequence[Dim], dtype: Scalar, order: Sequence[int] | None = None, width: Width = Width.EITHER
+) -> Tensor:
+    """A tensor in memory, for a kernel to write."""
+    layout = Layout.dense(tuple(shape), order)
+    type = Tensor(dtype, layout, width=width).storage_type
+    return view_of(View(Storage(type, product(shape)), layout), dtype, width)
+
+
+def writable_copy(x: Tensor) -> Tensor:
+    """A copy, for a kernel to amend. Nothing may read it before that kernel has been launched."""
+    result = blank(x.shape, x.dtype, x.layout.order)
+    x.write_to(_view(result))
+    return result
+
+
+def launch(
+    name: str,
+    reads: Sequence[Tensor | None],
+    targets: Sequence[Tensor],
+    groups: Dim,
+    group_size: int,
+    body: Callable[..., None],
+    *,
+    takes_epilogue: bool = False,
+    checks: bool = False,
+    flops: Dim = 0,
+    supplies: Storage | None = None,
+) -> None:
+    """Add a kernel that runs body(group number, *writers), with a Writer for each target.
+
+    With `takes_epilogue`, the body must write every element of its one target exactly once.
+    With `checks`, it may call `launch.check`.
+    """
+    operands = [tensor for tensor in reads if tensor is not None]
+    if groups == 0 or all(target.is_empty for target in targets):
+        return
+    fit(operands[:-1] if supplies else operands, len(targets))
+    if checks:
+        operands.insert(0, Tensor(targets[0].dtype, Layout.dense(()), checks=True))
+    Anchor(operands, list(map(_view, targets)), name, groups, group_size, body, takes_epilogue, flops, supplies)
+
+
+def for_each(
+    name: str,
+    reads: Sequence[Tensor | None],
+    targets: Sequence[Tensor],
+    shape: Sequence[Dim],
+    body: Callable[..., None],
+    *,
+    checks: bool = False,
+) -> None:
+    """Add a kernel that runs body(indices, *writers) in one thread for each element of `shape`."""
+    threads, count = min(128, capabilities().group_size), product(shape)
+
+    def group_body(number: Index, *writers: Writer) -> None:
+        position = number * threads + thread_id()
+        with when(position < count):
+            body(unravel(position, shape), *writers)
+
+    launch(name, reads, targets, ceil_div(count, threads), threads, group_body, checks=checks)
+
+
+def update(target: Tensor, indices: Indices, change: Callable[[Value], Value]) -> None:
+    """Inside a kernel, atomically replace an element of one of its targets by change(element)."""
+    writing = context().launch
+    assert writing and target.storage
+    writing.memory(target.storage).update(target.layout.address(tuple(map(as_index, indices))), change)
+
+
+def exchange(target: Tensor, indices: Indices, value: Value, if_larger: bool = False) -> Value:
+    """Inside a kernel, atomically replace a 32-bit element of one of its targets, and return the old one."""
+    writing = context().launch
+    assert writing and target.storage
+    return writing.memory(target.storage).exchange(
+        target.layout.address(tuple(map(as_index, indices))), value, if_larger
+    )
+
+
+def _view(tensor: Tensor) -> View:
+    assert tensor.storage
+    return View(tensor.storage, tensor.layout)

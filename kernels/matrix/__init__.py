@@ -1,1 +1,0 @@
-"""Matrix products: one tiled main loop for MatMul, convolution and attention."""

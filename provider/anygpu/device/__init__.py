@@ -1,0 +1,1 @@
+"""Devices: discovery, memory, transfers, and a runtime for each API."""

@@ -1,0 +1,243 @@
+"""What a runtime provides: memory, compiled kernels, and one queue whose work happens in order."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import os
+import threading
+import weakref
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from anygpu_graph.errors import Error
+from anygpu_shaders.ir.tree import Kernel
+from anygpu_shaders.language import Capabilities
+
+FORKED = "GPU drivers do not survive fork: use the 'spawn' start method, or fork before anygpu first looks for a device"
+
+_starter = 0  # The process that started the drivers.
+_alive: weakref.WeakSet[Device | Resource] = weakref.WeakSet()
+
+
+class DeviceLost(Error):
+    """The driver says that the device is gone."""
+
+
+def claim_drivers() -> None:
+    """Call this before any driver or lock, so that a forked child gets an error where it would hang."""
+    global _starter
+    if (_starter := _starter or os.getpid()) != os.getpid():
+        raise Error(FORKED)
+
+
+def _after_fork() -> None:
+    """The child must not touch the driver, so what it inherits is never released, not even at exit."""
+    for each in _alive:
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(each))
+        if isinstance(each, Device):
+            each.problem = FORKED
+    # Drivers' own exit handlers wait for threads that the child lacks. glibc can leave before them, with the status.
+    if _starter and hasattr(libc := ctypes.CDLL(None), "on_exit"):
+        libc.on_exit(libc._exit, None)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
+
+
+@dataclass(eq=False)
+class Resource:
+    """A driver's object. It is destroyed with its last reference; submissions hold what they use."""
+
+    handle: Any
+
+    def __post_init__(self) -> None:
+        _alive.add(self)
+
+    def on_release(self, destroy: Callable[..., Any], *arguments: Any) -> None:
+        weakref.finalize(self, destroy, *arguments).atexit = False
+
+
+@dataclass(eq=False)
+class Buffer(Resource):
+    size: int
+
+
+@dataclass(eq=False)
+class Pinned(Buffer):
+    """Host memory that the device copies to and from at full speed."""
+
+    array: np.ndarray
+
+
+class Range(NamedTuple):
+    buffer: Buffer
+    offset: int
+    size: int
+
+
+class Copy(NamedTuple):
+    """A transfer between a range on the device and pinned memory at `offset`."""
+
+    range: Range
+    pinned: Pinned
+    offset: int = 0
+
+
+class Command(NamedTuple):
+    program: Any
+    ranges: Sequence[Range]
+    groups: tuple[int, int] | Range  # A range of the parameter buffer, where the counts change from run to run.
+    waits: bool  # It conflicts with a command since the last one that waited.
+
+
+class Ticket(ABC):
+    """A submission. It keeps alive whatever its work uses."""
+
+    holds: Any = None
+
+    @abstractmethod
+    def is_done(self) -> bool: ...
+
+    @abstractmethod
+    def wait(self) -> None: ...
+
+
+@dataclass(frozen=True)
+class DeviceInfo:
+    id: str
+    name: str
+    kind: str  # "discrete", "integrated", "virtual" or "software"
+    driver: str
+    vendor_id: int
+
+    @property
+    def is_gpu(self) -> bool:
+        return self.kind != "software"
+
+
+class Device(ABC):
+    info: DeviceInfo
+    capabilities: Capabilities
+    alignment: int  # Of every range that is bound.
+    largest_buffer: int
+    most_in_flight = 32
+
+    def __init__(self) -> None:
+        self._queue_lock = threading.Lock()
+        self._in_flight: deque[Ticket] = deque()
+        self.problem: str | None = None  # Why the device can never be used again.
+        _alive.add(self)
+
+    def check(self) -> None:
+        if self.problem:
+            raise Error(self.problem)
+
+    @abstractmethod
+    def allocate(self, size: int) -> Buffer: ...
+
+    @abstractmethod
+    def allocate_pinned(self, size: int) -> Pinned: ...
+
+    @abstractmethod
+    def emit(self, kernel: Kernel) -> bytes: ...
+
+    @abstractmethod
+    def compile(self, kernel: Kernel, source: bytes, cached: bytes | None) -> tuple[Any, bytes]:
+        """Return the program, and the driver's binary, which makes the next compile quick. Thread-safe."""
+
+    @abstractmethod
+    def record(self, commands: Sequence[Command]) -> Any: ...
+
+    @abstractmethod
+    def time(self, commands: Sequence[Command], parameters: np.ndarray | None) -> list[float]:
+        """Run the commands one at a time, and return the seconds that each took on the device."""
+
+    @abstractmethod
+    def _enqueue(
+        self, uploads: Sequence[Copy], recording: Any, parameters: np.ndarray | None, downloads: Sequence[Copy]
+    ) -> Ticket: ...
+
+    @abstractmethod
+    def _drain(self) -> None:
+        """Wait until the queue is idle."""
+
+    def submit(
+        self,
+        uploads: Sequence[Copy] = (),
+        recording: Any = None,
+        parameters: np.ndarray | None = None,
+        downloads: Sequence[Copy] = (),
+        holds: Any = None,
+    ) -> Ticket:
+        """Copy in, replay and copy out, after all earlier work. `parameters` is the parameter buffer's content."""
+        if self.problem:
+            raise Error(self.problem)
+        with self._queue_lock:
+            in_flight = self._in_flight
+            try:
+                if len(in_flight) >= self.most_in_flight:
+                    in_flight[len(in_flight) // 4].wait()
+                    self._retire(in_flight[len(in_flight) // 4])
+                while uploads and in_flight and in_flight[0].is_done():  # Frees staging memory for the next upload.
+                    self._retire(in_flight[0])
+            except Error as error:
+                raise self._lose(error) from None
+            try:
+                ticket = self._enqueue(uploads, recording, parameters, downloads)
+                ticket.holds = uploads, recording, downloads, holds
+                in_flight.append(ticket)
+            except DeviceLost as error:  # A wait on a lost device may well succeed, so it would not tell.
+                raise self._lose(error) from None
+            except BaseException:  # Work may be under way, with no ticket to hold what it uses.
+                try:
+                    self._drain()
+                except Error as error:
+                    raise self._lose(error) from None
+                raise
+        return ticket
+
+    def wait(self, ticket: Ticket | None = None) -> None:
+        """Wait for a submission, by default the latest, and so for all before it."""
+        if self.problem:
+            raise Error(self.problem)
+        if ticket is None:
+            with self._queue_lock:
+                ticket = self._in_flight[-1] if self._in_flight else None
+        if ticket:
+            try:
+                ticket.wait()
+            except Error as error:
+                with self._queue_lock:
+                    raise self._lose(error) from None
+            with self._queue_lock:
+                self._retire(ticket)
+            if self.problem:  # Another thread saw earlier work fail.
+                raise Error(self.problem)
+
+    def retire_finished(self) -> None:
+        """Let go of what finished work holds. A finaliser may call it, even in the thread that has the lock."""
+        if not (self.problem or self._queue_lock.locked()):
+            with self._queue_lock, contextlib.suppress(Error):  # The next wait will report an error.
+                while self._in_flight and self._in_flight[0].is_done():
+                    self._retire(self._in_flight[0])
+
+    def _lose(self, error: Error) -> Error:
+        """Work that was accepted has failed, so nothing on the device can be trusted."""
+        self.problem = self.problem or f"{error}; its sessions and tensors are gone, and a new session opens it again"
+        with contextlib.suppress(Error):
+            self._drain()
+        if self._in_flight:
+            self._retire(self._in_flight[-1])
+        return Error(self.problem)
+
+    def _retire(self, last: Ticket) -> None:
+        while last.holds is not None:
+            self._in_flight[0].holds = None  # No call comes between these lines, so neither does Ctrl-C.
+            del self._in_flight[0]

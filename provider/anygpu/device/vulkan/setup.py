@@ -1,0 +1,232 @@
+"""Finding Vulkan devices, and turning on the features that kernels use."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from typing import Any
+
+import vulkan as vk
+from vulkan import ffi
+
+from anygpu.device.interface import Command, Copy, Device, DeviceInfo, Range
+from anygpu_shaders.ir.tree import Builder, Region, building
+from anygpu_shaders.language import I32, Capabilities, Memory, cooperative
+
+from .runtime import VulkanDevice
+
+VULKAN_1_1, VULKAN_1_2, VULKAN_1_3 = (vk.VK_MAKE_VERSION(1, minor, 0) for minor in (1, 2, 3))
+NEWEST = VULKAN_1_3
+NVIDIA = 0x10DE
+# These drivers add a bounds check to each access through a descriptor, and make a store's check a branch.
+# Loads then sink into the branches, one after another, which can halve a kernel's speed.
+FASTER_BY_ADDRESS = {NVIDIA}
+MOST_BINDINGS = 24
+# The version that took each extension into the core. Older devices may have it by name.
+PROMOTED = {
+    "VK_KHR_16bit_storage": VULKAN_1_1,
+    "VK_KHR_8bit_storage": VULKAN_1_2,
+    "VK_KHR_buffer_device_address": VULKAN_1_2,
+    "VK_KHR_shader_float16_int8": VULKAN_1_2,
+    "VK_KHR_shader_float_controls": VULKAN_1_2,
+    "VK_KHR_vulkan_memory_model": VULKAN_1_2,
+    "VK_EXT_subgroup_size_control": VULKAN_1_3,
+    "VK_KHR_maintenance4": VULKAN_1_3,
+}
+KINDS = {
+    vk.VK_PHYSICAL_DEVICE_TYPE_DISCRETE_GPU: "discrete",
+    vk.VK_PHYSICAL_DEVICE_TYPE_INTEGRATED_GPU: "integrated",
+    vk.VK_PHYSICAL_DEVICE_TYPE_CPU: "software",
+}
+UNITS = {"discrete": 40, "integrated": 12, "virtual": 12, "software": 2}  # Where the driver does not say.
+
+
+def discover() -> dict[DeviceInfo, Any]:
+    offered = {extension.extensionName for extension in vk.vkEnumerateInstanceExtensionProperties(None)}
+    portability = sorted(offered & {"VK_KHR_portability_enumeration"})
+    application = vk.VkApplicationInfo(pApplicationName="anygpu", apiVersion=NEWEST)
+    request = vk.VkInstanceCreateInfo(
+        flags=vk.VK_INSTANCE_CREATE_ENUMERATE_PORTABILITY_BIT_KHR if portability else 0,
+        pApplicationInfo=application,
+        ppEnabledExtensionNames=portability,
+    )
+    instance, found = vk.vkCreateInstance(request, None), {}
+    for number, physical in enumerate(vk.vkEnumeratePhysicalDevices(instance)):
+        properties = vk.vkGetPhysicalDeviceProperties(physical)
+        if properties.apiVersion >= VULKAN_1_1 and _compute_family(physical) is not None:
+            kind, driver = KINDS.get(properties.deviceType, "virtual"), f"{properties.driverVersion:#x}"
+            info = DeviceInfo(f"vulkan:{number}", properties.deviceName, kind, driver, properties.vendorID)
+            found[info] = functools.partial(_open, instance, physical, info)
+    return found
+
+
+def _compute_family(physical: Any) -> int | None:
+    """A queue with no graphics state to set up takes half as long between submissions, and leaves the desktop alone."""
+    flags = [each.queueFlags for each in vk.vkGetPhysicalDeviceQueueFamilyProperties(physical)]
+    computing = [number for number, each in enumerate(flags) if each & vk.VK_QUEUE_COMPUTE_BIT]
+    return min(computing, key=lambda number: flags[number] & vk.VK_QUEUE_GRAPHICS_BIT, default=None)
+
+
+class _Adapter:
+    """A physical device, and the features and extensions that will be enabled on it."""
+
+    def __init__(self, instance: Any, physical: Any) -> None:
+        self.instance, self.physical = instance, physical
+        self.properties = vk.vkGetPhysicalDeviceProperties(physical)
+        self.version = min(self.properties.apiVersion, NEWEST)
+        self.offered = {each.extensionName for each in vk.vkEnumerateDeviceExtensionProperties(physical, None)}
+        self.extensions = self.offered & {"VK_KHR_portability_subset"}
+        self.features: list[Any] = []
+
+    def query(self, kind: Any) -> Any:
+        answer, which = kind(), "Features2" if "Features" in kind.__name__ else "Properties2"
+        request = getattr(vk, f"VkPhysicalDevice{which}")(pNext=answer)  # An address does not keep its struct alive.
+        getattr(vk.lib, f"vkGetPhysicalDevice{which}")(self.physical, ffi.addressof(request))
+        return answer
+
+    def in_core(self, extension: str) -> bool:
+        return extension in PROMOTED and self.version >= PROMOTED[extension]
+
+    def has(self, extension: str, kind: Any, *names: str) -> bool:
+        """Whether the device has the extension, by name or in its core, with all of these fields true."""
+        if not (self.in_core(extension) or extension in self.offered):
+            return False
+        available = self.query(kind)
+        return all(getattr(available, name) for name in names)
+
+    def enable(self, extension: str, kind: Any, *names: str) -> bool:
+        """Turn on the extension and its features, if the device has them all. Properties need no turning on."""
+        if not self.has(extension, kind, *names):
+            return False
+        if "Features" in kind.__name__:
+            self.features.append(kind(pNext=self.features[-1] if self.features else None, **dict.fromkeys(names, 1)))
+        if not self.in_core(extension):
+            self.extensions.add(extension)
+        return True
+
+    def group_size(self) -> int:
+        limits = self.properties.limits
+        return 1 << min(limits.maxComputeWorkGroupInvocations, limits.maxComputeWorkGroupSize[0], 1024).bit_length() - 1
+
+    def subgroup_size(self) -> tuple[int, bool]:
+        """A width that kernels can count on, or 0; and whether each pipeline has to ask for it."""
+        subgroups, compute = self.query(vk.VkPhysicalDeviceSubgroupProperties), vk.VK_SHADER_STAGE_COMPUTE_BIT
+        if not (
+            subgroups.supportedStages & compute and subgroups.supportedOperations & vk.VK_SUBGROUP_FEATURE_SHUFFLE_BIT
+        ):
+            return 0, False
+        features = vk.VkPhysicalDeviceSubgroupSizeControlFeatures, "subgroupSizeControl", "computeFullSubgroups"
+        if not self.enable("VK_EXT_subgroup_size_control", *features):
+            return 0, False
+        control = self.query(vk.VkPhysicalDeviceSubgroupSizeControlProperties)
+        if control.minSubgroupSize < control.maxSubgroupSize and control.requiredSubgroupSizeStages & compute:
+            size = min(max(32, control.minSubgroupSize), control.maxSubgroupSize)
+            if size * control.maxComputeWorkgroupSubgroups >= self.group_size():
+                return size, True
+        return subgroups.subgroupSize, False
+
+    def tile(self, subgroup_size: int) -> tuple[int, int, int] | None:
+        """The largest cooperative matrix with float16 factors and float32 sums that the tile code can lay out."""
+        if "VK_KHR_cooperative_matrix" not in self.offered or subgroup_size < 4:
+            return None
+        stages = self.query(vk.VkPhysicalDeviceCooperativeMatrixPropertiesKHR).cooperativeMatrixSupportedStages
+        if not stages & vk.VK_SHADER_STAGE_COMPUTE_BIT:
+            return None
+        address = vk.lib.vkGetInstanceProcAddr(self.instance, b"vkGetPhysicalDeviceCooperativeMatrixPropertiesKHR")
+        list_shapes = ffi.cast("PFN_vkGetPhysicalDeviceCooperativeMatrixPropertiesKHR", address)
+        list_shapes(self.physical, count := ffi.new("uint32_t*"), ffi.NULL)
+        blank = {"sType": vk.VK_STRUCTURE_TYPE_COOPERATIVE_MATRIX_PROPERTIES_KHR}
+        list_shapes(self.physical, count, shapes := ffi.new("VkCooperativeMatrixPropertiesKHR[]", [blank] * count[0]))
+        half, single = vk.VK_COMPONENT_TYPE_FLOAT16_KHR, vk.VK_COMPONENT_TYPE_FLOAT32_KHR
+        usable = [
+            (each.MSize, each.NSize, each.KSize)
+            for each in shapes
+            if (each.AType, each.BType, each.CType, each.ResultType) == (half, half, single, single)
+            and each.scope == vk.VK_SCOPE_SUBGROUP_KHR
+            and {each.MSize, each.NSize, each.KSize} <= {8, 16}
+            and each.MSize % (subgroup_size // 4) == 0
+        ]
+        memory_model = "vulkanMemoryModel", "vulkanMemoryModelDeviceScope"  # Other kernels' atomics have that scope.
+        needs = [
+            ("VK_KHR_shader_float16_int8", vk.VkPhysicalDeviceShaderFloat16Int8Features, "shaderFloat16"),
+            ("VK_KHR_vulkan_memory_model", vk.VkPhysicalDeviceVulkanMemoryModelFeatures, *memory_model),
+            ("VK_KHR_cooperative_matrix", vk.VkPhysicalDeviceCooperativeMatrixFeaturesKHR, "cooperativeMatrix"),
+        ]
+        return max(usable) if usable and all(self.enable(*each) for each in needs) else None
+
+    def compute_units(self, info: DeviceInfo) -> int:
+        if "VK_NV_shader_sm_builtins" in self.offered:
+            return self.query(vk.VkPhysicalDeviceShaderSMBuiltinsPropertiesNV).shaderSMCount
+        if "VK_AMD_shader_core_properties2" in self.offered:
+            return self.query(vk.VkPhysicalDeviceShaderCoreProperties2AMD).activeComputeUnitCount
+        return UNITS[info.kind]
+
+    def largest_buffer(self) -> int:
+        size = self.query(vk.VkPhysicalDeviceMaintenance3Properties).maxMemoryAllocationSize
+        if not self.has("VK_KHR_maintenance4", vk.VkPhysicalDeviceMaintenance4Properties):
+            return size
+        return min(size, self.query(vk.VkPhysicalDeviceMaintenance4Properties).maxBufferSize)
+
+    def narrow_stores(self) -> bool:
+        halves = "VK_KHR_16bit_storage", vk.VkPhysicalDevice16BitStorageFeatures, "storageBuffer16BitAccess"
+        single_bytes = "VK_KHR_8bit_storage", vk.VkPhysicalDevice8BitStorageFeatures, "storageBuffer8BitAccess"
+        return self.enable(*halves) and self.enable(*single_bytes)
+
+    def buffer_addresses(self) -> bool:
+        features = vk.VkPhysicalDeviceBufferDeviceAddressFeatures, "bufferDeviceAddress"
+        return self.properties.vendorID in FASTER_BY_ADDRESS and self.enable("VK_KHR_buffer_device_address", *features)
+
+    def preserves_special_floats(self, float64: bool) -> bool:
+        names = [f"shaderSignedZeroInfNanPreserveFloat{bits}" for bits in ((32, 64) if float64 else (32,))]
+        return self.enable("VK_KHR_shader_float_controls", vk.VkPhysicalDeviceFloatControlsProperties, *names)
+
+
+def _open(instance: Any, physical: Any, info: DeviceInfo) -> Device:
+    adapter = _Adapter(instance, physical)
+    limits, basic = adapter.properties.limits, vk.vkGetPhysicalDeviceFeatures(physical)
+    subgroup_size, asks_for_size = adapter.subgroup_size()
+    tile = adapter.tile(subgroup_size)
+    by_address = bool(basic.shaderInt64) and adapter.buffer_addresses()
+    addresses = limits.maxPushConstantsSize // 8 - 1 if by_address else MOST_BINDINGS  # The parameters take a place.
+    capabilities = Capabilities(
+        is_gpu=info.is_gpu,
+        compute_units=adapter.compute_units(info),
+        group_size=adapter.group_size(),
+        group_count=min(limits.maxComputeWorkGroupCount[0], 2**31 - 1),
+        shared_bytes=limits.maxComputeSharedMemorySize,
+        bindings=min(limits.maxPerStageDescriptorStorageBuffers, addresses, MOST_BINDINGS),
+        binding_bytes=1 << limits.maxStorageBufferRange.bit_length() - 1,
+        subgroup_size=subgroup_size,
+        tile=tile,
+        tile_layout_known=tile is not None,
+        buffer_addresses=by_address,
+        narrow_stores=adapter.narrow_stores(),
+        int64=bool(basic.shaderInt64),
+        float64=bool(basic.shaderFloat64),
+        preserves_special_floats=adapter.preserves_special_floats(basic.shaderFloat64),
+        rounds_halves=info.vendor_id == NVIDIA,
+    )
+    queue = vk.VkDeviceQueueCreateInfo(queueFamilyIndex=_compute_family(physical), queueCount=1, pQueuePriorities=[1.0])
+    request = vk.VkDeviceCreateInfo(
+        pNext=adapter.features[-1] if adapter.features else None,
+        pQueueCreateInfos=[queue],
+        ppEnabledExtensionNames=sorted(adapter.extensions),
+        pEnabledFeatures=vk.VkPhysicalDeviceFeatures(shaderInt64=basic.shaderInt64, shaderFloat64=basic.shaderFloat64),
+    )
+    device = VulkanDevice(info, capabilities, physical, request, queue.queueFamilyIndex, asks_for_size)
+    device.largest_buffer = min(device.largest_buffer, adapter.largest_buffer()) // device.alignment * device.alignment
+    if tile and not _tile_layout_holds(device):
+        device.capabilities = dataclasses.replace(capabilities, tile_layout_known=False)
+    return device
+
+
+def _tile_layout_holds(device: Device) -> bool:
+    """Vulkan does not say which lane holds which element of a tile, so ask the device."""
+    lanes, region = device.capabilities.subgroup_size, Region("buffer")
+    with building(Builder("tile_layout", lanes, device.capabilities)) as builder:
+        cooperative.layout_probe(Memory(I32, [region]))
+    kernel, pinned = builder.finish(), device.allocate_pinned(4 * lanes)
+    verdicts = Range(device.allocate(pinned.size), 0, pinned.size)
+    recording = device.record([Command(device.compile(kernel, device.emit(kernel), None)[0], [verdicts], (1, 1), True)])
+    device.wait(device.submit(recording=recording, downloads=[Copy(verdicts, pinned)]))
+    return bool(pinned.array.view("i4").all())

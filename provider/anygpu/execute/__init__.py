@@ -1,0 +1,1 @@
+"""The runtime: it loads executables, records them and replays them."""

@@ -1,0 +1,132 @@
+"""A model's inputs and outputs, and checking what a caller feeds against them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from anygpu.device.transfers import Memory, Tensor
+from anygpu_graph.errors import Error, reported_as
+from anygpu_graph.limits import MOST_ELEMENTS
+
+
+@dataclass(frozen=True)
+class Argument:
+    """An input or an output, as onnxruntime describes it."""
+
+    name: str
+    type: str
+    shape: list[int | str | None]
+
+
+def argument_of(value: ir.Value) -> Argument:
+    sizes = [size if isinstance(size, int) else size.value for size in value.shape or ()]
+    return Argument(
+        str(value.name), _type_name(value.type), [None if isinstance(s, int) and s < 0 else s for s in sizes]
+    )
+
+
+def _type_name(type: Any) -> str:
+    if isinstance(type, (ir.SequenceType, ir.OptionalType)):
+        return f"{'seq' if isinstance(type, ir.SequenceType) else 'optional'}({_type_name(type.elem_type)})"
+    return f"tensor({type.dtype.name.lower()})" if type else "unknown"
+
+
+def check_count(what: str, shape: tuple[int, ...]) -> None:
+    if (count := math.prod(shape)) > MOST_ELEMENTS:
+        raise Error(f"{what} is too large: it has {count:,} elements, and a tensor holds at most {MOST_ELEMENTS:,}")
+
+
+def native(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    return dtype if dtype.isnative else dtype.newbyteorder("=")
+
+
+def names_in(given: Iterable[str] | str | None, what: str) -> list[str]:
+    """One name, or any collection of them."""
+    is_collection = isinstance(given, Iterable) and not isinstance(given, str)
+    names: list[Any] = list(given) if is_collection else [] if given is None else [given]  # type: ignore[arg-type]
+    if bad := [name for name in names if not isinstance(name, str)]:
+        raise Error(f"{what} must be names, not {type(bad[0]).__name__}")
+    return names
+
+
+class Signature:
+    """The names that a run may give and ask for."""
+
+    def __init__(self, graph: ir.Graph) -> None:
+        with reported_as(lambda: "the model's inputs or outputs are malformed"):
+            self.inputs = {str(value.name): Input(value) for value in graph.inputs if value.const_value is None}
+            self.outputs = list(map(argument_of, graph.outputs))
+        self.defaults = {str(value.name) for value in graph.inputs if value.const_value is not None}
+
+    def overridden_by(self, feeds: Mapping[str, Any]) -> frozenset[str]:
+        """Check the feeds' names, and return those that replace a default."""
+        if not hasattr(feeds, "keys"):
+            raise Error(f"the inputs must be a dictionary from names to arrays, not {type(feeds).__name__}")
+        if feeds.keys() == self.inputs.keys():
+            return frozenset()
+        expected = ", ".join(map(repr, self.inputs)) or "none"
+        if unknown := [name for name in feeds if name not in self.inputs and name not in self.defaults]:
+            raise Error(f"the model has no input {unknown[0]!r}; its inputs are {expected}")
+        for name, each in self.inputs.items():
+            if name not in feeds and not isinstance(each.value.type, ir.OptionalType):
+                raise Error(f"input {name!r} is missing; the model's inputs are {expected}")
+        return frozenset(self.defaults.intersection(feeds))
+
+    def positions_of(self, output_names: Iterable[str] | None) -> list[int]:
+        """Where these outputs are. No names stand for all."""
+        names, wanted = [output.name for output in self.outputs], names_in(output_names, "the outputs")
+        if isinstance(output_names, str):
+            raise Error(f"give a list of outputs, such as {[output_names]}")
+        if unknown := [name for name in wanted if name not in names]:
+            raise Error(f"the model has no output {unknown[0]!r}; its outputs are {names}")
+        return list(map(names.index, wanted) if wanted else range(len(names)))
+
+
+class Input:
+    def __init__(self, value: ir.Value) -> None:
+        self.value, self.argument = value, argument_of(value)
+        is_numeric = isinstance(value.type, ir.TensorType) and value.dtype != ir.DataType.STRING
+        self._dtype = value.dtype.numpy() if value.dtype and is_numeric else None
+        self._accepted: tuple[int, ...] | None = None
+
+    def check(self, given: Any, memory: Memory | None) -> Any:
+        """Return what was given as an array or a tensor, or raise an error that says what is wrong with it."""
+        dtype, name = self._dtype, self.argument.name
+        if dtype is None:
+            return given
+        if isinstance(given, Tensor):
+            if given._memory is not memory:
+                raise Error(f"input {name!r} is a tensor on another device, or on one that was lost")
+        elif type(given) is not np.ndarray:
+            try:
+                given = np.asarray(given) if isinstance(given, (np.ndarray, np.generic)) else _from_python(given, dtype)
+            except (TypeError, ValueError, OverflowError):
+                raise Error(f"input {name!r} must be an array of {dtype}, not this {type(given).__name__}") from None
+        if given.dtype != dtype:
+            if native(given.dtype) != dtype:
+                raise Error(f"input {name!r} must have the type {dtype}, not {given.dtype}")
+            check_count(f"input {name!r}", given.shape)
+            given = given.astype(dtype)
+        if given.shape != self._accepted:
+            wanted = self.argument.shape
+            fits = len(wanted) == len(given.shape) and all(
+                w == n or not isinstance(w, int) for w, n in zip(wanted, given.shape)
+            )
+            if self.value.shape is not None and not fits:
+                raise Error(f"input {name!r} must have the shape {wanted}, not {list(given.shape)}")
+            check_count(f"input {name!r}", given.shape)
+            self._accepted = given.shape
+        return given
+
+
+def _from_python(given: Any, dtype: np.dtype[Any]) -> np.ndarray:
+    natural = np.asarray(given)
+    if natural.dtype.kind not in "biuf" or (natural.size and natural.dtype.kind == "f" and dtype.kind in "biu"):
+        raise TypeError
+    return np.array(given, dtype)

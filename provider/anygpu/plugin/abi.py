@@ -1,0 +1,366 @@
+"""onnxruntime's C interface: every slot number, signature and constant that the plugin depends on.
+
+The tables only ever grow at their ends, so slots need no headers. Pointers to opaque objects are Python ints.
+"""
+
+from __future__ import annotations
+
+import _thread
+import atexit
+import ctypes
+import logging
+import sys
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from types import SimpleNamespace
+from typing import Any, TypeVar
+
+import _cffi_backend
+import cffi
+
+from anygpu_graph.errors import Error
+
+T = TypeVar("T")
+ffi = _cffi_backend.FFI()  # The one that compiled modules use: cffi.FFI wraps each call in Python.
+
+VERSION = 28
+FAIL = 1  # With EP_FAIL, onnxruntime's Python wrapper would run the model again on the CPU.
+CPU, GPU = 0, 1
+DEFAULT_MEMORY, HOST_ACCESSIBLE = 0, 5
+TENSOR, SEQUENCE = 1, 2
+INT, INTS, FLOAT, FLOATS, STRING, STRINGS, TENSOR_ATTRIBUTE = 1, 2, 3, 4, 5, 6, 8
+
+# A signature is the result and then the arguments. "!" is a status: null, or an error.
+_TYPES = {
+    "!": "size_t",
+    "p": "size_t",
+    "*": "size_t*",
+    "#": "int64_t*",
+    "i": "int",
+    "s": "char*",
+    "b": "bool",
+    "v": "void",
+    "?": "void*",
+}
+_API = {
+    "CreateStatus": (0, "p is"),
+    "GetErrorMessage": (2, "s p"),
+    "CastTypeInfoToTensorInfo": (55, "! p*"),
+    "GetOnnxTypeFromTypeInfo": (56, "! p*"),
+    "GetTensorElementType": (60, "! p*"),
+    "GetDimensionsCount": (61, "! p*"),
+    "GetDimensions": (62, "! p#p"),
+    "GetSymbolicDimensions": (63, "! p*p"),
+    "CreateValue": (82, "! *pi*"),
+    "KernelContext_GetInput": (90, "! pp*"),
+    "KernelContext_GetOutput": (91, "! pp#p*"),
+    "ReleaseStatus": (93, "v p"),
+    "ReleaseValue": (96, "v p"),
+    "ReadOpAttr": (272, "! pi?p*"),
+    "GetValueInfoName": (289, "! p*"),
+    "GetValueInfoTypeInfo": (290, "! p*"),
+    "CreateKeyValuePairs": (295, "v *"),
+    "AddKeyValuePair": (296, "v pss"),
+    "GetKeyValuePairs": (298, "v p***"),
+    "ReleaseKeyValuePairs": (300, "v p"),
+    "GetEpApi": (317, "p "),
+    "GetTensorSizeInBytes": (318, "! p*"),
+    "CreateMemoryInfo_V2": (320, "! siiiipi*"),
+    "ValueInfo_GetInitializerValue": (326, "! p*"),
+    "ValueInfo_GetExternalInitializerInfo": (327, "! p*"),
+    "ValueInfo_IsConstantInitializer": (331, "! p*"),
+    "Graph_GetNumOperatorSets": (336, "! p*"),
+    "Graph_GetOperatorSets": (337, "! p**p"),
+    "Graph_GetNumInputs": (338, "! p*"),
+    "Graph_GetInputs": (339, "! p*p"),
+    "Graph_GetNumOutputs": (340, "! p*"),
+    "Graph_GetOutputs": (341, "! p*p"),
+    "Graph_GetNumInitializers": (342, "! p*"),
+    "Graph_GetInitializers": (343, "! p*p"),
+    "Graph_GetNumNodes": (344, "! p*"),
+    "Graph_GetNodes": (345, "! p*p"),
+    "Graph_GetParentNode": (346, "! p*"),
+    "Node_GetId": (348, "! p*"),
+    "Node_GetName": (349, "! p*"),
+    "Node_GetOperatorType": (350, "! p*"),
+    "Node_GetDomain": (351, "! p*"),
+    "Node_GetNumInputs": (353, "! p*"),
+    "Node_GetInputs": (354, "! p*p"),
+    "Node_GetNumOutputs": (355, "! p*"),
+    "Node_GetOutputs": (356, "! p*p"),
+    "Node_GetNumImplicitInputs": (357, "! p*"),
+    "Node_GetImplicitInputs": (358, "! p*p"),
+    "Node_GetNumAttributes": (359, "! p*"),
+    "Node_GetAttributes": (360, "! p*p"),
+    "OpAttr_GetTensorAttributeAsOrtValue": (362, "! p*"),
+    "OpAttr_GetType": (363, "! p*"),
+    "OpAttr_GetName": (364, "! p*"),
+    "Node_GetNumSubgraphs": (365, "! p*"),
+    "Node_GetSubgraphs": (366, "! p*p*"),
+    "Node_GetEpName": (368, "! p*"),
+    "ReleaseExternalInitializerInfo": (369, "v p"),
+    "ExternalInitializerInfo_GetFilePath": (370, "p p"),
+    "ExternalInitializerInfo_GetFileOffset": (371, "p p"),
+    "GetTensorData": (378, "! p*"),
+    "GetSessionOptionsConfigEntries": (379, "! p*"),
+    "TensorTypeAndShape_HasShape": (390, "b p"),
+    "GetTensorElementTypeAndShapeDataReference": (414, "! p*?*"),
+}
+_EP_API = {
+    "CreateEpDevice": (0, "! pppp*"),
+    "EpGraphSupportInfo_AddNodesToFuse": (2, "! p*p?"),
+    "EpDevice_AddAllocatorInfo": (5, "! pp"),
+    "MemoryInfo_GetMemoryDevice": (6, "p p"),
+    "MemoryDevice_GetDeviceType": (9, "i p"),
+    "MemoryDevice_GetMemoryType": (10, "i p"),
+    "MemoryDevice_GetVendorId": (11, "i p"),
+    "MemoryDevice_GetDeviceId": (12, "i p"),
+    "CreateHardwareDevice": (16, "! iiisp*"),
+}
+
+# The structs that we fill. The first argument of each callback is its struct.
+Layout = Mapping[str, tuple[int, str]]
+FACTORY: Layout = {
+    "GetName": (1, "s p"),
+    "GetVendor": (2, "s p"),
+    "GetSupportedDevices": (3, "! p*p*p*"),
+    "CreateEp": (4, "! p**ppp*"),
+    "ReleaseEp": (5, "v pp"),
+    "GetVendorId": (6, "i p"),
+    "GetVersion": (7, "s p"),
+    "CreateAllocator": (9, "! ppp*"),
+    "ReleaseAllocator": (10, "v pp"),
+    "CreateDataTransfer": (11, "! p*"),
+    "IsStreamAware": (12, "b p"),
+}
+PROVIDER: Layout = {
+    "GetName": (1, "s p"),
+    "GetCapability": (2, "! ppp"),
+    "Compile": (3, "! p**p**"),
+    "ReleaseNodeComputeInfos": (4, "v p*p"),
+    "CreateAllocator": (10, "! pp*"),
+    "Sync": (15, "! p"),
+    "OnSessionInitializationEnd": (22, "! p"),
+    "GetDefaultMemoryDevice": (23, "! p*"),
+}
+COMPUTE_INFO: Layout = {"CreateState": (1, "! pp*"), "Compute": (2, "! ppp"), "ReleaseState": (3, "v pp")}
+ALLOCATOR: Layout = {
+    "Alloc": (1, "p pp"),
+    "Free": (2, "v pp"),
+    "Info": (3, "p p"),
+    "Reserve": (4, "p pp"),
+    "Shrink": (7, "! p"),
+}
+DATA_TRANSFER: Layout = {"Release": (1, "v p"), "CanCopy": (2, "b ppp"), "CopyTensors": (3, "! p***p")}
+STRUCT_SLOTS = 64  # More than any struct has. Those that we leave out are null.
+DROP_CONSTANTS = ffi.new("uint32_t[2]", [VERSION, True])  # OrtNodeFusionOptions
+
+WORDS, SIZES = ffi.typeof("size_t[]"), ffi.typeof("int64_t[]")
+_FOUR_WORDS, _SIZES_OUT, _TEXT = ffi.typeof("size_t[4]"), ffi.typeof("int64_t**"), ffi.typeof("char*")
+_WORD, _BYTES, _new_uncleared = ffi.typeof("size_t"), ffi.typeof("char[]"), ffi.new_allocator(None, None, False)
+
+
+def immortal(value: T) -> T:
+    """onnxruntime holds pointers into this object, and may follow them after Python has cleared its modules."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
+    return value
+
+
+api = immortal(SimpleNamespace())  # The functions by name, once onnxruntime has called the library.
+
+
+def _function_type(signature: str) -> str:
+    return f"{_TYPES[signature[0]]}(*)({', '.join(_TYPES[letter] for letter in signature[2:])})"
+
+
+def _bind(table: int, layout: Layout) -> None:
+    slots = ffi.cast("size_t*", table)
+    vars(api).update({name: ffi.cast(_function_type(text), slots[slot]) for name, (slot, text) in layout.items()})
+
+
+def open_shim(path: str, create_factory: Callable[[], int]) -> None:
+    """Have the library call `create_factory` whenever it is registered."""
+
+    def create_factories(base: int, factories: Any, count: Any) -> None:
+        get_api = ffi.cast("size_t(*)(uint32_t)", ffi.cast("size_t*", base)[0])
+        _bind(get_api(VERSION), _API)
+        _bind(api.GetEpApi(), _EP_API)
+        factories[0], count[0] = create_factory(), 1
+
+    loader = cffi.FFI()
+    loader.cdef("extern void *anygpu_create_factories; void *anygpu_do_nothing(void);")
+    shim = immortal(loader.dlopen(path))
+    Struct.do_nothing = address_of(loader.addressof(shim, "anygpu_do_nothing"))
+    shim.anygpu_create_factories = _callback("! p**", create_factories)
+
+
+# Calling onnxruntime
+
+
+def check(status: int) -> None:
+    if status:
+        message = ffi.string(api.GetErrorMessage(status)).decode(errors="replace")
+        api.ReleaseStatus(status)
+        raise Error(f"onnxruntime: {message}")
+
+
+def get(function: Any, *arguments: Any) -> int:
+    """Call a function whose last argument receives a pointer or a number."""
+    out = ffi.new(_FOUR_WORDS)
+    if status := function(*arguments, out):
+        check(status)
+    return out[0]
+
+
+def get_all(kind: str, items: str, owner: int) -> list[int]:
+    """`get_all("Node", "Inputs", node)` calls Node_GetNumInputs and Node_GetInputs."""
+    count = get(getattr(api, f"{kind}_GetNum{items}"), owner)
+    check(getattr(api, f"{kind}_Get{items}")(owner, out := ffi.new(WORDS, count + 1), count))
+    return ffi.unpack(out, count)
+
+
+def text(address: int) -> str:
+    return ffi.string(ffi.cast(_TEXT, address)).decode(errors="backslashreplace") if address else ""
+
+
+def path_text(address: int) -> str:
+    if sys.platform == "win32":
+        return ffi.string(ffi.cast("wchar_t*", address))
+    return text(address)
+
+
+def address_of(pointer: Any) -> int:
+    return int(ffi.cast(_WORD, pointer))
+
+
+def new_bytes(size: int) -> Any:
+    return _new_uncleared(_BYTES, size)
+
+
+def bytes_at(address: int, size: int) -> Any:
+    if size and not address:  # numpy would quietly put memory of its own behind a null pointer.
+        raise Error(f"could not allocate {size:,} bytes for a tensor")
+    return ffi.buffer(ffi.cast(_TEXT, address), size)
+
+
+def write_bytes(address: int, data: Any, size: int) -> None:
+    ffi.memmove(bytes_at(address, size), data, size)
+
+
+def describe_tensor(value: int) -> tuple[int, tuple[int, ...], int]:
+    """An OrtValue's element type, shape and address."""
+    out, sizes = ffi.new(_FOUR_WORDS), ffi.new(_SIZES_OUT)
+    status = api.GetTensorElementTypeAndShapeDataReference(value, out, sizes, out + 1)
+    if status := status or api.GetTensorData(value, out + 2):
+        check(status)
+    element, rank, address, _ = out
+    return element, tuple(sizes[0][0:rank]) if rank else (), address
+
+
+def describe_copies(sources: Any, targets: Any, count: int) -> Iterator[tuple[int, int, int]]:
+    """The two addresses and the size in bytes of each pair of OrtValues."""
+    out, address, size = ffi.new(_FOUR_WORDS), api.GetTensorData, api.GetTensorSizeInBytes
+    second, third = out + 1, out + 2
+    for number in range(count):
+        target = targets[number]
+        if status := address(sources[number], out) or address(target, second) or size(target, third):
+            check(status)
+        yield out[0], out[1], out[2]
+
+
+def output_address(context: int, number: int, shape: tuple[int, ...]) -> int:
+    """Have onnxruntime make room for a kernel's output, unless it is bound."""
+    out = ffi.new(_FOUR_WORDS)
+    if status := api.KernelContext_GetOutput(context, number, shape, len(shape), out) or api.GetTensorData(out[0], out):
+        check(status)
+    return out[0]
+
+
+def read_pairs(pairs: int) -> dict[str, str]:
+    out = ffi.new(_FOUR_WORDS)
+    api.GetKeyValuePairs(pairs, out, out + 1, out + 2)
+    keys, values = ffi.cast("size_t*", out[0]), ffi.cast("size_t*", out[1])
+    return {text(keys[number]): text(values[number]) for number in range(out[2])}
+
+
+@contextmanager
+def as_pairs(entries: Mapping[str, str]) -> Iterator[int]:
+    pairs = get(api.CreateKeyValuePairs)
+    try:
+        for key, value in entries.items():
+            api.AddKeyValuePair(pairs, key.encode(), value.encode())
+        yield pairs
+    finally:
+        api.ReleaseKeyValuePairs(pairs)
+
+
+# Being called
+
+
+def _failure(message: str) -> int:
+    return api.CreateStatus(FAIL, f"anygpu: {message}".encode(errors="backslashreplace"))
+
+
+def _interrupt_once(is_safe: list[bool]) -> None:
+    while not is_safe[0]:
+        time.sleep(0.001)
+    _thread.interrupt_main()
+
+
+def _callback(signature: str, body: Callable[..., Any]) -> Any:
+    """Ctrl-C can strike before a function's first line, so no `try` will do: cffi's `onerror` sees every exception."""
+
+    def call_for_status(*arguments: Any) -> int:
+        body(*arguments)
+        return 0
+
+    def report(kind: type[BaseException], error: BaseException, traceback: Any) -> int:
+        if isinstance(error, Error):
+            return _failure(str(error))
+        logging.getLogger("anygpu").debug("in a call from onnxruntime", exc_info=error)
+        return _failure(f"{kind.__name__}: {error}".removesuffix(": "))
+
+    def repeat(kind: type[BaseException], error: BaseException, traceback: Any) -> Any:
+        """The caller takes no errors. So finish the work, which is safe to do twice, and interrupt later."""
+        code, given = traceback.tb_frame.f_code, traceback.tb_frame.f_locals  # Bodies never assign to a parameter.
+        result = getattr(body, "__func__", body)(*[given[name] for name in code.co_varnames[: code.co_argcount]])
+        has_returned = [False]
+        if kind is KeyboardInterrupt:
+            _thread.start_new_thread(_interrupt_once, (has_returned,))
+        else:
+            logging.getLogger("anygpu").error("ignored in a call from onnxruntime", exc_info=error)
+        has_returned[0] = True  # No call follows, so an interrupt can no longer cost us the result.
+        return result
+
+    if signature[0] != "!":
+        return immortal(ffi.callback(_function_type(signature), body, onerror=repeat))
+    # Should a second Ctrl-C strike inside `report`, cffi's default result, null, would mean success.
+    last_resort = _failure("KeyboardInterrupt") if vars(api) else 0
+    return immortal(ffi.callback(_function_type(signature), call_for_status, error=last_resort, onerror=report))
+
+
+class Struct:
+    """A struct of callbacks. A callback of None does nothing, and reports success."""
+
+    do_nothing = 0  # The address of a C function.
+
+    def __init__(self, layout: Layout, **callbacks: Callable[..., Any] | None) -> None:
+        self._slots = immortal(ffi.new(WORDS, STRUCT_SLOTS))
+        self._slots[0] = VERSION
+        for name, body in callbacks.items():
+            slot, signature = layout[name]
+            self._slots[slot] = address_of(_callback(signature, body)) if body else self.do_nothing
+            if body and signature[0] == "v":  # Sessions and arrays may be released after the interpreter has gone.
+                atexit.register(self._slots.__setitem__, slot, self.do_nothing)
+        self.address = address_of(self._slots)
+
+    def copy(self) -> Any:
+        """Another struct with these callbacks, which tell the copies apart by their addresses."""
+        return ffi.new(WORDS, list(self._slots))
+
+
+def constant_text(value: str) -> Callable[[int], Any]:
+    """A callback that returns a string."""
+    stored = immortal(ffi.new("char[]", value.encode()))
+    return lambda struct: stored

@@ -1,0 +1,105 @@
+"""The memory that onnxruntime allocates from us.
+
+"Device memory" is only a range of addresses with nothing behind them: contents.py files tensors under those addresses.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+from typing import Any
+
+from anygpu.device.discovery import open_device
+from anygpu.device.interface import DeviceInfo
+from anygpu.device.transfers import SMALLEST_LENT, Memory, memory_of
+from anygpu_graph.errors import Error
+
+from . import abi
+from .abi import api, get
+
+VENDOR_ID = 0x414E  # Our own, since memory with the GPU maker's would be taken for CUDA's or ROCm's.
+BLOCK_BITS, MOST_BLOCKS = 40, 1 << 22
+FIRST_ADDRESS = MOST_BLOCKS << BLOCK_BITS  # Far above any address of the host's.
+ALIGNMENT = 64
+
+# Its device's allocators, what is filed in it (onnxruntime may subdivide it), and whether a user asked for it.
+Block = tuple["Allocators", dict[int, Any], bool]
+blocks: dict[int, Block] = abi.immortal({})  # By the high bits of their addresses.
+host_blocks: dict[int, tuple[Memory | None, Any]] = abi.immortal({})  # A lease from that device, or plain memory.
+by_device: dict[DeviceInfo, Allocators] = {}
+_numbers = itertools.count()
+
+
+class Allocators:
+    """One device's allocators. The device is opened only when something needs it."""
+
+    def __init__(self, info: DeviceInfo, number: int) -> None:
+        self.info = info
+        self._memory: Memory | None = None
+        self.device_info = _memory_info("AnyGpu", abi.GPU, VENDOR_ID, number, abi.DEFAULT_MEMORY)
+        self.pinned_info = _memory_info("AnyGpuPinned", abi.GPU, VENDOR_ID, number, abi.HOST_ACCESSIBLE)
+        self.for_sessions = _allocator(self.device_info, self._new_block, self._new_block, _free_block)
+        self.for_users = _allocator(self.device_info, self._new_block, self._new_block, _free_block)
+        self.for_pinned = _allocator(self.pinned_info, self._new_pinned, _new_plain, _free_host)
+        # A session's results come from its CPU allocator. If that pins them, the device writes straight into them.
+        cpu_info = _memory_info("Cpu", abi.CPU, 0, 0, abi.DEFAULT_MEMORY)
+        self.for_results = _allocator(cpu_info, self._new_pinned, _new_plain, _free_host, Shrink=self._shrink)
+
+    @property
+    def memory(self) -> Memory:
+        if self._memory is None or self._memory.device.problem:  # A lost device is opened again.
+            self._memory = memory_of(open_device(self.info.id))
+        return self._memory
+
+    def _new_block(self, struct: int, size: int) -> int:
+        while (number := MOST_BLOCKS + next(_numbers) % MOST_BLOCKS) in blocks:
+            pass
+        blocks[number] = self, {}, struct == self.for_users
+        return number << BLOCK_BITS
+
+    def _new_pinned(self, struct: int, size: int) -> int:
+        if size >= SMALLEST_LENT:
+            with contextlib.suppress(Error):
+                memory = self.memory
+                if memory.may_lend(lease := memory.pinned.take(size)):
+                    address = abi.address_of(abi.ffi.from_buffer(lease.buffer.array))
+                    host_blocks[address] = memory, lease
+                    return address
+        return _new_plain(struct, size)
+
+    def _shrink(self, struct: int) -> None:
+        """Libraries ask this of the CPU's allocator through a run option, and the run fails if it cannot."""
+        self.memory.pinned.trim(0)
+
+
+def is_on_device(info: int) -> bool:
+    """Whether an OrtMemoryInfo of ours stands for device memory, or else for pinned memory."""
+    return api.MemoryDevice_GetMemoryType(api.MemoryInfo_GetMemoryDevice(info)) == abi.DEFAULT_MEMORY
+
+
+def _memory_info(name: str, kind: int, vendor: int, number: int, memory_type: int) -> int:
+    return get(api.CreateMemoryInfo_V2, name.encode(), kind, vendor, number, memory_type, 0, 0)
+
+
+def _allocator(info: int, allocate: Any, reserve: Any, free: Any, **others: Any) -> int:
+    return abi.Struct(
+        abi.ALLOCATOR, Alloc=allocate, Reserve=reserve, Free=free, Info=lambda struct: info, **others
+    ).address
+
+
+def _new_plain(struct: int, size: int) -> int:
+    try:
+        block = abi.new_bytes(size + ALIGNMENT)
+    except (MemoryError, OverflowError):
+        return 0
+    address = (abi.address_of(block) + ALIGNMENT) & -ALIGNMENT
+    host_blocks[address] = None, block
+    return address
+
+
+def _free_block(struct: int, address: int) -> None:
+    blocks.pop(address >> BLOCK_BITS, None)
+
+
+def _free_host(struct: int, address: int) -> None:
+    host_blocks.pop(address, None)

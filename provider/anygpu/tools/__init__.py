@@ -1,0 +1,1 @@
+"""Tools that observe a session: comparison with onnxruntime, and profiling."""

@@ -1,0 +1,1 @@
+"""A kernel language, its maths library, and its SPIR-V and OpenCL C back ends."""

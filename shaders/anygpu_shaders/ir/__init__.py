@@ -1,0 +1,1 @@
+"""The kernel IR: types, statements and what a device can do with them."""

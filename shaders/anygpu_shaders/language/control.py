@@ -1,0 +1,167 @@
+"""Threads, branches, loops and private variables."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from anygpu_shaders.ir.tree import Op, Region, current
+from anygpu_shaders.ir.types import BOOL, I32, Scalar
+
+from .index import LIMIT, Index, as_index
+from .values import Value, as_value, constant
+
+
+def thread_id() -> Index:
+    """This thread's number in its group."""
+    builder = current()
+    return Index.of(Value(builder.pure("thread_id", I32)), 0, builder.group_size - 1)
+
+
+def group_id(axis: int = 0, count: int = LIMIT) -> Index:
+    return Index.of(Value(current().pure("group_id", I32, attr=axis)), 0, count - 1)
+
+
+def barrier(subgroup: bool = False) -> None:
+    """Wait for the whole group, and see its writes to shared memory. Every thread must get here.
+
+    It does not order buffers: threads pass data to each other only through shared memory, or atomically.
+    """
+    builder = current()
+    builder.append("barrier", None, attr=subgroup)
+    builder.epoch += 1
+
+
+@contextmanager
+def paced() -> Iterator[None]:
+    """Loads in the block stay between their barriers. Compilers would otherwise undo a kernel's prefetching."""
+    builder = current()
+    builder.paced = True
+    yield
+    builder.paced = False
+
+
+@contextmanager
+def when(condition: Value | bool) -> Iterator[None]:
+    """Run a block where the condition holds. Values made inside leave it only through a Variable."""
+    builder, condition = current(), as_value(condition, BOOL)
+    if condition.number:
+        yield
+        return
+    with builder.inside(branch := builder.append("if", None, condition.op)):
+        yield
+    if condition.number is not None:
+        branch.body = []
+
+
+class masked:
+    """Where the condition fails, loads in the block give zero and stores do nothing. No branch is made."""
+
+    __slots__ = ("_condition", "_outer")
+
+    def __init__(self, condition: Value | bool) -> None:
+        self._condition = condition
+
+    def __enter__(self) -> None:
+        builder = current()
+        self._outer = builder.mask
+        if self._condition is not True:
+            mask = as_value(self._condition, BOOL) if builder.mask is None else Value(builder.mask) & self._condition
+            builder.mask = None if mask.number else mask.op
+
+    def __exit__(self, *_: object) -> None:
+        current().mask = self._outer
+
+
+def active() -> Value:
+    """Whether the enclosing `masked` blocks all hold."""
+    mask = current().mask
+    return constant(True, BOOL) if mask is None else Value(mask)
+
+
+def loop(count: Any, unroll: bool = False) -> Iterator[Index]:
+    """`for i in loop(n)` runs on the device, where `for i in range(n)` repeats the code."""
+    builder, count = current(), as_index(count)
+    if count.number is not None and count.number <= 1:
+        yield from _single_turn() if count.number == 1 else ()
+        return
+    counter = builder.append("loop", I32, count.op, attr=unroll and count.number is not None)
+    with builder.inside(counter):
+        yield Index.of(Value(counter), 0, max(min(count.bounds[1], LIMIT) - 1, 0))
+
+
+def _single_turn() -> Iterator[Index]:
+    """The body is written in line, unless it turns out to need a loop to break from."""
+    builder = current()
+    start, remembered = len(builder.block), len(builder.known)
+    yield Index()
+    if _breaks(body := builder.block[start:]):
+        del builder.block[start:]
+        builder.append("loop", I32, constant(1, I32).op, attr=False).body = body
+        while len(builder.known) > remembered:
+            builder.known.popitem()
+
+
+def _breaks(block: list[Op]) -> bool:
+    return any(op.code == "break" or (op.code == "if" and _breaks(op.body or [])) for op in block)
+
+
+def most_turns(block: list[Op]) -> int:
+    """A bound on how often one thread goes round the loops of a block, counting each final test."""
+    total = 0
+    for op in block:
+        if op.body is not None:
+            count = op.args[0].attr if op.args[0].code == "constant" else LIMIT
+            total += (count + 1) * (most_turns(op.body) + 1) if op.code == "loop" else most_turns(op.body)
+    return total
+
+
+def loops_still_run() -> Value:
+    """False once a thread has used up the device's `loop_turns`: from then on, every loop stops after one turn."""
+    turns = Variable(constant(0, I32))
+    for _ in loop(4):
+        turns.value += 1
+    return turns.value == 4
+
+
+def break_if(condition: Value) -> None:
+    with when(condition):
+        current().append("break", None)
+
+
+class Array:
+    """A thread's own values. They stay in registers if every index is constant once loops unroll."""
+
+    def __init__(self, type: Scalar, length: int, fill: Any = None) -> None:
+        self.type = type.register
+        self.region = Region("private", length, self.type)
+        if fill is not None:
+            for index in loop(length, unroll=True):
+                self[index] = fill
+
+    def __getitem__(self, index: Any) -> Value:
+        return Value(current().append("read", self.type, as_index(index).op, attr=(self.region,)))
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        operands = as_index(index).op, as_value(value, self.type).op
+        current().append("assign", None, *operands, attr=(self.region,))
+
+    def assign(self, values: Sequence[Value]) -> None:
+        for index, value in enumerate(values):
+            self[index] = value
+
+
+class Variable:
+    """One value that changes in loops and branches."""
+
+    def __init__(self, initial: Value) -> None:
+        self._array = Array(initial.type, 1, initial)
+
+    @property
+    def value(self) -> Value:
+        return self._array[0]
+
+    @value.setter
+    def value(self, value: Any) -> None:
+        self._array[0] = value

@@ -1,0 +1,90 @@
+"""Casts that are defined everywhere, and the packing of elements into 32-bit words."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from anygpu_shaders.ir.tree import current
+from anygpu_shaders.ir.types import BF16, BOOL, F16, F32, I32, U32, Scalar
+
+from .values import Value, call, constant, where
+
+
+def cast(value: Value, type: Scalar) -> Value:
+    """Convert to any element type. Floats saturate into integers, and NaN becomes zero."""
+    if value.type.is_float and type.is_integer:
+        wide = I32 if type.bits < 32 else type
+        low, high = float(wide.lowest), float(wide.highest + 1)
+        inside = (value >= low) & (value < high)
+        outside = where(value > 0, constant(wide.highest, wide), where(value < 0, constant(low, wide), 0))
+        value = where(inside, where(inside, value, 0).to(wide), outside)
+    value = value.to(type)
+    return _round_to_half(value) if type is F16 else _round_to_bfloat(value) if type is BF16 else wrap(value, type)
+
+
+def wrap(value: Value, type: Scalar) -> Value:
+    """Bring the result of 32-bit arithmetic back into a narrower integer's range."""
+    if not type.is_integer or type.bits >= 32:
+        return value
+    spare = 32 - type.bits
+    return value << spare >> spare
+
+
+def _round_off(value: Value, bits: int) -> Value:
+    word = value.bitcast(U32)
+    return ((word + (word >> bits & 1) + ((1 << bits - 1) - 1)) & -(1 << bits)).bitcast(F32)
+
+
+def _round_to_bfloat(value: Value) -> Value:
+    return where(value != value, np.nan, _round_off(value, 16))
+
+
+def _round_to_half(value: Value) -> Value:
+    subnormal = call("round", value * 2.0**24) * 2.0**-24
+    finite = where(abs(value) < 2.0**-14, subnormal, _round_off(value, 13))
+    return where(abs(value) < 65520.0, finite, value * np.inf)
+
+
+def pack(values: Sequence[Value], type: Scalar) -> list[Value]:
+    """Lay elements out as little-endian words. A last word that is not full ends in zeros."""
+    if type.bits == 64:
+        return [Value(current().pure("word", U32, value.op, attr=half)) for value in values for half in (0, 1)]
+    if type.bits == 32:
+        return [value.bitcast(U32) for value in values]
+    each = 32 // type.bits
+    return [_pack_word(values[start : start + each], type) for start in range(0, len(values), each)]
+
+
+def _pack_word(values: Sequence[Value], type: Scalar) -> Value:
+    builder = current()
+    if type is F16:
+        low, high = (value.op for value in [*values, constant(0, F32)][:2])
+        if low.code == high.code == "unpack_half" and low.args == high.args and (low.attr, high.attr) == (0, 1):
+            return Value(low.args[0])
+        if not builder.capabilities.rounds_halves:
+            low, high = _round_to_half(Value(low)).op, _round_to_half(Value(high)).op
+        return Value(builder.pure("pack_halves", U32, low, high))
+    word = constant(0, U32)
+    for position, value in enumerate(values):
+        bits = _round_to_bfloat(value).bitcast(U32) >> 16 if type is BF16 else value.to(U32)
+        word |= (bits & (1 << type.bits) - 1) << position * type.bits
+    return word
+
+
+def unpack(words: Sequence[Value], position: Value, type: Scalar) -> Value:
+    """Take an element out of its word, or its two words."""
+    builder, word = current(), words[0]
+    if type.bits == 64:
+        return Value(builder.pure("join", type, word.op, words[1].op))
+    if type.bits == 32:
+        return word.bitcast(type)
+    if type is F16 and position.number is not None:
+        return Value(builder.pure("unpack_half", F32, word.op, attr=position.number))
+    word = word >> (position * type.bits).to(U32)
+    if type is F16:
+        return Value(builder.pure("unpack_half", F32, word.op, attr=0))
+    if type is BF16:
+        return (word << 16).bitcast(F32)
+    return (word & 0xFF) != 0 if type is BOOL else wrap(word.to(type), type)

@@ -1,0 +1,229 @@
+"""Print a kernel as OpenCL C 1.2. Subgroups and matrix tiles, which only NVIDIA gets, are inline PTX."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from anygpu_shaders.ir.tree import Kernel, Op, Region
+from anygpu_shaders.ir.types import BOOL, F32, F64, I32, I64, U32, U64, Scalar, TileType, Words
+
+NAMES = {BOOL: "bool", I32: "int", U32: "uint", I64: "long", U64: "ulong", F32: "float", F64: "double"}
+# Bytes may alias anything in C, and vectors their own elements, so one buffer can be accessed in all of these.
+UNITS = {1: "uchar", 2: "uchar2", 4: "uint", 8: "uint2", 16: "uint4"}
+INFIX = {
+    "add": "+", "sub": "-", "mul": "*", "div": "/", "and": "&", "or": "|", "xor": "^", "shl": "<<",
+    "shr": ">>", "lt": "<", "le": "<=", "eq": "==", "ne": "!=", "index_add": "+", "index_mul": "*",
+}  # fmt: skip
+FUNCTIONS = {
+    "neg": "-", "abs": "fabs", "floor": "floor", "ceil": "ceil", "trunc": "trunc", "round": "rint",
+    "sqrt": "sqrt", "rsqrt": "rsqrt", "exp2": "exp2", "min": "fmin", "max": "fmax", "fma": "fma",
+    "pack_halves": "pack_halves", "tile_multiply": "tile_multiply",
+}  # fmt: skip
+ATOMICS = {
+    "and": "atomic_and",
+    "or": "atomic_or",
+    "max": "atomic_max",
+    "exchange": "atomic_xchg",
+    "exchange_if": "atomic_cmpxchg",
+}
+
+PORTABLE_HALVES = """
+uint pack_halves(float a, float b) { uchar4 h; vstore_half2_rte((float2)(a, b), 0, (half*)&h); return as_uint(h); }
+float unpack_half(uint w, int i) { uchar4 h = as_uchar4(w); return vload_half(i, (const half*)&h); }
+"""
+# PoCL's own rounding casts to int, so a kernel that it sees rounding infinity is undefined, and loses its stores.
+NATIVE_ROUNDING = "".join(
+    f"#ifdef POCL_DEVICE_ADDRESS_BITS\n#undef {name}\n"
+    f"#define {name}(x) __builtin_choose_expr(sizeof(x) == 4, __builtin_{name}f(x), __builtin_{name}(x))\n#endif\n"
+    for name in ("rint", "floor", "ceil", "trunc")
+)
+PTX_HALVES = """
+inline uint pack_halves(float a, float b) {
+  uint w; __asm__("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(w) : "f"(a), "f"(b)); return w;
+}
+inline float unpack_half(uint w, int i) {
+  float x; __asm__("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"((ushort)(w >> 16 * i))); return x;
+}
+"""
+PTX_SHUFFLE = """
+inline uint shuffle_xor(uint w, int distance) {
+  uint r; __asm__ volatile("shfl.sync.bfly.b32 %0, %1, %2, 31, -1;" : "=r"(r) : "r"(w), "r"(distance)); return r;
+}
+"""
+PTX_TILES = """
+#define TILE_LOAD(name, modifier) inline uint4 name(__local const uint4* row) { uint a, b, c, d; \\
+  __asm__ volatile("ldmatrix.sync.aligned.m8n8.x4" modifier ".shared.b16 {%0, %1, %2, %3}, [%4];" \\
+    : "=r"(a), "=r"(b), "=r"(c), "=r"(d) : "r"((uint)(size_t)row) : "memory"); return (uint4)(a, b, c, d); }
+TILE_LOAD(tile_load, "")
+TILE_LOAD(tile_load_transposed, ".trans")
+inline float4 half_tile_multiply(uint4 a, uint2 b, float4 c) {
+  float x = c.x, y = c.y, z = c.z, w = c.w;
+  __asm__("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+    : "+f"(x), "+f"(y), "+f"(z), "+f"(w) : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b.x), "r"(b.y));
+  return (float4)(x, y, z, w);
+}
+inline float8 tile_multiply(uint4 a, uint4 b, float8 c) {
+  float4 left = half_tile_multiply(a, b.lo, c.s0145), right = half_tile_multiply(a, b.hi, c.s2367);
+  return (float8)(left.lo, right.lo, left.hi, right.hi);
+}
+"""
+
+
+def emit(kernel: Kernel) -> str:
+    """Each binding is two arguments: a buffer, and an offset into it in 16-byte vectors."""
+    if "opencl" not in kernel.printed:
+        kernel.printed["opencl"] = _Printer(kernel).source()
+    return kernel.printed["opencl"]
+
+
+def _type(type: Any) -> str:
+    if isinstance(type, TileType):
+        return "float8" if type.use == "c" else "uint4"
+    return f"uint{type.count}" if isinstance(type, Words) else NAMES[type]
+
+
+def _literal(number: Any, type: Scalar) -> str:
+    if type is BOOL:
+        return "true" if number else "false"
+    if type.is_integer:
+        if type is I32 and number > -(1 << 31):
+            return f"({number})" if number < 0 else str(number)
+        return f"({NAMES[type]}){number % (1 << type.bits)}u{'l' if type.bits == 64 else ''}"
+    if not math.isfinite(number):
+        return f"({NAMES[type]})({'NAN' if math.isnan(number) else 'INFINITY' if number > 0 else '-INFINITY'})"
+    return f"({number!r}{'f' if type is F32 else ''})"
+
+
+class _Printer:
+    def __init__(self, kernel: Kernel) -> None:
+        self.kernel = kernel
+        self.lines: list[str] = []
+        self.names: dict[Op, str] = {}
+        self.regions = {region: f"{region.space}{number}" for number, region in enumerate(kernel.regions)}
+        self.on_gpu, self.on_nvidia = kernel.capabilities.is_gpu, kernel.capabilities.subgroup_size > 0
+
+    def source(self) -> str:
+        kernel, arguments, has_ptx = self.kernel, [], self.kernel.capabilities.tile is not None
+        for region, name in self.regions.items():
+            if region.space == "shared":
+                self.lines.append(f"  __local uint4 {name}[{region.length}];")
+            elif region.space == "private":
+                self.lines.append(f"  {_type(region.type)} {name}[{region.length}];")
+            else:
+                restrict = "" if region.paced else "restrict "
+                arguments += [f"{self.space(region)} uint4* {restrict}{name}", f"uint {name}_start"]
+                self.lines.append(f"  {name} += {name}_start;")
+        self.block(kernel.body, "  ")
+        prelude = ["#pragma OPENCL FP_CONTRACT OFF\n"]
+        if kernel.capabilities.float64:
+            prelude.append("#pragma OPENCL EXTENSION cl_khr_fp64 : enable\n")
+        if not kernel.capabilities.is_gpu and kernel.codes & {"round", "floor", "ceil", "trunc"}:
+            prelude.append(NATIVE_ROUNDING)
+        if kernel.codes & {"pack_halves", "unpack_half"}:
+            prelude.append(PTX_HALVES if has_ptx else PORTABLE_HALVES)
+        prelude += [PTX_SHUFFLE] * ("shuffle" in kernel.codes) + [PTX_TILES] * kernel.uses_tiles
+        attribute = f"__attribute__((reqd_work_group_size({kernel.group_size}, 1, 1)))"
+        head = f"__kernel {attribute}\nvoid anygpu_{kernel.name}({', '.join(arguments)}) {{"
+        return "\n".join(["".join(prelude), head, *self.lines, "}\n"])
+
+    @staticmethod
+    def space(region: Region) -> str:
+        return "__local" if region.space == "shared" else "__global" if region.written else "__global const"
+
+    def place(self, region: Region, size: int, slot: str) -> str:
+        name = self.regions[region]
+        return f"{name}[{slot}]" if size == 16 else f"(({self.space(region)} {UNITS[size]}*){name})[{slot}]"
+
+    def block(self, block: list[Op], indent: str) -> None:
+        for op in block:
+            args = [_literal(arg.attr, arg.type) if arg.code == "constant" else self.names[arg] for arg in op.args]
+            name = self.names[op] = f"v{len(self.names)}"
+            if op.body is None:
+                line = self.statement(op, args) if op.type is None else self.definition(op, name, args)
+                self.lines.append(f"{indent}{line};")
+                continue
+            if op.code == "if":
+                self.lines.append(f"{indent}if ({args[0]}) {{")
+            else:
+                self.lines.append(f"{indent}#pragma unroll{'' if op.attr and self.on_gpu else ' 1'}")
+                self.lines.append(f"{indent}for (int {name} = 0; {name} < {args[0]}; {name}++) {{")
+            self.block(op.body, indent + "  ")
+            self.lines.append(indent + "}")
+
+    def statement(self, op: Op, args: list[str]) -> str:
+        match op.code:
+            case "store":
+                region, size = op.attr
+                value = f"as_uchar2((ushort){args[1]})" if size == 2 else f"({UNITS[size]})({', '.join(args[1:])})"
+                return f"{self.place(region, size, args[0])} = {value}"
+            case "assign":
+                return f"{self.regions[op.attr[0]]}[{args[0]}] = {args[1]}"
+            case "barrier":
+                return "barrier(CLK_LOCAL_MEM_FENCE)"
+            case "break":
+                return "break"
+        raise NotImplementedError(op.code)
+
+    def definition(self, op: Op, name: str, args: list[str]) -> str:
+        return f"const {_type(op.type)} {name} = {self.expression(op, args)}"
+
+    def expression(self, op: Op, args: list[str]) -> str:
+        code, type = op.code, _type(op.type)
+        if code in ("add", "sub", "mul", "shl") and op.type.kind == "int":  # Signed overflow is undefined in C.
+            return f"({type})((u{type}){args[0]} {INFIX[code]} (u{type}){args[1]})"
+        if self.on_nvidia and op.type is F32 and code in ("exp2", "rsqrt", "sqrt", "div"):
+            # Several times faster. The spec promises no accuracy, but NVIDIA's is Vulkan's, which is enough.
+            return f"native_{'divide' if code == 'div' else code}({', '.join(args)})"
+        if code in INFIX:
+            return f"{args[0]} {INFIX[code]} {args[1]}"
+        if code in FUNCTIONS:
+            return f"{FUNCTIONS[code]}({', '.join(args)})"
+        match code:
+            case "select":
+                return f"{args[0]} ? {args[1]} : {args[2]}"
+            case "convert":
+                return f"({type}){args[0]}"
+            case "bitcast":
+                return f"as_{type}({args[0]})"
+            case "word":
+                return f"as_uint2({args[0]}).s{op.attr}"
+            case "join":
+                return f"as_{type}((uint2)({args[0]}, {args[1]}))"
+            case "lane" | "tile_element":
+                return f"{args[0]}.s{op.attr}"
+            case "unpack_half":
+                return f"unpack_half({args[0]}, {op.attr})"
+            case "thread_id":
+                return "get_local_id(0)"
+            case "group_id":
+                return f"get_group_id({op.attr})"
+            case "read":
+                return f"{self.regions[op.attr[0]]}[{args[0]}]"
+            case "load":
+                place = self.place(op.attr[0], 4 * getattr(op.type, "count", 1), args[0])
+                return f"{args[1]} ? {place} : ({type})(0)" if len(args) > 1 else place
+            case "atomic":
+                return f"{ATOMICS[op.attr[1]]}(&{self.place(op.attr[0], 4, args[0])}, {', '.join(args[1:])})"
+            case "shuffle":
+                return f"shuffle_xor({args[0]}, {op.attr})"
+            case "tile_zero":
+                return "(float8)(0.0f)"
+            case "tile_make":
+                return f"(float8)({', '.join(args)})"
+            case "tile_pack":  # PTX takes the left factor's 8 x 8 blocks down first, and the right one's across.
+                return f"(uint4)({', '.join(args[n] for n in ((0, 2, 1, 3) if op.type.use == 'a' else range(4)))})"
+            case "tile_load":
+                return self.tile_load(op, args[0])
+        raise NotImplementedError(code)
+
+    def tile_load(self, op: Op, start: str) -> str:
+        """Each lane names one row of one of the tile's four 8 x 8 blocks, which go down first."""
+        region, stride, by_columns = op.attr
+        lane = "(int)get_local_id(0)"
+        if by_columns:
+            row = f"({lane} % 8 + {lane} / 16 % 2 * 8) * {stride} + {lane} / 8 % 2"
+        else:
+            row = f"{lane} % 16 * {stride} + {lane} / 16 % 2"
+        function = "tile_load_transposed" if by_columns == (op.type.use == "a") else "tile_load"
+        return f"{function}({self.regions[region]} + ({row}) + {start})"

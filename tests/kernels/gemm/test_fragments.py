@@ -1,0 +1,115 @@
+"""Right factors that are kept in the order in which tensor cores hold them."""
+
+import dataclasses
+import os
+
+import numpy as np
+import pytest
+from support import assert_same, build, check, kernels_of, node, normal, on_onnxruntime, plans_of, scaled, single
+
+import anygpu
+from anygpu.device.discovery import open_device
+from anygpu_kernels.gemm import blocking, fragments, main_loop
+
+pytestmark = pytest.mark.usefixtures("guarded_memory")
+
+TOLERANCE = 1e-2
+
+
+@pytest.fixture
+def in_fragments(device, monkeypatch):
+    """Where a device hides its tiles' layout, fragments pass through shared memory: slow, but it tests the rest."""
+    if not open_device(device).capabilities.tile:
+        pytest.skip("the device has no tensor cores")
+    monkeypatch.setattr(fragments, "can_take_fragments", lambda: True)
+    monkeypatch.setattr(fragments, "FEWEST_ROWS_TO_COPY", 30)
+
+
+@pytest.fixture
+def patience(device):
+    if not (open_device(device).info.is_gpu or os.environ.get("ANYGPU_TEST_ALL")):
+        pytest.skip("a software driver takes half a minute over each of these kernels")
+
+
+def weight_forms(session):
+    """The names of the packed weights that are on the device."""
+
+    def forms_of(weight):
+        for (name, *_), form in weight.forms.items():
+            yield from [name] * (form.on_device is not None)
+            yield from forms_of(form)
+
+    return [name for weight in session._engine.weights.values() for name in forms_of(weight)]
+
+
+@pytest.mark.parametrize(("depth", "splits"), [(64, 1), (300, 2)])
+def test_a_weight_in_fragments(device, in_fragments, monkeypatch, depth, splits):
+    monkeypatch.setattr(main_loop, "candidates", lambda *_: [blocking.Blocking(32, 64, 64, 2, 2, splits=splits)])
+    feeds, weights = {"a": normal(45, depth)}, {"b": scaled(depth, 70, depth=depth), "bias": normal(70)}
+    model = build([node("Gemm", "a b bias")], feeds, weights)
+    assert weight_forms(check(device, model, feeds, TOLERANCE, precision="fp16")) == ["fragments"]
+
+
+@pytest.mark.parametrize(("turn_a", "turn_b"), [(0, 0), (1, 1)])
+def test_a_fed_factor_is_copied_into_fragments(device, in_fragments, patience, turn_a, turn_b):
+    a, b = normal(40, 72, dtype=np.float16), scaled(72, 88, depth=72).astype(np.float16)
+    arrays = a.T.copy() if turn_a else a, b.T.copy() if turn_b else b
+    session = check(device, *single("Gemm", *arrays, transA=turn_a, transB=turn_b), TOLERANCE)
+    assert kernels_of(session) == ["pointwise", "matrix"]
+
+
+def test_a_convolution_in_fragments(device, in_fragments, patience):
+    feeds, weights = {"x": normal(1, 12, 7, 6)}, {"w": scaled(64, 12, 3, 3, depth=108)}
+    model = build([node("Conv", "x w", pads=[1] * 4)], feeds, weights)
+    assert weight_forms(check(device, model, feeds, TOLERANCE, precision="fp16")) == ["fragments"]
+
+
+def test_one_row_and_many_share_a_weight_in_fragments(device, in_fragments, patience):
+    weights = {"b": scaled(100, 70, depth=100)}
+    model = build([node("MatMul", "a b")], {"a": normal(1, 100)}, weights, dynamic={"a": {0: "rows"}})
+    session = anygpu.InferenceSession(model, device, "fp16", fallback=False)
+    for rows in (1, 20):
+        feeds = {"a": normal(rows, 100)}
+        assert_same(session.run(None, feeds), on_onnxruntime(model, feeds), TOLERANCE)
+    assert {"reduce", "matrix"} <= set(kernels_of(session))
+    assert weight_forms(session) == ["fragments"]
+
+
+@pytest.mark.parametrize(("rows", "depth", "columns"), [(20, 300, 64), (128, 1280, 768)])
+def test_a_depth_that_is_symbolic_on_the_left_is_blocked_by_the_weight(device, monkeypatch, rows, depth, columns):
+    problems, candidates = [], main_loop.candidates
+    monkeypatch.setattr(main_loop, "candidates", lambda *given: problems.append(given[0]) or candidates(*given))
+    feeds, weights = {"a": normal(rows, depth)}, {"b": scaled(depth, columns, depth=depth)}
+    model = build([node("MatMul", "a b")], feeds, weights, dynamic={"a": {1: "k"}})
+    check(device, model, feeds, TOLERANCE, precision="fp16")
+    assert [problem.depth for problem in problems] == [depth]
+
+
+@pytest.mark.parametrize(
+    ("operator", "given", "weight"),
+    [
+        (node("MatMul", "x w"), (3, 300), (300, 70)),
+        (node("MatMul", "x w"), (65,), (1, 1, 65, 97)),
+        (node("Gemm", "x w", transA=1, transB=1), (129, 2), (64, 129)),
+        (node("Conv", "x w", pads=[1] * 4), (1, 9, 2, 2), (65, 9, 3, 3)),
+    ],
+)
+def test_a_thin_product_reads_fragments(device, monkeypatch, operator, given, weight):
+    """It uses no tiles, so any device can pretend to have them."""
+    opened = open_device(device)
+    pretended = dataclasses.replace(opened.capabilities, tile=(16, 16, 16), tile_layout_known=True)
+    if device.startswith("vulkan"):  # OpenCL would take them to mean PTX.
+        monkeypatch.setattr(opened, "capabilities", pretended)
+    elif not opened.capabilities.tile:
+        pytest.skip("the device has no tensor cores")
+    feeds = {"x": normal(*given)}
+    model = build([operator], feeds, {"w": scaled(*weight, depth=100)})
+    assert weight_forms(check(device, model, feeds, TOLERANCE, precision="fp16")) == ["fragments"]
+
+
+def test_keys_that_qualify_for_fragments_are_still_stored_for_attention(device, in_fragments, patience):
+    feeds = {name: normal(64, 64, seed=seed) / 4 for seed, name in enumerate("qkv")}
+    nodes = [node("Erf", "k", "keys"), node("MatMul", "q keys", "s"), node("Softmax", "s", "p"), node("MatMul", "p v")]
+    session = check(device, build(nodes, feeds), feeds, TOLERANCE, precision="fp16")
+    *_, attention = plans_of(session)[0].trace.dispatches
+    assert attention.kernel.name == "attention" and "Erf" not in [origin.op_type for origin in attention.origins]

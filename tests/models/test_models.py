@@ -1,0 +1,139 @@
+"""Whole real models, with fallback off.
+
+By default the quick ones run. ANYGPU_TEST_ALL=1 runs every model, and ANYGPU_TEST_MODELS=a,b those named.
+"""
+
+import os
+
+import numpy as np
+import pytest
+from plugin_support import plugin_session
+from support import build, node, normal
+
+import anygpu
+from anygpu.compile.fallback import cpu_session
+from anygpu.testing import assert_matches_onnxruntime
+from anygpu_models import zoo
+
+NAMED = [name for name in os.environ.get("ANYGPU_TEST_MODELS", "").split(",") if name]
+EVERYTHING = os.environ.get("ANYGPU_TEST_ALL") == "1"
+QUICK = ["minilm", "silero_vad"]
+QUICK_ON_VULKAN = ["minilm_fp16", "minilm_int8", "minilm_q4", "minilm_fused"]  # PoCL compiles slowly.
+TOLERANCES = {"minilm_fp16": 1e-2, "minilm_int8": 1e-1}  # Beside each output's largest value. The others have 1e-3.
+
+
+def fetch(name, device, quick=True):
+    is_quick = quick and (name in QUICK or (name in QUICK_ON_VULKAN and device.startswith("vulkan")))
+    if not (name in NAMED if NAMED else EVERYTHING or is_quick):
+        pytest.skip("not among ANYGPU_TEST_MODELS" if NAMED else "slow: set ANYGPU_TEST_ALL=1")
+    return zoo.fetch(name)
+
+
+def assert_close(found, expected, tolerance=1e-3):
+    assert [(each.shape, each.dtype) for each in found] == [(each.shape, each.dtype) for each in expected]
+    for ours, theirs in zip(found, expected):
+        assert np.abs(ours - theirs).max() <= tolerance * np.abs(theirs).max()
+
+
+def test_the_selection_names_real_models():
+    assert {*NAMED, *QUICK, *QUICK_ON_VULKAN} <= set(zoo.NAMES)
+    assert not zoo.NEED_TORCH.intersection(QUICK + QUICK_ON_VULKAN)
+
+
+def test_the_zoo_builds_a_model_once_and_keeps_nothing_of_a_failed_build(tmp_path, monkeypatch):
+    builds = []
+
+    def recipe(path):
+        path.write_bytes(b"model")
+        builds.append(path)
+        if len(builds) == 1:
+            raise ConnectionError
+        return {"x": np.arange(3)}
+
+    monkeypatch.setenv("ANYGPU_ZOO_DIR", str(tmp_path))
+    monkeypatch.setitem(zoo.RECIPES, "tiny", recipe)
+    with pytest.raises(ConnectionError):
+        zoo.fetch("tiny")
+    assert not list((tmp_path / "tiny").iterdir())
+    for _ in range(2):
+        path, inputs = zoo.fetch("tiny")
+        assert (path.read_bytes(), inputs["x"].tolist(), len(builds)) == (b"model", [0, 1, 2], 2)
+    with pytest.raises(ValueError, match="no model"):
+        zoo.fetch("../tiny")
+
+
+@pytest.mark.parametrize("name", zoo.NAMES)
+def test_a_model_matches_onnxruntime_in_a_session_and_through_the_plugin(device, name):
+    path, feeds = fetch(name, device)
+    tolerance = TOLERANCES.get(name, 1e-3)
+    report = assert_matches_onnxruntime(path, feeds, device, tolerance=tolerance)
+    names = [output.name for output in report.outputs]
+    found, expected = ([values[each] for each in names] for values in (report.found, report.expected))
+    through_plugin = plugin_session(path, device).run(names, feeds)
+    assert_close(through_plugin, expected, tolerance)
+    if name == "minilm_int8":  # Its roundings flip, so each token's direction is checked too.
+        for tokens in (found[0], through_plugin[0]):
+            lengths = np.linalg.norm(tokens, axis=-1) * np.linalg.norm(expected[0], axis=-1)
+            assert ((tokens * expected[0]).sum(-1) / lengths).min() >= 0.97
+
+
+def assert_compiles_nothing_after(device, model, warm_up, later):
+    """Every run is right, and the later ones need no new kernel and no new plan."""
+    session = anygpu.InferenceSession(model, device, fallback=False)
+    reference = cpu_session(model if isinstance(model, os.PathLike) else model.SerializeToString())
+
+    def run_all(runs):
+        for feeds in runs:
+            assert_close(session.run(None, feeds), reference.run(None, feeds))
+        return session._engine.compiler.compiled, len(session._engine.plans)
+
+    assert run_all(warm_up) == run_all(later)
+
+
+def sentences(length):
+    ids = np.random.default_rng(length).integers(1000, 20_000, (2, length))
+    mask = np.arange(length) < np.array([[length], [length // 2]])
+    return {"input_ids": ids, "attention_mask": mask.astype(np.int64), "token_type_ids": np.zeros_like(ids)}
+
+
+def test_a_new_sentence_length_compiles_nothing(device):
+    path, _ = fetch("minilm", device)
+    assert_compiles_nothing_after(device, path, [sentences(12)], map(sentences, (2, 3, 7, 13, 16)))
+
+
+def test_one_sentence_of_each_size_class_covers_every_length(device):
+    path, _ = fetch("minilm", device, quick=False)
+    warm_up, later = (9, 20, 70, 260), (16, 17, 64, 65, 255, 257, 512)
+    assert_compiles_nothing_after(device, path, map(sentences, warm_up), map(sentences, later))
+
+
+def test_a_new_image_size_compiles_nothing(device):
+    nodes = [
+        node("Conv", "x first", "a", strides=[2, 2], pads=[1] * 4),
+        node("Relu", "a", "b"),
+        node("MaxPool", "b", "c", kernel_shape=[2, 2], strides=[2, 2]),
+        node("Conv", "c second", "d", group=8, pads=[1] * 4),
+        node("GlobalAveragePool", "d", "gate"),
+        node("Mul", "d gate", "e"),
+        node("Resize", "e _ scales"),
+    ]
+    weights = {"first": normal(8, 3, 3, 3), "second": normal(8, 1, 3, 3), "scales": np.float32([1, 1, 2, 2])}
+    images = [{"x": normal(1, 3, *size)} for size in ((40, 48), (33, 61), (64, 18), (21, 23))]
+    model = build(nodes, images[0], weights, dynamic={"x": {2: "height", 3: "width"}})
+    assert_compiles_nothing_after(device, model, images[:1], images[1:])
+
+
+def test_a_new_page_size_compiles_nothing(device):
+    path, feeds = fetch("ocr_det", device)
+    pages = [{"x": feeds["x"][:, :, :height, :width]} for height, width in ((192, 256), (96, 224), (160, 128))]
+    assert_compiles_nothing_after(device, path, pages[:1], pages[1:])
+
+
+def test_a_growing_cache_compiles_nothing(device):
+    path, feeds = fetch("distilgpt2_kv", device)
+
+    def step(past):
+        cache = {name: x[:, :, np.arange(past) % x.shape[2]] for name, x in feeds.items() if name.startswith("past.")}
+        return cache | {"input_ids": np.array([[1000 + past]]), "attention_mask": np.ones((1, past + 1), np.int64)}
+
+    assert_compiles_nothing_after(device, path, [step(17)], map(step, (18, 19, 40, 63)))
