@@ -12,7 +12,7 @@ from anygpu_graph.symbolic.sizes import Dim
 from anygpu_shaders.language import Capabilities
 
 if TYPE_CHECKING:
-    from anygpu_kernels.codegen.writer import Launch
+    from anygpu_kernels.codegen.writer import KernelWriter
 
 T = TypeVar("T")
 
@@ -33,7 +33,7 @@ class Context:
     halves: bool = False  # Whether the present node may keep float32 tensors as float16.
     origin: Origin = Origin("", "")
     choice: str | None = None  # The key of the choice that new steps are timed for.
-    launch: Launch | None = None  # The kernel being written, if any.
+    launch: KernelWriter | None = None  # The kernel being written, if any.
 
 
 _context: ContextVar[Context] = ContextVar("context")

@@ -8,13 +8,13 @@ from anygpu_graph.symbolic.sizes import product, same
 from anygpu_kernels.attention.selection import attend
 from anygpu_kernels.gemm.operands import prepared, swapped
 from anygpu_kernels.gemm.selection import contract, right_factor, sum_type
-from anygpu_kernels.gemm.shared_tiles import Factor
-from anygpu_kernels.tensor.lazy import Tensor, computed
+from anygpu_kernels.gemm.shared_tiles import Operand
+from anygpu_kernels.tensor.lazy import LazyTensor, computed
 from anygpu_kernels.tensor.movement import broadcast_to, reshape
 from anygpu_shaders.language import constant
 
 
-def matmul(a: Tensor, b: Tensor, *, wide: bool = False) -> Tensor:
+def matmul(a: LazyTensor, b: LazyTensor, *, wide: bool = False) -> LazyTensor:
     """numpy's matmul. Integers narrower than 32 bits give int32.
 
     `wide` keeps the sums out of 16 bits, where a product that is yet to be scaled may overflow.
@@ -34,7 +34,7 @@ def matmul(a: Tensor, b: Tensor, *, wide: bool = False) -> Tensor:
         right, batch = reshape(right, right.shape[-2:]), ()
     left = broadcast_to(prepared(left, is_right=False), (*batch, *left.shape[-2:]))
     factor = right_factor(right, batch, left.shape[-2])
-    result = contract(Factor(left), factor, wide=wide)
+    result = contract(Operand(left), factor, wide=wide)
     if result.storage:
-        result.storage.factors = left, factor.tensor if isinstance(factor, Factor) else right
+        result.storage.factors = left, factor.tensor if isinstance(factor, Operand) else right
     return reshape(result, shape)

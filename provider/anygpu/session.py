@@ -17,10 +17,10 @@ import onnx
 import onnx_ir as ir
 
 from anygpu.compile.fallback import blamed_on_onnxruntime, cpu_session
-from anygpu.compile.partitioner import CpuNode, FallbackWarning, Placer, refusal, should_expand
+from anygpu.compile.partitioner import CpuNode, FallbackWarning, Partitioner, should_expand, unsupported_reason
 from anygpu.device.discovery import NoDevice, open_device
 from anygpu.device.interface import DeviceInfo
-from anygpu.device.transfers import Outcome, Tensor
+from anygpu.device.transfers import DeferredError, Tensor
 from anygpu.execute.engine import Engine, Options
 from anygpu.execute.frames import Frame
 from anygpu.execute.leftovers import leave_to_collector
@@ -41,11 +41,15 @@ def build_program(model: ir.Model, engine: Engine) -> Program:
     """Simplify a model in place, and decide where each of its nodes runs."""
     capabilities = engine.device.capabilities
     with reported_as(lambda: "the model is malformed"):
-        simplify(model, lambda node: should_expand(node, capabilities), lambda node: bool(refusal(node, capabilities)))
+        simplify(
+            model,
+            lambda node: should_expand(node, capabilities),
+            lambda node: bool(unsupported_reason(node, capabilities)),
+        )
         for node in model.graph.all_nodes():  # Again, now that functions are written out and types are known.
             check_node(node, opset_of(node))
-        placer = Placer(model.graph, capabilities, engine.options)
-        return Program(model.graph, dict(model.opset_imports), engine, placer)
+        partitioner = Partitioner(model.graph, capabilities, engine.options)
+        return Program(model.graph, dict(model.opset_imports), engine, partitioner)
 
 
 class InferenceSession:
@@ -68,7 +72,7 @@ class InferenceSession:
         self._source = _Source(model, bool(self._signature.defaults))
         self._weight_bytes = weight_bytes(loaded)
         self._overriding: dict[frozenset[str], tuple[Program, dict[str, Input]]] = {}
-        self._unchecked: dict[Outcome, None] = {}  # Oldest first.
+        self._unchecked: dict[DeferredError, None] = {}  # Oldest first.
         try:
             self._engine: Engine | None = Engine(open_device(device), self._options)
         except NoDevice as problem:
@@ -107,7 +111,7 @@ class InferenceSession:
     def cpu_nodes(self) -> list[CpuNode]:
         if self._engine is None:
             return [CpuNode(name_of(node), node.op_type, "there is no device") for node in self._graph]
-        return self._program.placer.cpu_nodes
+        return self._program.partitioner.cpu_nodes
 
     def get_inputs(self) -> list[Argument]:
         return [each.argument for each in self._signature.inputs.values()]
@@ -135,18 +139,18 @@ class InferenceSession:
         """Like `run`, but the outputs stay on the device, and it may return before they are ready."""
         program, frame, wanted = self._start(output_names, input_feed)
         program.run(frame)
-        if frame.outcomes:
+        if frame.deferred_errors:
             with program.engine.lock:
-                self._watch(frame.outcomes)
+                self._watch(frame.deferred_errors)
         return [each if type(each := frame[value]) is Tensor else self.upload(frame.on_host(value)) for value in wanted]
 
-    def _watch(self, outcomes: list[Outcome]) -> None:
+    def _watch(self, deferred_errors: list[DeferredError]) -> None:
         """Keep what `synchronize` needs: the runs under way, or else the first that failed."""
         unchecked = self._unchecked
         while unchecked and not next(iter(unchecked)).may_have_failed():
             del unchecked[next(iter(unchecked))]
         if not (unchecked and next(iter(unchecked)).has_failed):
-            unchecked |= dict.fromkeys(outcomes)
+            unchecked |= dict.fromkeys(deferred_errors)
 
     def upload(self, array: np.ndarray) -> Tensor:
         with reported_as(lambda: NO_NUMBERS):
@@ -162,12 +166,12 @@ class InferenceSession:
         if self._engine:
             self._engine.device.check()
             with self._engine.lock:
-                outcomes = list(self._unchecked)
+                deferred_errors = list(self._unchecked)
             self._engine.device.wait()
-            fault = next(filter(None, map(Outcome.fault, outcomes)), None)
+            fault = next(filter(None, map(DeferredError.fault, deferred_errors)), None)
             with self._engine.lock:  # Only now, so that Ctrl-C during the wait loses no fault.
-                for outcome in outcomes:
-                    self._unchecked.pop(outcome, None)
+                for deferred in deferred_errors:
+                    self._unchecked.pop(deferred, None)
             if fault:
                 raise Error(fault)
 

@@ -21,7 +21,7 @@ def output_of(example, *arguments, folder):
 
 
 def test_a_cat_is_classified_as_one(tmp_path):
-    from anygpu.models.sources import from_wheel
+    from anygpu_models.sources import from_wheel
 
     (tmp_path / "cat.png").write_bytes(from_wheel("scikit-image==0.26.0", "skimage/data/chelsea.png"))
     assert "cat" in output_of("classify_photo.py", "cat.png", "--device", DEVICES[0], folder=tmp_path).splitlines()[0]

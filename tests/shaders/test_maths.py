@@ -51,8 +51,8 @@ def dtype(request, monkeypatch):
     if "GPU" in request.param:
         start = tree.Builder.__init__
 
-        def start_for_gpu(self, name, group_size, capabilities, *others):
-            start(self, name, group_size, dataclasses.replace(capabilities, is_gpu=True), *others)
+        def start_for_gpu(self, name, workgroup_size, capabilities, *others):
+            start(self, name, workgroup_size, dataclasses.replace(capabilities, is_gpu=True), *others)
 
         monkeypatch.setattr(tree.Builder, "__init__", start_for_gpu)
     return np.dtype(request.param.split()[0])

@@ -9,8 +9,8 @@ from anygpu_graph.symbolic.sizes import ceil_div, product
 from anygpu_kernels.context import context
 from anygpu_kernels.gemm.main_loop import write_rows
 from anygpu_kernels.gemm.multipliers import Registers, Row, Tiles, TileSums
-from anygpu_kernels.gemm.shared_tiles import Factor, Fetched, Panel, prefetching
-from anygpu_kernels.tensor.lazy import Tensor
+from anygpu_kernels.gemm.shared_tiles import Fetched, Operand, SharedTile, prefetching
+from anygpu_kernels.tensor.lazy import LazyTensor
 from anygpu_kernels.tensor.storage import Storage, Writer
 from anygpu_shaders import maths
 from anygpu_shaders.language import (
@@ -37,7 +37,7 @@ TEAM = 8  # Threads across a block, without tensor cores.
 class Softmax:
     """Marks a softmax along the last axis."""
 
-    scores: Tensor
+    scores: LazyTensor
     zeroes_nan: bool
 
 
@@ -54,10 +54,10 @@ class FlashAttention:
 
     softmax: Softmax
     product: Storage
-    queries: Factor
-    keys: Factor
-    values: Factor
-    result: Tensor
+    queries: Operand
+    keys: Operand
+    values: Operand
+    result: LazyTensor
     type: Scalar
     blocks: Blocks
     depth: int
@@ -67,9 +67,9 @@ class FlashAttention:
         type, blocks, tiled = self.type, self.blocks, self.type is F16
         batch, block = unravel(number, [product(self.result.shape[:-2]), ceil_div(self.queries.outer, blocks.queries)])
         top = block * blocks.queries
-        q = Panel(type, blocks.queries, self.depth, self.queries.along_depth or not tiled)
-        k = Panel(type, blocks.keys, self.depth, self.keys.along_depth)
-        v = Panel(type, self.width, blocks.keys, self.values.along_depth and tiled)
+        q = SharedTile(type, blocks.queries, self.depth, self.queries.along_depth or not tiled)
+        k = SharedTile(type, blocks.keys, self.depth, self.keys.along_depth)
+        v = SharedTile(type, self.width, blocks.keys, self.values.along_depth and tiled)
         products = Tiles(q, k, blocks.down, 1, may_shuffle=False) if tiled else Registers(q, k, blocks.down, TEAM)
         output = (_OutputOnTiles if tiled else _OutputInRegisters)(blocks, v)
         output.clear()
@@ -77,15 +77,15 @@ class FlashAttention:
         maxima = [Variable(constant(-maths.INF, F32)) for _ in range(count)]
         totals = [Variable(constant(0, F32)) for _ in range(count)]
 
-        def fetch(turn: Index) -> list[Fetched]:
-            left = turn * blocks.keys
+        def fetch(iteration: Index) -> list[Fetched]:
+            left = iteration * blocks.keys
             return [k.fetch(self.keys, batch, left, 0), v.fetch(self.values, batch, 0, left)]
 
         q.put(q.fetch(self.queries, batch, top, 0))
-        for turn in prefetching([k, v], fetch, ceil_div(self.keys.outer, blocks.keys)):
+        for iteration in prefetching([k, v], fetch, ceil_div(self.keys.outer, blocks.keys)):
             products.clear()
             products.accumulate()
-            rows = [self.scores(row, batch, top, turn * blocks.keys) for row in products.rows()]
+            rows = [self.scores(row, batch, top, iteration * blocks.keys) for row in products.rows()]
             weights, factors = self.weigh(rows, maxima, totals, products.team)
             output.scale_rows(factors)
             output.add_weighted(weights)
@@ -135,8 +135,8 @@ class FlashAttention:
 class _OutputInRegisters(Registers):
     """A thread needs the weights of its whole team, so they pass through shared memory."""
 
-    def __init__(self, blocks: Blocks, values: Panel) -> None:
-        super().__init__(Panel(values.type, blocks.queries, blocks.keys, True), values, blocks.down, TEAM)
+    def __init__(self, blocks: Blocks, values: SharedTile) -> None:
+        super().__init__(SharedTile(values.type, blocks.queries, blocks.keys, True), values, blocks.down, TEAM)
 
     def add_weighted(self, weights: list[Row]) -> None:
         self.a.memory.store((self.a.position(row, key), weight) for row, each in weights for key, weight in each)
@@ -147,7 +147,7 @@ class _OutputInRegisters(Registers):
 class _OutputOnTiles(TileSums):
     """A lane holds the same elements of a sum as of a left factor, so the weights stay where they were computed."""
 
-    def __init__(self, blocks: Blocks, values: Panel) -> None:
+    def __init__(self, blocks: Blocks, values: SharedTile) -> None:
         super().__init__(blocks.queries, values.outer, blocks.down, 1, may_shuffle=False)
         self.values = values
 

@@ -9,10 +9,10 @@ from __future__ import annotations
 from anygpu_graph.symbolic.sizes import Shape, ceil_div, product, same, same_shape, typical
 from anygpu_kernels.context import capabilities, tuned
 from anygpu_kernels.gemm.operands import panel_type, prepared, result_width
-from anygpu_kernels.gemm.shared_tiles import Factor, panel_bytes
+from anygpu_kernels.gemm.shared_tiles import Operand, shared_tile_bytes
 from anygpu_kernels.schedule.fusion import footprint
 from anygpu_kernels.tensor.layout import Layout
-from anygpu_kernels.tensor.lazy import Tensor
+from anygpu_kernels.tensor.lazy import LazyTensor
 from anygpu_kernels.tensor.movement import broadcast_to
 from anygpu_kernels.tensor.storage import Storage
 from anygpu_kernels.tensor.templates import blank, launch
@@ -43,7 +43,7 @@ REGISTER_BLOCKS = [
 ]
 
 
-def attend(weights: Tensor, values: Tensor, batch: Shape) -> Tensor | None:
+def attend(weights: LazyTensor, values: LazyTensor, batch: Shape) -> LazyTensor | None:
     """weights @ values, with values given as (..., width, keys); None if this is no attention that fits."""
     softmax = weights.made_as
     if softmax is None or weights.storage or {weights.dtype.register, softmax.scores.dtype.register} != {F32}:
@@ -73,7 +73,7 @@ def attend(weights: Tensor, values: Tensor, batch: Shape) -> Tensor | None:
     key = f"attention {[typical(size) for size in scores.shape]} {depth} {width} {type} {softmax.zeroes_nan}"
     with tuned(key, fitting) as blocks:
         kernel = FlashAttention(
-            softmax, found, Factor(queries), Factor(keys), Factor(values), result, type, blocks, depth, width
+            softmax, found, Operand(queries), Operand(keys), Operand(values), result, type, blocks, depth, width
         )
         groups = product(batch) * ceil_div(scores.shape[-2], blocks.queries)
         flops = 2 * scores.count * (queries.shape[-1] + values.shape[-2])
@@ -92,7 +92,7 @@ def attend(weights: Tensor, values: Tensor, batch: Shape) -> Tensor | None:
     return result
 
 
-def _product_under(scores: Tensor) -> Storage | None:
+def _product_under(scores: LazyTensor) -> Storage | None:
     for storage, layout in footprint(scores, {}).reads.items():
         if storage.factors and layout and layout.same_as(Layout.dense(scores.shape)):
             sides = [factor.shape[-2] for factor in storage.factors]
@@ -101,7 +101,7 @@ def _product_under(scores: Tensor) -> Storage | None:
     return None
 
 
-def _store_masks(scores: Tensor, products: Storage) -> None:
+def _store_masks(scores: LazyTensor, products: Storage) -> None:
     """Masks take work to build, and every head and layer reads them."""
     for operand in scores.operands:
         if products in operand.leaves:
@@ -123,7 +123,7 @@ def _candidates(type: Scalar, depth: int, width: int, rows: int) -> list[Blocks]
     def fits(blocks: Blocks) -> bool:
         sides = [(blocks.queries, depth), (blocks.keys, depth), (width, blocks.keys)]
         sides += [] if type is F16 else [(blocks.queries, blocks.keys)]
-        panels = sum(max(panel_bytes(type, *side, along) for along in (True, False)) for side in sides)
+        panels = sum(max(shared_tile_bytes(type, *side, along) for along in (True, False)) for side in sides)
         threads = _threads(type, blocks)
         scratch = (
             0 if device.tile_layout_known else 32 * threads + (type is F16) * blocks.down * cooperative.EXCHANGE_BYTES
@@ -131,7 +131,7 @@ def _candidates(type: Scalar, depth: int, width: int, rows: int) -> list[Blocks]
         held = blocks.queries * width // threads
         return (
             panels + scratch <= device.shared_bytes
-            and threads <= device.group_size
+            and threads <= device.workgroup_size
             and (held <= 64 or not device.is_gpu)
         )
 

@@ -8,10 +8,10 @@ from functools import partial
 
 from anygpu_graph.symbolic.sizes import ceil_div, key_of, upper_bound
 from anygpu_kernels.context import tuned
-from anygpu_kernels.schedule.fusion import Group, schedule
+from anygpu_kernels.schedule.fusion import FusionGroup, schedule
 from anygpu_kernels.schedule.geometry import MOST_IN_REGISTERS, Geometry, Space
 from anygpu_kernels.tensor.layout import Indices
-from anygpu_kernels.tensor.storage import Anchor, Reduction, Storage, View
+from anygpu_kernels.tensor.storage import Reduction, Storage, TemplateKernel, View
 from anygpu_shaders.language import (
     Index,
     Value,
@@ -26,8 +26,8 @@ from anygpu_shaders.language import (
     where,
 )
 
-from .reuse import Template, reuse
-from .writer import Dispatch, Launch
+from .reuse import CachedKernel, reuse
+from .writer import Dispatch, KernelWriter
 
 LOOP_ELEMENTS = 16  # Elements that a thread loads together when its row is too long for registers.
 Element = tuple[Indices, Value | bool]
@@ -35,13 +35,13 @@ Element = tuple[Indices, Value | bool]
 
 def generate(outputs: Sequence[Storage]) -> Iterator[Dispatch]:
     """The kernels that compute these storages, in order."""
-    written: dict[Hashable, Template] = {}
+    written: dict[Hashable, CachedKernel] = {}
     for group in schedule(outputs):
-        if (anchor := group.anchor) and anchor.choice:
-            shapes = [key_of(tensor.shape) for tensor in anchor.reads]
-            yield reuse(written, group, (anchor.choice, *shapes), partial(_anchored, group, anchor))
-        elif anchor:
-            yield _anchored(group, anchor)
+        if (template := group.template) and template.choice:
+            shapes = [key_of(tensor.shape) for tensor in template.reads]
+            yield reuse(written, group, (template.choice, *shapes), partial(_from_template, group, template))
+        elif template:
+            yield _from_template(group, template)
         else:
             space = Space(group)
             with tuned(space.key, space.candidates()) as geometry:
@@ -50,8 +50,8 @@ def generate(outputs: Sequence[Storage]) -> Iterator[Dispatch]:
             yield dataclasses.replace(dispatch, choice=group.stages[0].step.choice or space.key)
 
 
-def _anchored(group: Group, anchor: Anchor) -> Dispatch:
-    launch = Launch(group, anchor.name, anchor.group_size)
+def _from_template(group: FusionGroup, template: TemplateKernel) -> Dispatch:
+    launch = KernelWriter(group, template.name, template.workgroup_size)
 
     def write_with_epilogue(elements: Sequence[tuple[Indices, Value]], masks: Sequence[Value] | None = None) -> None:
         placed = [(tuple(map(as_index, indices)), value) for indices, value in elements]
@@ -63,22 +63,22 @@ def _anchored(group: Group, anchor: Anchor) -> Dispatch:
         pairs = [(target.layout.address(tuple(map(as_index, indices))), value) for indices, value in elements]
         launch.memory(target.storage).store(pairs)
 
-    writers = [write_with_epilogue] if anchor.takes_epilogue else [partial(write, view) for view in anchor.targets]
-    return launch.build(anchor.groups, lambda number: anchor.body(number, *writers), anchor.choice)
+    writers = [write_with_epilogue] if template.takes_epilogue else [partial(write, view) for view in template.targets]
+    return launch.build(template.groups, lambda number: template.body(number, *writers), template.choice)
 
 
 def _sweep(space: Space, geometry: Geometry) -> Dispatch:
     group = space.group
-    launch = Launch(group, "reduce" if group.axes else "pointwise", geometry.threads)
+    launch = KernelWriter(group, "reduce" if group.axes else "pointwise", geometry.threads)
     body = partial(_reduce_rows if group.axes else _map, launch, space, geometry)
-    return launch.build(space.group_count(geometry), body, None)
+    return launch.build(space.workgroup_count(geometry), body, None)
 
 
-def _map(launch: Launch, space: Space, geometry: Geometry, number: Index) -> None:
+def _map(launch: KernelWriter, space: Space, geometry: Geometry, number: Index) -> None:
     launch.write(launch.group.stages, list(space.thread_rows(geometry, number, thread_id())))
 
 
-def _reduce_rows(launch: Launch, space: Space, geometry: Geometry, number: Index) -> None:
+def _reduce_rows(launch: KernelWriter, space: Space, geometry: Geometry, number: Index) -> None:
     """One pass over the rows for each reduction, and one to write.
 
     A short row's passes are unrolled, so they share their loads, and the row is read just once.
@@ -116,11 +116,11 @@ def _row_elements(
     stride = geometry.team * lanes
     steps = -(-upper_bound(space.length) // stride)
     if steps * lanes * len(rows) <= MOST_IN_REGISTERS:
-        turns: Iterator[Index] = iter([Index()])
+        iterations: Iterator[Index] = iter([Index()])
     else:
         steps = max(LOOP_ELEMENTS // (lanes * len(rows)), 1)
-        turns = loop(ceil_div(space.length, stride * steps))
-    for turn in turns:
-        starts = [(turn * steps + step) * stride + member * lanes for step in range(steps)]
+        iterations = loop(ceil_div(space.length, stride * steps))
+    for iteration in iterations:
+        starts = [(iteration * steps + step) * stride + member * lanes for step in range(steps)]
         places = [(unravel(start + lane, sizes), start < space.length) for start in starts for lane in range(lanes)]
         yield [[(space.placed(row, space.reduced, i), inside & exists) for i, inside in places] for row, exists in rows]

@@ -12,23 +12,23 @@ from collections.abc import Callable, Hashable, Iterator
 from typing import NamedTuple
 
 from anygpu_graph.symbolic.sizes import key_of
-from anygpu_kernels.schedule.fusion import Group
+from anygpu_kernels.schedule.fusion import FusionGroup
 from anygpu_kernels.tensor.layout import Indices
-from anygpu_kernels.tensor.storage import Anchor, Reduction
+from anygpu_kernels.tensor.storage import Reduction, TemplateKernel
 from anygpu_shaders.ir.tree import Op, Region
 from anygpu_shaders.language import BOOL, I32, Index, Scalar, Value, shared
 from anygpu_shaders.language.index import LIMIT
 
-from .writer import Dispatch, Launch
+from .writer import Dispatch, KernelWriter
 
 
-class Template(NamedTuple):
+class CachedKernel(NamedTuple):
     dispatch: Dispatch
     witness: Dispatch
 
 
 def reuse(
-    written: dict[Hashable, Template], group: Group, threads: Hashable, write: Callable[[], Dispatch]
+    written: dict[Hashable, CachedKernel], group: FusionGroup, threads: Hashable, write: Callable[[], Dispatch]
 ) -> Dispatch:
     """`threads` must stand for everything that decides the kernel, apart from the group's tensors."""
     witness = _witness(group)
@@ -50,7 +50,7 @@ def reuse(
         return dataclasses.replace(first, bindings=bindings, origins=witness.origins)
     dispatch = write()
     if not dispatch.faults and set(dispatch.bindings) <= {*witness.bindings, "parameters"}:
-        written[key] = Template(dispatch, witness)
+        written[key] = CachedKernel(dispatch, witness)
     return dispatch
 
 
@@ -67,20 +67,20 @@ def _keep(value: Value) -> None:
     shared(type, 1)[0] = value.to(type)
 
 
-def _witness(group: Group) -> Dispatch:
-    launch = Launch(group, "witness", 1)
+def _witness(group: FusionGroup) -> Dispatch:
+    launch = KernelWriter(group, "witness", 1)
 
     def body(_: Index) -> None:
         indices = _anywhere(len(group.shape))
         for stage in group.stages:
             step = stage.step
-            if isinstance(step, Anchor):
+            if isinstance(step, TemplateKernel):
                 launch.supplied |= {step.supplies: _unknown(step.supplies.type)} if step.supplies else {}
                 for tensor in step.reads:
                     _keep(tensor[_anywhere(tensor.rank)])
             elif isinstance(step, Reduction):
                 _keep(launch.operand(stage, indices))
-            if isinstance(step, (Anchor, Reduction)):
+            if isinstance(step, (TemplateKernel, Reduction)):
                 launch.provide(stage, indices, _unknown(step.targets[0].storage.type))
         launch.write(group.stages, [(indices, True)])
 

@@ -9,12 +9,24 @@ from typing import Any, Literal
 from anygpu_graph.errors import Error
 from anygpu_graph.symbolic.sizes import Dim, Size, ceil_div, derive
 from anygpu_kernels.context import Origin, capabilities, context
-from anygpu_kernels.schedule.fusion import Group, Stage
+from anygpu_kernels.schedule.fusion import FusionGroup, Stage
 from anygpu_kernels.tensor.layout import Indices
 from anygpu_kernels.tensor.storage import Fill, Storage
 from anygpu_shaders.ir.tree import Builder, Kernel, Region, building
-from anygpu_shaders.language import I32, Index, Memory, Value, Variable, active, constant, group_id, masked, when, where
-from anygpu_shaders.language.control import loops_still_run, most_turns
+from anygpu_shaders.language import (
+    I32,
+    Index,
+    Memory,
+    Value,
+    Variable,
+    active,
+    constant,
+    masked,
+    when,
+    where,
+    workgroup_id,
+)
+from anygpu_shaders.language.control import loops_still_run, most_iterations
 from anygpu_shaders.language.conversions import wrap
 from anygpu_shaders.language.index import LIMIT
 from anygpu_shaders.targets.word_pairs import split_wide_integers
@@ -56,10 +68,10 @@ def _blame(origin: Origin, problem: str) -> str:
     return f"{origin.op_type} node {origin.name!r}: {problem}"
 
 
-class Launch:
-    def __init__(self, group: Group, name: str, group_size: int) -> None:
+class KernelWriter:
+    def __init__(self, group: FusionGroup, name: str, workgroup_size: int) -> None:
         self.group = group
-        self.builder = Builder(name, group_size, capabilities(), self._size)
+        self.builder = Builder(name, workgroup_size, capabilities(), self._size)
         self.results: dict[Hashable, Value] = {}  # The values that anchors and reductions have produced.
         self.supplied: dict[Storage, Value] = {}  # What the anchor's body has put in place of a storage.
         self._focus: Indices = ()
@@ -74,7 +86,7 @@ class Launch:
 
     def build(self, count: Dim, body: Callable[[Index], None], choice: str | None) -> Dispatch:
         """Write the kernel. `body` is given the number of its group, out of `count`."""
-        state, limit = context(), capabilities().group_count
+        state, limit = context(), capabilities().workgroup_count
         folded = limit < LIMIT and (isinstance(count, Size) or count > limit)
         row = min(GROUP_ROW, limit)
         state.launch = self
@@ -83,11 +95,11 @@ class Launch:
                 if any(stage.footprint.checks for stage in self.group.stages):
                     self._fault = Variable(constant(0, I32))
                 if folded:
-                    number = group_id(1, LIMIT // row) * row + group_id(0, row)
+                    number = workgroup_id(1, LIMIT // row) * row + workgroup_id(0, row)
                     with when(number < count):
                         body(number)
                 else:
-                    body(group_id(0, LIMIT if isinstance(count, Size) else count))
+                    body(workgroup_id(0, LIMIT if isinstance(count, Size) else count))
                 if not state.capabilities.int64:
                     split_wide_integers(self.builder)
                 self._report_faults()
@@ -97,8 +109,8 @@ class Launch:
         return self._dispatch(groups, choice)
 
     def _report_faults(self) -> None:
-        most = capabilities().loop_turns
-        if most and most_turns(self.builder.block) >= most:
+        most = capabilities().loop_limit
+        if most and most_iterations(self.builder.block) >= most:
             self._fault = self._fault or Variable(constant(0, I32))
             problem = f"it is too large for this driver, which ends a thread's loops after {most:,} turns"
             self.check(loops_still_run(), _blame(self.group.stages[0].step.origin, problem))
@@ -114,7 +126,7 @@ class Launch:
         for needed, most, things in (
             (buffers, device.bindings, f"bindings of at most {device.binding_bytes:,} bytes"),
             (shared, device.shared_bytes, "bytes of shared memory"),
-            (kernel.group_size, device.group_size, "threads in a group"),
+            (kernel.workgroup_size, device.workgroup_size, "threads in a group"),
         ):
             if needed > most:
                 problem = f"its kernel needs {needed:,} {things}, but the device has {most:,}"
@@ -122,7 +134,7 @@ class Launch:
 
     def _dispatch(self, groups: tuple[Dim, Dim], choice: str | None) -> Dispatch:
         self._parameter_memory.regions[0].length = -(-len(self._parameters) // 4)
-        kernel, anchor = self.builder.finish(), self.group.anchor
+        kernel, template = self.builder.finish(), self.group.template
         self._require_fit(kernel)
         roles: dict[Region, Binding] = {
             self._parameter_memory.regions[0]: "parameters",
@@ -132,7 +144,7 @@ class Launch:
             roles |= {region: (storage, window) for window, region in enumerate(memory.regions)}
         origins = {origin: None for stage in self.group.stages for origin in stage.footprint.origins}
         bindings = [roles[region] for region in kernel.bindings]
-        parameters, flops = list(self._parameters.values()), anchor.flops if anchor else 0
+        parameters, flops = list(self._parameters.values()), template.flops if template else 0
         return Dispatch(kernel, groups, bindings, parameters, list(self._faults), list(origins), flops, choice)
 
     def _size(self, size: Any) -> Index:

@@ -9,15 +9,15 @@ from anygpu_graph.symbolic.sizes import product
 from anygpu_graph.symbolic.windows import Window
 from anygpu_kernels.gemm.operands import kept_type
 from anygpu_kernels.gemm.selection import contract, right_factor
-from anygpu_kernels.gemm.shared_tiles import Factor
-from anygpu_kernels.tensor.lazy import Tensor, computed
+from anygpu_kernels.gemm.shared_tiles import Operand
+from anygpu_kernels.tensor.lazy import LazyTensor, computed
 from anygpu_kernels.tensor.movement import move_axis, permute, reshape, zero_padded
 from anygpu_shaders.language import I32, Index, Value, constant, unravel
 
 from .depthwise import channels_last, depthwise, window_input
 
 
-def convolve(x: Tensor, weights: Tensor, windows: Sequence[Window], group: int) -> Tensor:
+def convolve(x: LazyTensor, weights: LazyTensor, windows: Sequence[Window], group: int) -> LazyTensor:
     """x is (N, C, ...) and weights (M, C / group, ...). The result is (N, M, ...), with channels last in memory."""
     shape = (x.shape[0], weights.shape[0], *(window.outputs for window in windows))
     dtype = x.dtype if x.dtype.is_float else I32
@@ -41,5 +41,5 @@ def convolve(x: Tensor, weights: Tensor, windows: Sequence[Window], group: int) 
     depth = math.prod(taps) * channels
     patches = computed((group, product(pixels), depth), x.dtype, patch, [x], cost=math.prod(taps) - 1)
     kernels = right_factor(reshape(weights, (group, filters, depth)), [group], product(pixels))
-    result = contract(Factor(patches, zero_when_masked=True), kernels, order=[1, 0, 2])
+    result = contract(Operand(patches, zero_when_masked=True), kernels, order=[1, 0, 2])
     return move_axis(reshape(permute(result, [1, 0, 2]), (*pixels, shape[1])), -1, 1)

@@ -12,7 +12,7 @@ from anygpu_kernels.context import capabilities, tuned
 from anygpu_kernels.gemm.operands import kept_type, result_width
 from anygpu_kernels.schedule.geometry import THREADS_PER_UNIT
 from anygpu_kernels.tensor.constants import packed
-from anygpu_kernels.tensor.lazy import Tensor
+from anygpu_kernels.tensor.lazy import LazyTensor
 from anygpu_kernels.tensor.movement import move_axis
 from anygpu_kernels.tensor.storage import Writer
 from anygpu_kernels.tensor.templates import blank, launch
@@ -22,12 +22,12 @@ THREADS = 128
 MOST_UNROLLED_TAPS = 9  # Unrolling more keeps too many loads in registers.
 
 
-def channels_last(x: Tensor) -> list[int]:
+def channels_last(x: LazyTensor) -> list[int]:
     return [0, *range(2, x.rank), 1]
 
 
 def window_input(
-    x: Tensor, windows: Sequence[Window], image: Index, channel: Index, place: Sequence[Index], tap: Sequence
+    x: LazyTensor, windows: Sequence[Window], image: Index, channel: Index, place: Sequence[Index], tap: Sequence
 ) -> Value:
     """One input of a window; zero in the padding."""
     positions = [i * w.stride + t * w.dilation - w.before for w, i, t in zip(windows, place, tap)]
@@ -39,7 +39,9 @@ def window_input(
         return x[(image, channel, *positions)]
 
 
-def depthwise(x: Tensor, weights: Tensor, windows: Sequence[Window], shape: Sequence[Dim], dtype: Scalar) -> Tensor:
+def depthwise(
+    x: LazyTensor, weights: LazyTensor, windows: Sequence[Window], shape: Sequence[Dim], dtype: Scalar
+) -> LazyTensor:
     """A thread takes a vector of channels at a few neighbouring pixels, which share most of their loads."""
     x, copies = x.stored(None if x.storage else channels_last(x)), int(shape[1]) // int(x.shape[1])
     weights = move_axis(weights, 0, -1)
@@ -70,10 +72,10 @@ def depthwise(x: Tensor, weights: Tensor, windows: Sequence[Window], shape: Sequ
             ]
             with when(position < product(counts)):
                 sums = Array(dtype, len(outputs), 0)
-                for turn in loop(product(looped)):
+                for iteration in loop(product(looped)):
                     totals = [sums[n] for n in range(len(outputs))]
                     for inner in itertools.product(*map(range, taps[len(looped) :])):
-                        tap = (*unravel(turn, looped), *inner)
+                        tap = (*unravel(iteration, looped), *inner)
                         for n, (_, channel, *place) in enumerate(outputs):
                             value = window_input(x, guarded, image, channel // copies, place, tap)
                             totals[n] = fma(value.to(dtype), weights[(0, *tap, channel)].to(dtype), totals[n])

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from anygpu_shaders.language import F16, Capabilities, Scalar, cooperative
 
-from .shared_tiles import panel_bytes
+from .shared_tiles import shared_tile_bytes
 
 MOST_CANDIDATES = 8
 SHORTEST_TURN = 64  # Of a main loop over fragments, whose depth is padded to a multiple of it.
@@ -48,7 +48,7 @@ class Blocking:
         sides, depth = (
             ([self.rows], 2 * self.depth) if problem.has_fragments else ([self.rows, self.columns], self.depth)
         )
-        panels = sum(max(panel_bytes(type, side, depth, along) for along in (True, False)) for side in sides)
+        panels = sum(max(shared_tile_bytes(type, side, depth, along) for along in (True, False)) for side in sides)
         hidden_layout = type is F16 and not capabilities.tile_layout_known
         return panels + hidden_layout * self.down * self.across * cooperative.EXCHANGE_BYTES
 
@@ -118,13 +118,13 @@ def _cycles(problem: Problem, blocking: Blocking, efficiency: float, capabilitie
     in_flight = (blocking.rows + blocking.columns * blocking.down) * blocking.depth // 2
     registers = area + (40 * threads + in_flight if problem.has_fragments else 56 * threads)
     resident = max(1, min(queued, REGISTERS // registers))
-    turns = math.ceil(problem.depth / blocking.depth / blocking.splits)
-    turn = area * blocking.depth / (PRODUCTS_PER_CYCLE[type is F16] * efficiency)
+    iterations = math.ceil(problem.depth / blocking.depth / blocking.splits)
+    iteration = area * blocking.depth / (PRODUCTS_PER_CYCLE[type is F16] * efficiency)
     output = area * (4 if blocking.splits > 1 else type.bytes) / BYTES_PER_CYCLE
     # Fragments are loaded only half a turn ahead, so less of the wait is hidden.
-    lone_turn = FRAGMENT_LATENCY + turn / 2 if problem.has_fragments else LOAD_LATENCY + turn / 4
-    alone = turns * lone_turn + GROUP_LATENCY + SUM_LATENCY * area / threads
-    cycles = math.hypot(queued * (turns * turn + output), math.ceil(queued / resident) * alone)
+    lone_turn = FRAGMENT_LATENCY + iteration / 2 if problem.has_fragments else LOAD_LATENCY + iteration / 4
+    alone = iterations * lone_turn + GROUP_LATENCY + SUM_LATENCY * area / threads
+    cycles = math.hypot(queued * (iterations * iteration + output), math.ceil(queued / resident) * alone)
     partial_sums = 4 * blocking.splits * problem.batch * problem.rows * problem.columns / units
     return cycles + (capabilities.launch_cycles + 1.5 * partial_sums / BYTES_PER_CYCLE if blocking.splits > 1 else 0)
 
@@ -132,7 +132,7 @@ def _cycles(problem: Problem, blocking: Blocking, efficiency: float, capabilitie
 def _fits(problem: Problem, blocking: Blocking, capabilities: Capabilities) -> bool:
     padded = padded_depth(problem.depth)
     return (
-        blocking.threads(problem.type, capabilities) <= capabilities.group_size
+        blocking.threads(problem.type, capabilities) <= capabilities.workgroup_size
         and blocking.shared_bytes(problem, capabilities) <= capabilities.shared_bytes
         and not (problem.has_fragments and padded % blocking.depth)  # Fragments are loaded with no mask.
     )
@@ -150,9 +150,9 @@ def candidates(problem: Problem, capabilities: Capabilities) -> list[Blocking]:
     blocks = FRAGMENT_BLOCKS if problem.has_fragments else TILE_BLOCKS if problem.type is F16 else REGISTER_BLOCKS
     for blocking, efficiency in blocks.items():
         if _fits(problem, blocking, capabilities):
-            turns = math.ceil(problem.depth / blocking.depth)
+            iterations = math.ceil(problem.depth / blocking.depth)
             for splits in (1, 2, 3, 4, 5, 6, 8, 12, 16, 32, 64):
-                all_have_work = (splits - 1) * math.ceil(turns / splits) < turns
+                all_have_work = (splits - 1) * math.ceil(iterations / splits) < iterations
                 if splits == 1 or (problem.depth >= 2 * splits * blocking.depth and all_have_work):
                     split = replace(blocking, splits=splits)
                     costs[split] = _cycles(problem, split, efficiency, capabilities)

@@ -13,7 +13,7 @@ import numpy as np
 from anygpu_graph.symbolic.sizes import Dim, product, same, typical
 from anygpu_kernels.context import capabilities
 from anygpu_kernels.tensor.constants import packed
-from anygpu_kernels.tensor.lazy import Tensor, Tiling, computed
+from anygpu_kernels.tensor.lazy import LazyTensor, Tiling, computed
 from anygpu_kernels.tensor.movement import reshape
 from anygpu_shaders.language import (
     F16,
@@ -35,7 +35,7 @@ from anygpu_shaders.language.conversions import pack, unpack
 from .blocking import SHORTEST_TURN, Blocking, padded_depth
 from .multipliers import STRIP, TileSums, shuffled
 from .operands import is_huge, panel_type
-from .shared_tiles import Factor, Fetched, Panel
+from .shared_tiles import Fetched, Operand, SharedTile
 
 SLICE = 32  # Of the depth: one vector for each of the four lanes that share a column.
 FEWEST_COLUMNS = 64
@@ -46,7 +46,7 @@ FEWEST_ROWS_TO_COPY = 2048  # Only this many repay a kernel that rearranges the 
 class Fragments:
     """A factor, padded with zeros, in the shape (strip of columns, slice of depth, line, lane, element)."""
 
-    tensor: Tensor
+    tensor: LazyTensor
     outer: int
     depth: int
     along_depth = True
@@ -72,7 +72,7 @@ def can_take_fragments() -> bool:
     return capabilities().tile_layout_known
 
 
-def fragments_of(x: Tensor, rows: Dim) -> Fragments | None:
+def fragments_of(x: LazyTensor, rows: Dim) -> Fragments | None:
     """A right factor of shape (..., outer, depth) as fragments, if that is the best way to multiply `rows` by it.
 
     For a weight the answer does not depend on the rows, so that a session keeps just one form of it.
@@ -98,9 +98,9 @@ def _rearranged(array: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
     return np.ascontiguousarray(pairs.transpose(0, 4, 2, 1, 3, 6, 5)).view(np.float16)
 
 
-def _copied(x: Tensor, shape: tuple[int, ...]) -> Tensor:
+def _copied(x: LazyTensor, shape: tuple[int, ...]) -> LazyTensor:
     """A thread takes a cell of 8 x 8, so that it loads vectors whichever way the factor lies."""
-    factor, (strips, slices) = Factor(x), shape[:2]
+    factor, (strips, slices) = Operand(x), shape[:2]
 
     def element(strip: Index, part: Index, pair: Index, run: Index, side: Index, lane: Index, number: Index) -> Value:
         return factor.element(Index(), strip * STRIP + run * 8 + pair * 2 + side, _depth_of(part, lane, number))
@@ -110,22 +110,22 @@ def _copied(x: Tensor, shape: tuple[int, ...]) -> Tensor:
 
 
 def accumulate(
-    a: Factor, b: Fragments, blocking: Blocking, top: Index, left: Index, first: Index, turns: int
+    a: Operand, b: Fragments, blocking: Blocking, top: Index, left: Index, first: Index, iterations: int
 ) -> TileSums:
     """Sum a block over `turns` from the `first`, or as many of them as the depth has."""
     total, rest = divmod(int(b.terms), blocking.depth)
-    assert not rest and (blocking.splits - 1) * turns < total, "fragments are loaded with no mask"
+    assert not rest and (blocking.splits - 1) * iterations < total, "fragments are loaded with no mask"
     sums = TileSums(blocking.rows, blocking.columns, blocking.down, blocking.across, may_shuffle=True)
     sums.clear()
-    panel = Panel(F16, blocking.rows, blocking.depth, a.along_depth, stages=2)
-    _Loop(a, b, sums, panel, top, left).run(first, (total - first).clamp(1, turns))
+    panel = SharedTile(F16, blocking.rows, blocking.depth, a.along_depth, stages=2)
+    _Loop(a, b, sums, panel, top, left).run(first, (total - first).clamp(1, iterations))
     return sums
 
 
 class _Loop:
     """The left factor alternates between the two stages of a panel, and each lane loads its own part of the right."""
 
-    def __init__(self, a: Factor, b: Fragments, sums: TileSums, panel: Panel, top: Index, left: Index) -> None:
+    def __init__(self, a: Operand, b: Fragments, sums: TileSums, panel: SharedTile, top: Index, left: Index) -> None:
         self.a, self.b, self.sums, self.panel, self.top = a, b, sums, panel, top
         first, count = (left + sums.left) // STRIP, b.tensor.shape[0]
         # Columns beyond the last are never stored, so any strip will do for them.
@@ -135,17 +135,20 @@ class _Loop:
         self.lines = [line + start for start in range(0, STRIP, self.spacing)]
         self.slices = panel.depth // 2 // SLICE  # In half a turn.
 
-    def run(self, first: Index, turns: Index) -> None:
+    def run(self, first: Index, iterations: Index) -> None:
         """Each half turn loads what the next will multiply. Barriers keep compilers from moving those loads."""
         words = self._load(2 * first)
         held = Array(U32, len(words))
         held.assign(words)
         self.panel.put(self._fetch(first))
         barrier()
-        for turn in loop(turns):
-            stage, following = turn % 2, first + Index.of(where(turn + 1 < turns, turn + 1, turn), 0, turn.bounds[1])
-            fetched = [] if turns.number == 1 else self._fetch(following)
-            second = self._load(2 * (first + turn) + 1)
+        for iteration in loop(iterations):
+            stage, following = (
+                iteration % 2,
+                first + Index.of(where(iteration + 1 < iterations, iteration + 1, iteration), 0, iteration.bounds[1]),
+            )
+            fetched = [] if iterations.number == 1 else self._fetch(following)
+            second = self._load(2 * (first + iteration) + 1)
             self._multiply([held[number] for number in range(len(words))], 2 * stage)
             if fetched:
                 barrier()
@@ -155,9 +158,9 @@ class _Loop:
                 self.panel.put(fetched, 1 - stage)
                 barrier()
 
-    def _fetch(self, turn: Index) -> Fetched:
+    def _fetch(self, iteration: Index) -> Fetched:
         with paced():
-            return self.panel.fetch(self.a, Index(), self.top, turn * self.panel.depth)
+            return self.panel.fetch(self.a, Index(), self.top, iteration * self.panel.depth)
 
     def _load(self, half: Index) -> list[Value]:
         """This lane's words for half a turn: four for each strip, line and slice, in that order."""

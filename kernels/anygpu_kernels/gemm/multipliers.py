@@ -10,7 +10,7 @@ from typing import Any
 from anygpu_shaders.ir.tree import Op, current
 from anygpu_shaders.language import Array, Index, Value, cooperative, fma, loop, thread_id
 
-from .shared_tiles import Panel
+from .shared_tiles import SharedTile
 
 Row = tuple[Index, list[tuple[Index, Value]]]  # A row of the block, and some of its columns with their sums.
 ROWS_TOGETHER = 2  # An epilogue loads for this many rows before it stores.
@@ -48,7 +48,7 @@ class Sums(ABC):
 class Registers(Sums):
     """Each thread keeps a small block of sums, and adds outer products to it. Good on any GPU."""
 
-    def __init__(self, a: Panel, b: Panel, down: int, across: int) -> None:
+    def __init__(self, a: SharedTile, b: SharedTile, down: int, across: int) -> None:
         """The group's threads form `down` rows of `across`."""
         self.a, self.b, self.down, self.team = a, b, down, across
         self.height, self.width = a.outer // down, b.outer // across
@@ -60,7 +60,7 @@ class Registers(Sums):
             self.y, self.x = divmod(thread_id(), across)
 
     @staticmethod
-    def _line(panel: Panel, thread: Index, threads: int, number: Any) -> Index:
+    def _line(panel: SharedTile, thread: Index, threads: int, number: Any) -> Index:
         """A thread takes whole vectors where lines are neighbours in shared memory; otherwise threads alternate."""
         run = 1 if panel.along_depth else min(panel.lanes, panel.outer // threads)
         return (number // run * threads + thread) * run + number % run
@@ -79,11 +79,11 @@ class Registers(Sums):
         steps = a.lanes if a.along_depth or b.along_depth else 1
         rows = [self._line(a, self.y, self.down, i) for i in range(self.height)]
         columns = [self._line(b, self.x, self.team, j) for j in range(self.width)]
-        for turn in loop(a.depth // steps, unroll=True):
+        for iteration in loop(a.depth // steps, unroll=True):
             sums = [self.sums[number] for number in range(self.height * self.width)]
             for step in range(steps):
-                left = [a.memory[a.position(row, turn * steps + step)] for row in rows]
-                right = [b.memory[b.position(column, turn * steps + step)] for column in columns]
+                left = [a.memory[a.position(row, iteration * steps + step)] for row in rows]
+                right = [b.memory[b.position(column, iteration * steps + step)] for column in columns]
                 sums = [fma(x, y, sums[i * self.width + j]) for i, x in enumerate(left) for j, y in enumerate(right)]
             for number, value in enumerate(sums):
                 self.sums[number] = value
@@ -93,8 +93,8 @@ class Registers(Sums):
 
     def batches(self) -> Iterator[list[Row]]:
         count = min(self.height, ROWS_TOGETHER)
-        for turn in loop(self.height // count, unroll=True):
-            yield [self._row(turn * count + number) for number in range(count)]
+        for iteration in loop(self.height // count, unroll=True):
+            yield [self._row(iteration * count + number) for number in range(count)]
 
     def scale_rows(self, factors: Sequence[Value]) -> None:
         for number in range(self.height * self.width):
@@ -165,13 +165,13 @@ class TileSums(Sums):
 class Tiles(TileSums):
     """Tensor cores that read both factors from panels."""
 
-    def __init__(self, a: Panel, b: Panel, down: int, across: int, may_shuffle: bool = True) -> None:
+    def __init__(self, a: SharedTile, b: SharedTile, down: int, across: int, may_shuffle: bool = True) -> None:
         super().__init__(a.outer, b.outer, down, across, may_shuffle and b.along_depth)
         self.a, self.b = a, b
         if self.is_shuffled:
             b.source_line = shuffled
 
     def accumulate(self) -> None:
-        for turn in loop(self.a.depth // self.k, unroll=True):
-            right = list(self.b.tiles("b", self.left, self.width, turn * self.k))
-            self.add(self.a.tiles("a", self.top, self.height, turn * self.k), right)
+        for iteration in loop(self.a.depth // self.k, unroll=True):
+            right = list(self.b.tiles("b", self.left, self.width, iteration * self.k))
+            self.add(self.a.tiles("a", self.top, self.height, iteration * self.k), right)

@@ -10,17 +10,17 @@ from anygpu_graph.passes.folding import HUGE_WEIGHT
 from anygpu_graph.symbolic.sizes import divides, same, typical
 from anygpu_kernels.context import capabilities, context
 from anygpu_kernels.tensor.constants import packed
-from anygpu_kernels.tensor.lazy import Tensor, Width
+from anygpu_kernels.tensor.lazy import LazyTensor, Width
 from anygpu_kernels.tensor.movement import narrow, permute
 from anygpu_shaders.language import F16, F32, Scalar
 
 
-def kept_type(x: Tensor) -> Scalar:
+def kept_type(x: LazyTensor) -> Scalar:
     """The type in which a factor is kept in memory."""
     return F16 if x.dtype is F32 and context().halves else x.dtype
 
 
-def panel_type(x: Tensor) -> Scalar:
+def panel_type(x: LazyTensor) -> Scalar:
     """The type in which it is multiplied: float16 on tensor cores, or else a register's."""
     return F16 if kept_type(x) is F16 and capabilities().tile else x.dtype.register
 
@@ -29,11 +29,11 @@ def result_width() -> Width:
     return Width.HALF if context().halves else Width.WHOLE
 
 
-def swapped(x: Tensor) -> Tensor:
+def swapped(x: LazyTensor) -> LazyTensor:
     return permute(x, [*range(x.rank - 2), x.rank - 1, x.rank - 2])
 
 
-def prepared(x: Tensor, is_right: bool) -> Tensor:
+def prepared(x: LazyTensor, is_right: bool) -> LazyTensor:
     """A factor of shape (..., outer, depth), in memory, with one of those two axes contiguous."""
     if x.stays_lazy:
         return x
@@ -50,7 +50,7 @@ def prepared(x: Tensor, is_right: bool) -> Tensor:
     return x.stored(None if is_good else range(x.rank), type)
 
 
-def is_huge(weight: Tensor) -> bool:
+def is_huge(weight: LazyTensor) -> bool:
     """Whether to use a weight as it lies: a gather may be reading it too, and a second form is not worth its memory."""
     type = kept_type(weight)
     return (
@@ -58,11 +58,11 @@ def is_huge(weight: Tensor) -> bool:
     )
 
 
-def is_movement(x: Tensor) -> bool:
+def is_movement(x: LazyTensor) -> bool:
     return bool(x.store and x.move)
 
 
-def _reads_vectors(x: Tensor, type: Scalar) -> bool:
+def _reads_vectors(x: LazyTensor, type: Scalar) -> bool:
     """Whether x only rearranges whole vectors of a stored tensor. Then it needs no copy, even if it is no view."""
     chain = [x]
     while is_movement(chain[-1]):
@@ -81,7 +81,7 @@ def _reads_vectors(x: Tensor, type: Scalar) -> bool:
     return True
 
 
-def _packed_weight(x: Tensor, type: Scalar) -> Tensor:
+def _packed_weight(x: LazyTensor, type: Scalar) -> LazyTensor:
     """Row-major, with each row padded to whole vectors."""
     *others, length = map(int, x.shape)
     pitch = length + -length % (16 // type.bytes)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from anygpu_graph.symbolic.sizes import Dim, typical
-from anygpu_kernels.tensor.lazy import Tensor, Width, computed
+from anygpu_kernels.tensor.lazy import LazyTensor, Width, computed
 from anygpu_kernels.tensor.movement import broadcast_to, reshape
 from anygpu_kernels.tensor.reduction import SUM, reduce
 from anygpu_shaders.language import I32, Index, Scalar, Value, ravel, unravel
@@ -13,21 +13,21 @@ from anygpu_shaders.language import I32, Index, Scalar, Value, ravel, unravel
 from .fragments import Fragments, fragments_of
 from .main_loop import multiply
 from .operands import panel_type, prepared, result_width
-from .shared_tiles import Factor
+from .shared_tiles import Operand
 
 THIN = 4  # With no more rows or columns than this, a product is limited by memory, and is done as a reduction.
 
 
-def right_factor(x: Tensor, batch: Sequence[Dim], rows: Dim) -> Factor | Fragments:
+def right_factor(x: LazyTensor, batch: Sequence[Dim], rows: Dim) -> Operand | Fragments:
     """Prepare x, of shape (..., outer, depth), to multiply that many rows."""
-    return fragments_of(x, rows) or Factor(broadcast_to(prepared(x, is_right=True), (*batch, *x.shape[-2:])))
+    return fragments_of(x, rows) or Operand(broadcast_to(prepared(x, is_right=True), (*batch, *x.shape[-2:])))
 
 
-def sum_type(x: Tensor) -> Scalar:
+def sum_type(x: LazyTensor) -> Scalar:
     return I32 if x.dtype.is_integer and x.dtype.bits < 32 else x.dtype
 
 
-def contract(a: Factor, b: Factor | Fragments, order: Sequence[int] | None = None, wide: bool = False) -> Tensor:
+def contract(a: Operand, b: Operand | Fragments, order: Sequence[int] | None = None, wide: bool = False) -> LazyTensor:
     """Sum a[..., m, k] * b[..., n, k] over k."""
     dtype, width = (a.tensor.dtype.register, Width.WHOLE) if wide else (sum_type(a.tensor), result_width())
     if min(typical(a.outer), typical(b.outer)) <= THIN:
@@ -38,7 +38,7 @@ def contract(a: Factor, b: Factor | Fragments, order: Sequence[int] | None = Non
     return result
 
 
-def _as_reduction(a: Factor, b: Factor | Fragments, dtype: Scalar, order: Sequence[int] | None) -> Tensor:
+def _as_reduction(a: Operand, b: Operand | Fragments, dtype: Scalar, order: Sequence[int] | None) -> LazyTensor:
     shape, rank = (*a.tensor.shape[:-1], b.outer), a.tensor.rank
 
     def element(*indices: Index) -> Value:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from anygpu_graph.symbolic.sizes import Dim, same
-from anygpu_kernels.tensor.lazy import Tensor
+from anygpu_kernels.tensor.lazy import LazyTensor
 from anygpu_shaders.ir.tree import Op, current
 from anygpu_shaders.language import Index, Scalar, Value, barrier, loop, masked, shared, thread_id, unravel, when, where
 from anygpu_shaders.language.cooperative import Use, lines_of, load_tile
@@ -18,10 +18,10 @@ Fetched = list[tuple[Value, list[tuple[Index, Index, Value]]]]
 
 
 @dataclass(frozen=True)
-class Factor:
+class Operand:
     """A tensor of shape (batch..., outer, depth), where the product sums over depth."""
 
-    tensor: Tensor
+    tensor: LazyTensor
     zero_when_masked: bool = False  # It is nothing but loads, so masking it gives zeros with no more work.
 
     @property
@@ -46,16 +46,16 @@ class Factor:
         return value if self.zero_when_masked or _is_only_loads(self.tensor) else where(inside, value, 0)
 
 
-def _is_only_loads(x: Tensor) -> bool:
+def _is_only_loads(x: LazyTensor) -> bool:
     return bool(x.storage) or (is_movement(x) and _is_only_loads(x.operands[0]))
 
 
-def panel_bytes(type: Scalar, outer: int, depth: int, along_depth: bool) -> int:
+def shared_tile_bytes(type: Scalar, outer: int, depth: int, along_depth: bool) -> int:
     lines, length = (outer, depth) if along_depth else (depth, outer)
     return lines * (length * type.bytes + 16)
 
 
-class Panel:
+class SharedTile:
     """A block in shared memory. Each line has a spare vector, which avoids bank conflicts.
 
     Its stages hold several blocks, one after another in depth.
@@ -65,16 +65,16 @@ class Panel:
         self.type, self.outer, self.depth, self.along_depth = type, outer, depth, along_depth
         self.lanes = 16 // type.bytes
         self.pitch = (stages * depth if along_depth else outer) + self.lanes
-        self.memory = shared(type, panel_bytes(type, outer, stages * depth, along_depth) // type.bytes)
+        self.memory = shared(type, shared_tile_bytes(type, outer, stages * depth, along_depth) // type.bytes)
         self.source_line: Callable[[Index], Index] = lambda line: line  # Lets a multiplier shuffle the lines.
 
     def position(self, outer: Any, depth: Any) -> Index:
         line, place = (outer, depth) if self.along_depth else (depth, outer)
         return Index() + line * self.pitch + place
 
-    def fetch(self, factor: Factor, batch: Index, first_outer: Any, first_depth: Any) -> Fetched:
+    def fetch(self, factor: Operand, batch: Index, first_outer: Any, first_depth: Any) -> Fetched:
         """Start loading this thread's share of a block. Threads take neighbouring vectors of the tensor."""
-        threads, lanes, along_depth = current().group_size, self.lanes, factor.along_depth
+        threads, lanes, along_depth = current().workgroup_size, self.lanes, factor.along_depth
         per_line = (self.depth if along_depth else self.outer) // lanes
         vectors, fetched = self.outer * self.depth // lanes, []
         for start in range(0, vectors, threads):
@@ -101,7 +101,9 @@ class Panel:
             yield load_tile(use, self.memory, start, self.pitch, by_columns=self.along_depth == (use == "b"))
 
 
-def prefetching(panels: Sequence[Panel], fetch: Callable[[Index], list[Fetched]], turns: Dim) -> Iterator[Index]:
+def prefetching(
+    panels: Sequence[SharedTile], fetch: Callable[[Index], list[Fetched]], iterations: Dim
+) -> Iterator[Index]:
     """A loop whose body finds each turn's blocks in the panels, while the next turn's loads are in flight.
 
     A second stage would save a barrier, but it measured no faster: compilers then move the stores, and their wait,
@@ -114,11 +116,11 @@ def prefetching(panels: Sequence[Panel], fetch: Callable[[Index], list[Fetched]]
         barrier()
 
     put(fetch(Index()))
-    for turn in loop(turns):
+    for iteration in loop(iterations):
         # Knowing that the next turn exists lets its loads share this one mask, where the blocks are whole.
-        with masked(turn + 1 < turns):
-            upcoming = [] if same(turns, 1) else fetch(Index.of(Value((turn + 1).op), 0, turn.bounds[1]))
-        yield turn
+        with masked(iteration + 1 < iterations):
+            upcoming = [] if same(iterations, 1) else fetch(Index.of(Value((iteration + 1).op), 0, iteration.bounds[1]))
+        yield iteration
         if upcoming:
             barrier()
             put(upcoming)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from anygpu_graph.errors import Error
-from anygpu_kernels.tensor.lazy import Tensor
+from anygpu_kernels.tensor.lazy import LazyTensor
 from anygpu_kernels.tensor.movement import broadcast_to, reshape
 from anygpu_kernels.tensor.pointwise import COSTLY, pointwise
 from anygpu_shaders import maths
@@ -40,24 +40,24 @@ unary("HardSwish", lambda x: x * _hard_sigmoid(x, 1 / 6, 0.5), 3)
 
 
 @operator("Gelu")
-def gelu(x: Tensor, *, approximate: str = "none") -> Tensor:
+def gelu(x: LazyTensor, *, approximate: str = "none") -> LazyTensor:
     if approximate not in ("none", "tanh"):
         raise Error(f"approximate must be 'none' or 'tanh', not {approximate!r}")
     return pointwise(tanh_gelu if approximate == "tanh" else exact_gelu, x, cost=COSTLY)
 
 
 @operator("HardSigmoid")
-def hard_sigmoid(x: Tensor, *, alpha: float = 0.2, beta: float = 0.5) -> Tensor:
+def hard_sigmoid(x: LazyTensor, *, alpha: float = 0.2, beta: float = 0.5) -> LazyTensor:
     return pointwise(lambda value: _hard_sigmoid(value, alpha, beta), x, cost=2)
 
 
 @operator("LeakyRelu")
-def leaky_relu(x: Tensor, *, alpha: float = 0.01) -> Tensor:
+def leaky_relu(x: LazyTensor, *, alpha: float = 0.01) -> LazyTensor:
     return pointwise(lambda value: where(value < 0, value * alpha, value), x)
 
 
 @operator("PRelu")
-def parametric_relu(x: Tensor, slope: Tensor, *, opset: int) -> Tensor:
+def parametric_relu(x: LazyTensor, slope: LazyTensor, *, opset: int) -> LazyTensor:
     if opset < 7 and slope.rank == 1:  # A slope for each channel.
         slope = reshape(slope, [slope.count, *[1] * (x.rank - 2)])
     operands = of_one_type(x, broadcast_to(slope, x.shape))
@@ -65,22 +65,22 @@ def parametric_relu(x: Tensor, slope: Tensor, *, opset: int) -> Tensor:
 
 
 @operator("ThresholdedRelu")
-def thresholded_relu(x: Tensor, *, alpha: float = 1.0) -> Tensor:
+def thresholded_relu(x: LazyTensor, *, alpha: float = 1.0) -> LazyTensor:
     return pointwise(lambda value: where(value > alpha, value, 0), x)
 
 
 @operator("Selu")
-def selu(x: Tensor, *, alpha: float = 1.6732631921768188, gamma: float = 1.0507010221481323) -> Tensor:
+def selu(x: LazyTensor, *, alpha: float = 1.6732631921768188, gamma: float = 1.0507010221481323) -> LazyTensor:
     return pointwise(lambda value: gamma * where(value < 0, alpha * maths.expm1(value), value), x, cost=COSTLY)
 
 
 @operator("Elu")
-def elu(x: Tensor, *, alpha: float = 1.0) -> Tensor:
+def elu(x: LazyTensor, *, alpha: float = 1.0) -> LazyTensor:
     return selu(x, alpha=alpha, gamma=1.0)
 
 
 @operator("Shrink")
-def shrink(x: Tensor, *, bias: float = 0.0, lambd: float = 0.5) -> Tensor:
+def shrink(x: LazyTensor, *, bias: float = 0.0, lambd: float = 0.5) -> LazyTensor:
     def element(value: Value) -> Value:
         return cast(where(value < -lambd, value + bias, where(value > lambd, value - bias, 0)), x.dtype)
 

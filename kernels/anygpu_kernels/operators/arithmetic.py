@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable
 from anygpu_graph.errors import Error
 from anygpu_graph.nodes import INTERNAL
 from anygpu_graph.symbolic.arithmetic import clip_bounds
-from anygpu_kernels.tensor.lazy import Tensor
+from anygpu_kernels.tensor.lazy import LazyTensor
 from anygpu_kernels.tensor.pointwise import COSTLY, convert, pointwise, widened
 from anygpu_shaders import maths
 from anygpu_shaders.language import F32, Value, cast, where
@@ -32,7 +32,7 @@ def variadic(op_type: str, function: Callable[[Value, Value], Value]) -> None:
     operator(op_type)(lambda first, *others: _folded(function, of_one_type(first, *others)))
 
 
-def _folded(function: Callable[[Value, Value], Value], tensors: Iterable[Tensor]) -> Tensor:
+def _folded(function: Callable[[Value, Value], Value], tensors: Iterable[LazyTensor]) -> LazyTensor:
     """Two at a time, so that fusion can cut the chain where a kernel runs out of bindings."""
     return functools.reduce(functools.partial(pointwise, function), tensors)
 
@@ -64,13 +64,13 @@ variadic("Min", maths.minimum)
 
 
 @operator("Mean")
-def mean_of(first: Tensor, *others: Tensor) -> Tensor:
+def mean_of(first: LazyTensor, *others: LazyTensor) -> LazyTensor:
     summed = _folded(python.add, map(widened, of_one_type(first, *others)))
     return pointwise(lambda value: maths.divide(value, 1 + len(others)), summed, dtype=first.dtype)
 
 
 @operator("Mod")
-def mod(a: Tensor, b: Tensor, *, fmod: int = 0) -> Tensor:
+def mod(a: LazyTensor, b: LazyTensor, *, fmod: int = 0) -> LazyTensor:
     if fmod not in (0, 1):
         raise Error(f"fmod must be 0 or 1, not {fmod}")
     return pointwise(maths.remainder if fmod else maths.modulo, *of_one_type(a, b), cost=2 * COSTLY)
@@ -88,7 +88,7 @@ SIMPLE_POWERS: dict[float, Callable[[Value], Value]] = {
 
 
 @operator("Pow")
-def power(base: Tensor, exponent: Tensor) -> Tensor:
+def power(base: LazyTensor, exponent: LazyTensor) -> LazyTensor:
     def element(x: Value, y: Value) -> Value:
         if y.number in SIMPLE_POWERS and (x.type.is_float or y.number >= 1):
             return SIMPLE_POWERS[y.number](x)
@@ -106,13 +106,13 @@ def power(base: Tensor, exponent: Tensor) -> Tensor:
 
 @operator("Clip")
 def clip(
-    x: Tensor,
-    low: Tensor | None = None,
-    high: Tensor | None = None,
+    x: LazyTensor,
+    low: LazyTensor | None = None,
+    high: LazyTensor | None = None,
     *,
     min: float | None = None,
     max: float | None = None,
-) -> Tensor:
+) -> LazyTensor:
     for bound, number, limit in zip((low, high), clip_bounds(x.dtype.numpy, min, max), (maths.maximum, maths.minimum)):
         if bound:
             x = pointwise(limit, *of_one_type(x, bound))
@@ -122,10 +122,10 @@ def clip(
 
 
 @operator("Cast")
-def cast_to(x: Tensor, *, to: int, saturate: int = 1, round_mode: str = "up") -> Tensor:
+def cast_to(x: LazyTensor, *, to: int, saturate: int = 1, round_mode: str = "up") -> LazyTensor:
     return convert(x, type_of(to))
 
 
 @operator("CastLike")
-def cast_like(x: Tensor, like: Tensor, *, saturate: int = 1, round_mode: str = "up") -> Tensor:
+def cast_like(x: LazyTensor, like: LazyTensor, *, saturate: int = 1, round_mode: str = "up") -> LazyTensor:
     return convert(x, like.dtype)

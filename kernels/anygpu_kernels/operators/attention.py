@@ -14,7 +14,7 @@ from anygpu_graph.symbolic.sizes import Dim, Shape, derive, same
 from anygpu_kernels.gemm.operands import swapped
 from anygpu_kernels.matmul import matmul
 from anygpu_kernels.tensor.constants import from_array
-from anygpu_kernels.tensor.lazy import Tensor, computed
+from anygpu_kernels.tensor.lazy import LazyTensor, computed
 from anygpu_kernels.tensor.movement import concat, reshape
 from anygpu_kernels.tensor.pointwise import COSTLY, convert, pointwise
 from anygpu_kernels.tensor.reduction import MAXIMUM, reduce
@@ -30,12 +30,12 @@ from .rotary import join_heads, split_heads
 class Attended(NamedTuple):
     """The output, and the stages on the way to it in the order of qk_matmul_output_mode."""
 
-    output: Tensor
-    stages: list[Tensor]
+    output: LazyTensor
+    stages: list[LazyTensor]
 
 
 def attend(
-    q: Tensor, k: Tensor, v: Tensor, masks: Sequence[Tensor], scale: float | None, softcap: float = 0
+    q: LazyTensor, k: LazyTensor, v: LazyTensor, masks: Sequence[LazyTensor], scale: float | None, softcap: float = 0
 ) -> Attended:
     """All are (batch, heads, tokens, width). A mask is bools that allow keys, or floats to add to scores."""
     if not q.rank == k.rank == v.rank == 4 or q.shape[::3] != k.shape[::3] or k.shape[:3] != v.shape[:3]:
@@ -45,7 +45,7 @@ def attend(
         raise Error(f"{heads!r} heads of queries cannot share {groups!r} heads of keys")
     shape = (batch, heads, queries, keys)
 
-    def grouped(x: Tensor) -> Tensor:
+    def grouped(x: LazyTensor) -> LazyTensor:
         """Heads that share keys get an axis of their own, along which the keys are broadcast."""
         if same(groups, heads):
             return x
@@ -75,15 +75,15 @@ def _applied(score: Value, mask: Value) -> Value:
     return where(mask, score, -maths.INF) if mask.type is BOOL else score + mask.to(score.type)
 
 
-def _of_rank_four(mask: Tensor, shape: Shape) -> Tensor:
+def _of_rank_four(mask: LazyTensor, shape: Shape) -> LazyTensor:
     if mask.rank > 4 or any(size != goal and size != 1 for size, goal in zip(mask.shape[::-1], shape[::-1])):
         raise Error(f"a mask of shape {list(mask.shape)} does not fit scores of shape {list(shape)}")
     return reshape(mask, [*[1] * (4 - mask.rank), *mask.shape])
 
 
 def by_position(
-    queries: Dim, keys: Dim, allows: Callable[[Value, Value, Value], Value], lengths: Tensor | None = None
-) -> Tensor:
+    queries: Dim, keys: Dim, allows: Callable[[Value, Value, Value], Value], lengths: LazyTensor | None = None
+) -> LazyTensor:
     """The mask allows(query, key, length), where the length is that sequence's, or else the count of keys."""
 
     def element(batch: Index, head: Index, query: Index, key: Index) -> Value:
@@ -94,11 +94,11 @@ def by_position(
     return computed([lengths.shape[0] if lengths else 1, 1, queries, keys], BOOL, element, [lengths], cost=0)
 
 
-def with_past(past: Tensor | None, new: Tensor) -> Tensor:
+def with_past(past: LazyTensor | None, new: LazyTensor) -> LazyTensor:
     return new if past is None else concat(of_one_type(past, new), 2)
 
 
-def _lengthened(mask: Tensor, keys: Dim) -> Tensor:
+def _lengthened(mask: LazyTensor, keys: Dim) -> LazyTensor:
     """Keys beyond the end of a mask are left out."""
     if mask.rank == 0 or mask.shape[-1] >= keys:
         return mask
@@ -112,7 +112,7 @@ def _lengthened(mask: Tensor, keys: Dim) -> Tensor:
     return computed([*mask.shape[:-1], keys], mask.dtype, element, [mask])
 
 
-def _has_keys(masks: Sequence[Tensor]) -> Tensor:
+def _has_keys(masks: Sequence[LazyTensor]) -> LazyTensor:
     """Whether the masks leave each query a key. Asking the scores instead would hide a NaN in the inputs."""
 
     def allowed(*values: Value) -> Value:
@@ -127,13 +127,13 @@ def _has_keys(masks: Sequence[Tensor]) -> Tensor:
 
 @operator("Attention")
 def attention(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    mask: Tensor | None = None,
-    past_key: Tensor | None = None,
-    past_value: Tensor | None = None,
-    lengths: Tensor | None = None,
+    q: LazyTensor,
+    k: LazyTensor,
+    v: LazyTensor,
+    mask: LazyTensor | None = None,
+    past_key: LazyTensor | None = None,
+    past_value: LazyTensor | None = None,
+    lengths: LazyTensor | None = None,
     *,
     opset: int,
     is_causal: int = 0,
@@ -145,7 +145,7 @@ def attention(
     scale: float | None = None,
     softcap: float = 0,
     softmax_precision: int | None = None,  # It is never below float32 here.
-) -> list[Tensor]:
+) -> list[LazyTensor]:
     if (past_key is None) != (past_value is None) or (past_key and lengths):
         raise Error("past keys and past values come together, and never with nonpad_kv_seqlen")
     if min(left_window_size, right_window_size) < -1 or qk_matmul_output_mode not in range(4):

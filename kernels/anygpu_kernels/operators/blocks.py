@@ -10,7 +10,7 @@ from anygpu_graph.symbolic.windows import Window, windows
 from anygpu_kernels.codegen.writer import check
 from anygpu_kernels.context import context
 from anygpu_kernels.tensor.constants import from_array
-from anygpu_kernels.tensor.lazy import Tensor, computed
+from anygpu_kernels.tensor.lazy import LazyTensor, computed
 from anygpu_kernels.tensor.movement import broadcast_to
 from anygpu_kernels.tensor.pointwise import pointwise
 from anygpu_kernels.tensor.reduction import MAXIMUM, SUM
@@ -25,7 +25,7 @@ from .pooling import fold_last
 from .registry import operator
 
 
-def _check_blocks(x: Tensor, blocksize: int, mode: str) -> None:
+def _check_blocks(x: LazyTensor, blocksize: int, mode: str) -> None:
     if mode not in ("DCR", "CRD"):
         raise Error(f"it has no mode {mode!r}")
     if x.rank != 4 or blocksize < 1:
@@ -33,7 +33,7 @@ def _check_blocks(x: Tensor, blocksize: int, mode: str) -> None:
 
 
 @operator("DepthToSpace")
-def depth_to_space(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
+def depth_to_space(x: LazyTensor, *, blocksize: int, mode: str = "DCR") -> LazyTensor:
     _check_blocks(x, blocksize, mode)
     (batches, depth, height, width), area = x.shape, blocksize**2
     if depth % area != 0:
@@ -49,7 +49,7 @@ def depth_to_space(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
 
 
 @operator("SpaceToDepth")
-def space_to_depth(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
+def space_to_depth(x: LazyTensor, *, blocksize: int, mode: str = "DCR") -> LazyTensor:
     _check_blocks(x, blocksize, mode)
     (batches, depth, height, width), area = x.shape, blocksize**2
     if height % blocksize != 0 or width % blocksize != 0:
@@ -75,14 +75,14 @@ def _covering(axis: Window, position: Index, candidate: Index) -> tuple[Index, I
 
 @operator("Col2Im")
 def columns_to_image(
-    x: Tensor,
-    image_shape: Tensor,
-    block_shape: Tensor,
+    x: LazyTensor,
+    image_shape: LazyTensor,
+    block_shape: LazyTensor,
     *,
     strides: Sequence[int] | None = None,
     dilations: Sequence[int] | None = None,
     pads: Sequence[int] | None = None,
-) -> Tensor:
+) -> LazyTensor:
     """Each pixel gathers from the blocks that cover it, so there are no atomic sums."""
     sizes, taps = sizes_in(image_shape), block_shape.ints()
     axes = windows(sizes, taps, strides, dilations, pads)
@@ -108,14 +108,14 @@ def columns_to_image(
 
 @operator("MaxUnpool")
 def max_unpool(
-    x: Tensor,
-    indices: Tensor,
-    output_shape: Tensor | None = None,
+    x: LazyTensor,
+    indices: LazyTensor,
+    output_shape: LazyTensor | None = None,
     *,
     kernel_shape: Sequence[int],
     strides: Sequence[int] | None = None,
     pads: Sequence[int] | None = None,
-) -> Tensor:
+) -> LazyTensor:
     """Each output first learns the last input that names it, so repeated indices give one answer."""
     sizes, origin = spatial_sizes(x), context().origin
     strides, pads = strides or [1] * len(sizes), pads or [0] * 2 * len(sizes)

@@ -14,7 +14,7 @@ from anygpu_graph.symbolic.sizes import ceil_div
 from anygpu_graph.symbolic.windows import Window, windows
 from anygpu_kernels.conv.convolution import convolve
 from anygpu_kernels.tensor.constants import packed
-from anygpu_kernels.tensor.lazy import Tensor, computed
+from anygpu_kernels.tensor.lazy import LazyTensor, computed
 from anygpu_kernels.tensor.movement import narrow, permute, reshape
 from anygpu_kernels.tensor.pointwise import pointwise
 from anygpu_shaders.language import Index, Value, masked, where
@@ -24,7 +24,7 @@ from .registry import operator
 
 
 def check_weights(
-    x: Tensor, weights: Tensor, group: int, kernel_shape: Sequence[int] | None, transposed: bool = False
+    x: LazyTensor, weights: LazyTensor, group: int, kernel_shape: Sequence[int] | None, transposed: bool = False
 ) -> None:
     fits = 3 <= x.rank == weights.rank and group >= 1 and int(weights.shape[0]) % group == 0
     if not fits or x.shape[1] != (weights.shape[0] if transposed else weights.shape[1] * group):
@@ -33,7 +33,7 @@ def check_weights(
         raise Error(f"its kernel_shape {list(kernel_shape)} does not fit weights of shape {list(weights.shape)}")
 
 
-def _with_bias(result: Tensor, bias: Tensor | None) -> Tensor:
+def _with_bias(result: LazyTensor, bias: LazyTensor | None) -> LazyTensor:
     if bias is None:
         return result
     if bias.shape != result.shape[1:2]:
@@ -43,9 +43,9 @@ def _with_bias(result: Tensor, bias: Tensor | None) -> Tensor:
 
 @operator("Conv")
 def conv(
-    x: Tensor,
-    weights: Tensor,
-    bias: Tensor | None = None,
+    x: LazyTensor,
+    weights: LazyTensor,
+    bias: LazyTensor | None = None,
     *,
     auto_pad: str = "NOTSET",
     dilations: Sequence[int] | None = None,
@@ -53,7 +53,7 @@ def conv(
     kernel_shape: Sequence[int] | None = None,
     pads: Sequence[int] | None = None,
     strides: Sequence[int] | None = None,
-) -> Tensor:
+) -> LazyTensor:
     of_one_type(x, weights)
     check_weights(x, weights, group, kernel_shape)
     axes = windows(x.shape[2:], weights.shape[2:], strides, dilations, pads, auto_pad)
@@ -62,9 +62,9 @@ def conv(
 
 @operator("ConvTranspose")
 def conv_transpose(
-    x: Tensor,
-    weights: Tensor,
-    bias: Tensor | None = None,
+    x: LazyTensor,
+    weights: LazyTensor,
+    bias: LazyTensor | None = None,
     *,
     auto_pad: str = "NOTSET",
     dilations: Sequence[int] | None = None,
@@ -74,7 +74,7 @@ def conv_transpose(
     output_shape: Sequence[int] | None = None,
     pads: Sequence[int] | None = None,
     strides: Sequence[int] | None = None,
-) -> Tensor:
+) -> LazyTensor:
     """Outputs with the same remainder modulo the stride make a phase, and one convolution gives them all.
 
     Where the phases differ in their number of taps, the shorter ones are filled with zero weights.
@@ -116,8 +116,8 @@ def conv_transpose(
 
 
 def _phase_weights(
-    weights: Tensor, group: int, axes: Sequence[Window], strides: Sequence[int], dilations: Sequence[int]
-) -> Tensor:
+    weights: LazyTensor, group: int, axes: Sequence[Window], strides: Sequence[int], dilations: Sequence[int]
+) -> LazyTensor:
     """Weights of shape (group * phases * filters, channels, taps...) for a convolution that gives every phase."""
     inputs, filters, *kernel = map(int, weights.shape)
     rank, channels, taps = len(axes), inputs // group, [window.taps for window in axes]

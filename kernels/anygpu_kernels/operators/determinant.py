@@ -6,7 +6,7 @@ from anygpu_graph.errors import Error, Unsupported
 from anygpu_graph.symbolic.sizes import ceil_div, power_of_two_above, product, upper_bound
 from anygpu_kernels.codegen.writer import check
 from anygpu_kernels.context import capabilities, context
-from anygpu_kernels.tensor.lazy import Tensor, Width, computed
+from anygpu_kernels.tensor.lazy import LazyTensor, Width, computed
 from anygpu_kernels.tensor.movement import reshape
 from anygpu_kernels.tensor.pointwise import convert
 from anygpu_kernels.tensor.storage import Writer
@@ -50,12 +50,12 @@ def _in_registers(rows: list[list[Value]], one: Value) -> Value:
     return total
 
 
-def _in_groups(x: Tensor) -> Tensor:
+def _in_groups(x: LazyTensor) -> LazyTensor:
     """A group takes a matrix. Each thread amends only its own columns; the pivot's goes through shared memory."""
     (matrices, size, _), real, origin = x.shape, x.dtype.register, context().origin
     if size * real.bytes > capabilities().shared_bytes:
         raise Unsupported(f"a column of {size!r} elements does not fit the device's shared memory")
-    threads = min(power_of_two_above(upper_bound(size)), 256, capabilities().group_size)
+    threads = min(power_of_two_above(upper_bound(size)), 256, capabilities().workgroup_size)
     exact = computed(x.shape, real, lambda *i: x[i], [x], width=Width.WHOLE)
     work, result = writable_copy(exact), blank([matrices], real)
 
@@ -74,8 +74,8 @@ def _in_groups(x: Tensor) -> Tensor:
                 best.value = where(larger, step + row, best.value)
                 pivot.value = where(larger, column[step + row], pivot.value)
             total.value *= where(best.value == step, pivot.value, -pivot.value)
-            for turn in loop(ceil_div(size, threads)):
-                own = turn * threads + thread_id()
+            for iteration in loop(ceil_div(size, threads)):
+                own = iteration * threads + thread_id()
                 with when((own > step) & (own < size)):
                     factor = _ratio(work[matrix, Index.of(best.value, 0), own], pivot.value)
                     for below in loop(size - step - 1):
@@ -94,7 +94,7 @@ def _in_groups(x: Tensor) -> Tensor:
 
 
 @operator("Det")
-def determinant(x: Tensor) -> Tensor:
+def determinant(x: LazyTensor) -> LazyTensor:
     if x.rank < 2 or x.shape[-1] != x.shape[-2]:
         raise Error(f"it needs square matrices, not the shape {list(x.shape)}")
     outer, size = x.shape[:-2], x.shape[-1]

@@ -13,7 +13,7 @@ from anygpu_graph.errors import Error
 from anygpu_graph.symbolic import shapes
 from anygpu_graph.symbolic.sizes import Dim, product, typical
 from anygpu_kernels.matmul import matmul
-from anygpu_kernels.tensor.lazy import Tensor, computed
+from anygpu_kernels.tensor.lazy import LazyTensor, computed
 from anygpu_kernels.tensor.movement import broadcast_to, permute, reshape
 from anygpu_kernels.tensor.pointwise import convert, pointwise, widened
 
@@ -26,10 +26,10 @@ TERM = re.compile(r"([a-zA-Z]*)(\.\.\.)?([a-zA-Z]*)")
 
 
 class Term(NamedTuple):
-    tensor: Tensor
+    tensor: LazyTensor
     labels: list[Label]
 
-    def arranged(self, *groups: Sequence[Label]) -> Tensor:
+    def arranged(self, *groups: Sequence[Label]) -> LazyTensor:
         """With one axis for each group of labels; those that it lacks count for nothing."""
         order = [[self.labels.index(label) for label in group if label in self.labels] for group in groups]
         moved = permute(self.tensor, [axis for axes in order for axis in axes])
@@ -37,7 +37,7 @@ class Term(NamedTuple):
 
 
 @operator("Einsum")
-def einsum(*operands: Tensor, equation: str) -> Tensor:
+def einsum(*operands: LazyTensor, equation: str) -> LazyTensor:
     labelled, output = _parse(equation, [operand.rank for operand in of_one_type(*operands)])
     sizes: dict[Label, Dim] = {}
     for operand, labels in zip(operands, labelled):
@@ -82,7 +82,7 @@ def _parse(equation: str, ranks: Sequence[int]) -> tuple[list[list[Label]], list
     return inputs, output
 
 
-def _distinct(x: Tensor, labels: list[Label], sizes: dict[Label, Dim]) -> Term:
+def _distinct(x: LazyTensor, labels: list[Label], sizes: dict[Label, Dim]) -> Term:
     """Take the diagonal of axes that share a label, and drop those of size one, which may be broadcast."""
     if any(x.shape[labels.index(label)] != size for label, size in zip(labels, x.shape)):
         raise Error(f"a tensor of shape {list(x.shape)} has no diagonal along the axes that share a letter")

@@ -17,7 +17,7 @@ from anygpu_graph.symbolic import shapes
 from anygpu_graph.symbolic.sizes import Dim, power_of_two_above, product, same, upper_bound
 from anygpu_kernels.matmul import matmul
 from anygpu_kernels.tensor.constants import from_array
-from anygpu_kernels.tensor.lazy import Tensor, Tiling, computed
+from anygpu_kernels.tensor.lazy import LazyTensor, Tiling, computed
 from anygpu_kernels.tensor.movement import move_axis, narrow, permute, replaced, reshape
 from anygpu_kernels.tensor.pointwise import COSTLY, convert, pointwise, widened
 from anygpu_shaders import maths
@@ -47,7 +47,7 @@ def _root(a: Index, b: Index, order: Dim, sign: int, real: Scalar) -> Complex:
     return cos * flip, sin * flip * sign
 
 
-def _read(x: Tensor, *indices: Index | int) -> Complex:
+def _read(x: LazyTensor, *indices: Index | int) -> Complex:
     return x[(*indices, 0)], x[(*indices, 1)] if x.shape[-1] == 2 else constant(0, x.dtype)
 
 
@@ -55,14 +55,14 @@ def _times(a: Complex, b: Complex) -> Complex:
     return fma(a[0], b[0], -a[1] * b[1]), fma(a[0], b[1], a[1] * b[0])
 
 
-def _complex(shape: Sequence[Dim], real: Scalar, element: Callable[..., Complex], *reads: Tensor) -> Tensor:
+def _complex(shape: Sequence[Dim], real: Scalar, element: Callable[..., Complex], *reads: LazyTensor) -> LazyTensor:
     def part(*indices: Index) -> Value:
         return where(indices[-1] < 1, *element(*indices[:-1]))
 
     return computed((*shape, 2), real, part, reads, cost=2 * COSTLY, tilings=[Tiling({len(shape): 2})])
 
 
-def _direct(x: Tensor, sign: int, outputs: Dim) -> Tensor:
+def _direct(x: LazyTensor, sign: int, outputs: Dim) -> LazyTensor:
     rows, length, parts = x.shape
 
     def element(position: Index, source: Index, frequency: Index, part: Index) -> Value:
@@ -74,7 +74,7 @@ def _direct(x: Tensor, sign: int, outputs: Dim) -> Tensor:
     return reshape(result, (rows, outputs, 2))
 
 
-def _split(x: Tensor, sign: int, first: int, second: int) -> Tensor:
+def _split(x: LazyTensor, sign: int, first: int, second: int) -> LazyTensor:
     """Cooley and Tukey's step, for a length of first * second."""
     rows, length, parts = x.shape
     columns = reshape(permute(reshape(x, (rows, first, second, parts)), (0, 2, 1, 3)), (rows * second, first, parts))
@@ -89,7 +89,7 @@ def _split(x: Tensor, sign: int, first: int, second: int) -> Tensor:
     return reshape(permute(outer, (0, 2, 1, 3)), (rows, length, 2))
 
 
-def _by_convolution(x: Tensor, sign: int, outputs: Dim) -> Tensor:
+def _by_convolution(x: LazyTensor, sign: int, outputs: Dim) -> LazyTensor:
     (rows, length, _), real = x.shape, x.dtype
     size = power_of_two_above(2 * upper_bound(length) - 1)
 
@@ -115,7 +115,7 @@ def _by_convolution(x: Tensor, sign: int, outputs: Dim) -> Tensor:
     return _complex((rows, outputs), real, unchirped, convolved)
 
 
-def _transform(x: Tensor, sign: int, outputs: Dim) -> Tensor:
+def _transform(x: LazyTensor, sign: int, outputs: Dim) -> LazyTensor:
     """The first `outputs` frequencies of each row."""
     length = x.shape[1]
     if upper_bound(length) <= LONGEST_DIRECT:
@@ -128,21 +128,21 @@ def _transform(x: Tensor, sign: int, outputs: Dim) -> Tensor:
     return _by_convolution(x, sign, outputs)
 
 
-def _along(x: Tensor, axis: int, sign: int, outputs: Dim) -> Tensor:
+def _along(x: LazyTensor, axis: int, sign: int, outputs: Dim) -> LazyTensor:
     signals = move_axis(x, axis, -2)
     *outer, length, parts = signals.shape
     result = _transform(reshape(signals, (product(outer), length, parts)), sign, outputs)
     return move_axis(reshape(result, (*outer, outputs, 2)), -2, axis)
 
 
-def _fitted(x: Tensor, axis: int, length: Dim) -> Tensor:
+def _fitted(x: LazyTensor, axis: int, length: Dim) -> LazyTensor:
     """Cut, or padded with zeros."""
     if same(length, x.shape[axis]):
         return x
     return surround(x, {axis: (0, length - x.shape[axis])}, from_array(0, x.dtype))
 
 
-def _mirrored(x: Tensor, axis: int, length: Dim) -> Tensor:
+def _mirrored(x: LazyTensor, axis: int, length: Dim) -> LazyTensor:
     """The whole spectrum of a real signal, from its lower half."""
     half = _fitted(x, axis, length // 2 + 1).cheap()
 
@@ -154,21 +154,21 @@ def _mirrored(x: Tensor, axis: int, length: Dim) -> Tensor:
     return computed(replaced(x.shape, axis, length), x.dtype, element, [half], cost=3)
 
 
-def _check_signal(x: Tensor) -> None:
+def _check_signal(x: LazyTensor) -> None:
     if x.rank < 2 or x.shape[-1] not in (1, 2):
         raise Error(f"a signal's last axis must hold one part or two, but its shape is {list(x.shape)}")
 
 
 @operator("DFT")
 def discrete_fourier_transform(
-    x: Tensor,
-    dft_length: Tensor | None = None,
-    given_axis: Tensor | None = None,
+    x: LazyTensor,
+    dft_length: LazyTensor | None = None,
+    given_axis: LazyTensor | None = None,
     *,
     axis: int = -2,
     inverse: int = 0,
     onesided: int = 0,
-) -> Tensor:
+) -> LazyTensor:
     _check_signal(x)
     axis = shapes.axis_of(scalar_value(given_axis, "axis") if given_axis else axis, x.rank)
     length = 2 * (x.shape[axis] - 1) if inverse and onesided else x.shape[axis]
@@ -184,13 +184,13 @@ def discrete_fourier_transform(
 
 @operator("STFT")
 def short_time_fourier_transform(
-    x: Tensor,
-    frame_step: Tensor,
-    window: Tensor | None = None,
-    frame_length: Tensor | None = None,
+    x: LazyTensor,
+    frame_step: LazyTensor,
+    window: LazyTensor | None = None,
+    frame_length: LazyTensor | None = None,
     *,
     onesided: int = 1,
-) -> Tensor:
+) -> LazyTensor:
     _check_signal(x)
     step = scalar_value(frame_step, "frame_step")
     length = scalar_value(frame_length, "frame_length") if frame_length else window.count if window else x.shape[1]
@@ -210,8 +210,14 @@ def short_time_fourier_transform(
 
 @operator("MelWeightMatrix")
 def mel_weight_matrix(
-    bands: Tensor, dft_length: Tensor, rate: Tensor, lowest: Tensor, highest: Tensor, *, output_datatype: int = 1
-) -> Tensor:
+    bands: LazyTensor,
+    dft_length: LazyTensor,
+    rate: LazyTensor,
+    lowest: LazyTensor,
+    highest: LazyTensor,
+    *,
+    output_datatype: int = 1,
+) -> LazyTensor:
     """Triangles whose corners are evenly spaced in mels, and moved down to whole bins."""
     count, length, samples = (int(scalar_value(each, "sizes and rate")) for each in (bands, dft_length, rate))
     low, high = (float(scalar_value(each, "edges")) for each in (lowest, highest))

@@ -7,7 +7,7 @@ from anygpu_graph.symbolic import shapes
 from anygpu_graph.symbolic.sizes import Dim, same
 from anygpu_kernels.codegen.writer import check
 from anygpu_kernels.context import Origin, context
-from anygpu_kernels.tensor.lazy import Tensor, computed
+from anygpu_kernels.tensor.lazy import LazyTensor, computed
 from anygpu_kernels.tensor.movement import narrow, replaced, reshape
 from anygpu_shaders.language import Index, Value, as_index, where
 
@@ -24,7 +24,7 @@ def checked_position(index: Value, size: Dim, origin: Origin) -> Index:
 
 
 @operator("Gather")
-def gather(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
+def gather(x: LazyTensor, indices: LazyTensor, *, axis: int = 0) -> LazyTensor:
     axis, origin = shapes.axis_of(axis, x.rank), context().origin
     size, end = x.shape[axis], axis + indices.rank
     shape = (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :])
@@ -39,7 +39,7 @@ def gather(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
     return computed(shape, x.dtype, element, [x, indices], cost=4, checks=True)
 
 
-def require_fit(indices: Tensor, x: Tensor, axis: int) -> None:
+def require_fit(indices: LazyTensor, x: LazyTensor, axis: int) -> None:
     """For operators whose indices replace one coordinate of their own position."""
     others = [other for other in range(x.rank) if other != axis]
     if indices.rank != x.rank or any(indices.shape[other] > x.shape[other] for other in others):
@@ -47,7 +47,7 @@ def require_fit(indices: Tensor, x: Tensor, axis: int) -> None:
 
 
 @operator("GatherElements")
-def gather_elements(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
+def gather_elements(x: LazyTensor, indices: LazyTensor, *, axis: int = 0) -> LazyTensor:
     axis, origin = shapes.axis_of(axis, x.rank), context().origin
     require_fit(indices, x, axis)
     x = x.cheap()
@@ -59,7 +59,7 @@ def gather_elements(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
 
 
 @operator("GatherND")
-def gather_nd(x: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Tensor:
+def gather_nd(x: LazyTensor, indices: LazyTensor, *, batch_dims: int = 0) -> LazyTensor:
     origin, leading = context().origin, indices.rank - 1
     fits = 0 <= batch_dims <= leading and batch_dims + indices.shape[-1] <= x.rank
     if not fits or x.shape[:batch_dims] != indices.shape[:batch_dims]:
@@ -76,7 +76,7 @@ def gather_nd(x: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Tensor:
 
 
 @operator("ReverseSequence")
-def reverse_sequence(x: Tensor, lengths: Tensor, *, batch_axis: int = 1, time_axis: int = 0) -> Tensor:
+def reverse_sequence(x: LazyTensor, lengths: LazyTensor, *, batch_axis: int = 1, time_axis: int = 0) -> LazyTensor:
     if {batch_axis, time_axis} != {0, 1} or x.rank < 2 or lengths.shape != (x.shape[batch_axis],):
         raise Error(f"lengths of shape {list(lengths.shape)} do not fit axis {batch_axis} of {list(x.shape)}")
     origin = context().origin

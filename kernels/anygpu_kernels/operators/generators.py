@@ -10,7 +10,7 @@ from anygpu_graph.errors import Error
 from anygpu_graph.symbolic import shapes
 from anygpu_graph.symbolic.sizes import Dim, ceil_div, derive
 from anygpu_kernels.tensor.constants import from_array, number
-from anygpu_kernels.tensor.lazy import Tensor, computed
+from anygpu_kernels.tensor.lazy import LazyTensor, computed
 from anygpu_kernels.tensor.movement import broadcast_to, reshape
 from anygpu_shaders.language import I32, Index, Value, cast, fma, where
 from anygpu_shaders.language.conversions import wrap
@@ -28,7 +28,7 @@ def _integer_length(start: Dim, limit: Dim, delta: Dim) -> Dim:
 
 
 @operator("Range")
-def range_of(start: Tensor, limit: Tensor, delta: Tensor, *, stash_type: int = 1) -> Tensor:
+def range_of(start: LazyTensor, limit: LazyTensor, delta: LazyTensor, *, stash_type: int = 1) -> LazyTensor:
     """Each element is start + i * delta, so rounding errors do not pile up along the range."""
     dtype = of_one_type(start, limit, delta)[0].dtype
     if any(tensor.count != 1 for tensor in (start, limit, delta)):
@@ -46,13 +46,13 @@ def range_of(start: Tensor, limit: Tensor, delta: Tensor, *, stash_type: int = 1
 
 
 @operator("ConstantOfShape")
-def constant_of_shape(shape: Tensor, *, value: np.ndarray | None = None) -> Tensor:
+def constant_of_shape(shape: LazyTensor, *, value: np.ndarray | None = None) -> LazyTensor:
     fill = np.float32(0) if value is None else value.reshape(())
     return broadcast_to(from_array(fill), sizes_in(shape))
 
 
 @operator("EyeLike")
-def eye_like(like: Tensor, *, dtype: int | None = None, k: int = 0) -> Tensor:
+def eye_like(like: LazyTensor, *, dtype: int | None = None, k: int = 0) -> LazyTensor:
     if like.rank != 2:
         raise Error(f"its input must be a matrix, not of shape {list(like.shape)}")
     type = like.dtype if dtype is None else type_of(dtype)
@@ -61,7 +61,7 @@ def eye_like(like: Tensor, *, dtype: int | None = None, k: int = 0) -> Tensor:
 
 
 @operator("Trilu")
-def triangle(x: Tensor, k: Tensor | None = None, *, upper: int = 1) -> Tensor:
+def triangle(x: LazyTensor, k: LazyTensor | None = None, *, upper: int = 1) -> LazyTensor:
     if x.rank < 2 or (k and k.count != 1):
         raise Error("it takes a tensor of rank 2 or more, and one diagonal")
     diagonal = reshape(k, ()) if k else from_array(0, I32)
@@ -74,7 +74,7 @@ def triangle(x: Tensor, k: Tensor | None = None, *, upper: int = 1) -> Tensor:
 
 
 @operator("OneHot")
-def one_hot(indices: Tensor, depth: Tensor, values: Tensor, *, opset: int, axis: int = -1) -> Tensor:
+def one_hot(indices: LazyTensor, depth: LazyTensor, values: LazyTensor, *, opset: int, axis: int = -1) -> LazyTensor:
     if depth.count != 1 or values.count != 2:
         raise Error("it takes one depth, and two values")
     classes = derive(math.trunc, depth.values()[0]) if depth.dtype.is_float else depth.values()[0]

@@ -14,7 +14,7 @@ from operator import and_, mul
 
 from anygpu_graph.errors import Error
 from anygpu_graph.symbolic.sizes import Dim
-from anygpu_kernels.tensor.lazy import Tensor, Tiling, computed
+from anygpu_kernels.tensor.lazy import LazyTensor, Tiling, computed
 from anygpu_shaders import maths
 from anygpu_shaders.ir.tree import current
 from anygpu_shaders.ir.types import BOOL, F32
@@ -70,7 +70,7 @@ def _taps(point: Value, size: Dim, count: int, padding: str, align_corners: int)
     return taps
 
 
-def _tilings(x: Tensor) -> list[Tiling]:
+def _tilings(x: LazyTensor) -> list[Tiling]:
     """Neighbouring points read neighbouring pixels, so a group takes a patch of them, not a line."""
     row, column = max(x.rank - 2, 2), x.rank - 1
     if x.layout.order[-1] == 1:
@@ -81,8 +81,8 @@ def _tilings(x: Tensor) -> list[Tiling]:
 
 @operator("GridSample")
 def grid_sample(
-    x: Tensor, grid: Tensor, *, mode: str = "linear", padding_mode: str = "zeros", align_corners: int = 0
-) -> Tensor:
+    x: LazyTensor, grid: LazyTensor, *, mode: str = "linear", padding_mode: str = "zeros", align_corners: int = 0
+) -> LazyTensor:
     sizes = x.shape[2:]
     if mode not in MODES or padding_mode not in ("zeros", "border", "reflection"):
         raise Error(f"it has no mode {mode!r} with padding {padding_mode!r}")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from anygpu_graph.errors import Error
 from anygpu_graph.symbolic.sizes import Dim
-from anygpu_kernels.tensor.lazy import Tensor
+from anygpu_kernels.tensor.lazy import LazyTensor
 from anygpu_shaders.language import F32, Scalar, Value, fma
 
 from .reducing import widest_float
@@ -12,13 +12,13 @@ from .reducing import widest_float
 CUBIC = -0.75
 
 
-def spatial_sizes(x: Tensor) -> tuple[Dim, ...]:
+def spatial_sizes(x: LazyTensor) -> tuple[Dim, ...]:
     if x.rank < 3:
         raise Error(f"its input needs a batch, channels and a spatial axis, but has the shape {list(x.shape)}")
     return x.shape[2:]
 
 
-def image_order(x: Tensor) -> list[int] | None:
+def image_order(x: LazyTensor) -> list[int] | None:
     """The order for a result whose channels lie as those of `x` do: last, or else row-major."""
     return [0, *range(2, x.rank), 1] if x.rank > 2 and x.layout.order[-1] == 1 else None
 

@@ -6,7 +6,7 @@ import operator as python
 from collections.abc import Callable
 
 from anygpu_graph.errors import Error
-from anygpu_kernels.tensor.lazy import Tensor
+from anygpu_kernels.tensor.lazy import LazyTensor
 from anygpu_kernels.tensor.pointwise import pointwise
 from anygpu_shaders import maths
 from anygpu_shaders.language import BOOL, Index, Value, where
@@ -34,19 +34,19 @@ for _prefix in ("", "Bitwise"):
 
 
 @operator("Where")
-def choose(condition: Tensor, if_true: Tensor, if_false: Tensor) -> Tensor:
+def choose(condition: LazyTensor, if_true: LazyTensor, if_false: LazyTensor) -> LazyTensor:
     if condition.dtype is not BOOL:
         raise Error(f"its condition must be bool, not {condition.dtype}")
     return pointwise(where, condition, *of_one_type(if_true, if_false), dtype=if_true.dtype)
 
 
 @operator("IsNaN")
-def is_nan(x: Tensor) -> Tensor:
+def is_nan(x: LazyTensor) -> LazyTensor:
     return pointwise(maths.is_nan, x, dtype=BOOL)
 
 
 @operator("IsInf")
-def is_infinite(x: Tensor, *, detect_negative: int = 1, detect_positive: int = 1) -> Tensor:
+def is_infinite(x: LazyTensor, *, detect_negative: int = 1, detect_positive: int = 1) -> LazyTensor:
     def element(value: Value) -> Value:
         return (value == maths.INF) & bool(detect_positive) | (value == -maths.INF) & bool(detect_negative)
 
@@ -54,7 +54,7 @@ def is_infinite(x: Tensor, *, detect_negative: int = 1, detect_positive: int = 1
 
 
 @operator("BitShift")
-def bit_shift(x: Tensor, amounts: Tensor, *, direction: str) -> Tensor:
+def bit_shift(x: LazyTensor, amounts: LazyTensor, *, direction: str) -> LazyTensor:
     if direction not in ("LEFT", "RIGHT"):
         raise Error(f"direction must be 'LEFT' or 'RIGHT', not {direction!r}")
 
@@ -69,7 +69,7 @@ def bit_shift(x: Tensor, amounts: Tensor, *, direction: str) -> Tensor:
 
 
 @operator("BitCast")
-def bit_cast(x: Tensor, *, to: int) -> Tensor:
+def bit_cast(x: LazyTensor, *, to: int) -> LazyTensor:
     dtype = type_of(to)
     if dtype.bits != x.dtype.bits:
         raise Error(f"{x.dtype} and {dtype} differ in width")

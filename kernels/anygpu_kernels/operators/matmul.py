@@ -5,7 +5,7 @@ from __future__ import annotations
 from anygpu_graph.errors import Error
 from anygpu_kernels.gemm.operands import swapped
 from anygpu_kernels.matmul import matmul
-from anygpu_kernels.tensor.lazy import Tensor
+from anygpu_kernels.tensor.lazy import LazyTensor
 from anygpu_kernels.tensor.movement import broadcast_to
 from anygpu_kernels.tensor.pointwise import pointwise
 from anygpu_shaders.language import Value, cast
@@ -16,11 +16,11 @@ from .registry import operator
 
 
 @operator("MatMul")
-def matrix_product(a: Tensor, b: Tensor) -> Tensor:
+def matrix_product(a: LazyTensor, b: LazyTensor) -> LazyTensor:
     return matmul(*of_one_type(a, b))
 
 
-def scaled_product(a: Tensor, b: Tensor, scale: float) -> Tensor:
+def scaled_product(a: LazyTensor, b: LazyTensor, scale: float) -> LazyTensor:
     if scale == 1:
         return matrix_product(a, b)
     of_one_type(a, b)
@@ -29,15 +29,15 @@ def scaled_product(a: Tensor, b: Tensor, scale: float) -> Tensor:
 
 @operator("Gemm")
 def gemm(
-    a: Tensor,
-    b: Tensor,
-    c: Tensor | None = None,
+    a: LazyTensor,
+    b: LazyTensor,
+    c: LazyTensor | None = None,
     *,
     alpha: float = 1,
     beta: float = 1,
     transA: int = 0,
     transB: int = 0,
-) -> Tensor:
+) -> LazyTensor:
     if a.rank < 1 or b.rank != 2:
         raise Error(f"it multiplies rows by a matrix, not shapes {list(a.shape)} and {list(b.shape)}")
     addends = [] if c is None or beta == 0 else [c]

@@ -8,7 +8,7 @@ from anygpu_graph.errors import Error
 from anygpu_graph.symbolic.sizes import ceil_div
 from anygpu_kernels.gemm.operands import swapped
 from anygpu_kernels.matmul import matmul
-from anygpu_kernels.tensor.lazy import Tensor, Width, computed
+from anygpu_kernels.tensor.lazy import LazyTensor, Width, computed
 from anygpu_kernels.tensor.movement import broadcast_to, reshape
 from anygpu_kernels.tensor.pointwise import pointwise
 from anygpu_shaders.language import U8, U32, Index, Value
@@ -18,20 +18,20 @@ from .registry import operator
 from .unsupported import MICROSOFT, beyond
 
 
-def _rows(x: Tensor, count: int, length: int, role: str) -> Tensor:
+def _rows(x: LazyTensor, count: int, length: int, role: str) -> LazyTensor:
     if x.count != count * length:
         raise Error(f"its {role} have the shape {list(x.shape)}, but it needs {count} rows of {length}")
     return reshape(x, [count, length]).stored()
 
 
-@operator("MatMulNBits", domain=MICROSOFT, refuses=beyond(6, without=[4], bits=[2, 4, 8], weight_prepacked=[0]))
+@operator("MatMulNBits", domain=MICROSOFT, unsupported=beyond(6, without=[4], bits=[2, 4, 8], weight_prepacked=[0]))
 def matmul_nbits(
-    a: Tensor,
-    b: Tensor,
-    scales: Tensor,
-    zeros: Tensor | None = None,
+    a: LazyTensor,
+    b: LazyTensor,
+    scales: LazyTensor,
+    zeros: LazyTensor | None = None,
     groups: None = None,
-    bias: Tensor | None = None,
+    bias: LazyTensor | None = None,
     *,
     K: int,
     N: int,
@@ -39,7 +39,7 @@ def matmul_nbits(
     bits: int = 4,
     accuracy_level: int = 0,  # The least accuracy that the model will accept.
     weight_prepacked: int = 0,
-) -> Tensor:
+) -> LazyTensor:
     if block_size < 16 or block_size & (block_size - 1) or b.dtype is not U8:
         raise Error(f"it needs bytes in blocks of 16, 32, 64 and so on, not {b.dtype} in blocks of {block_size}")
     blocks, per_byte = int(ceil_div(K, block_size)), 8 // bits
@@ -47,7 +47,7 @@ def matmul_nbits(
     if zeros:
         zeros = _rows(zeros, N, int(ceil_div(blocks, per_byte)) if zeros.dtype is U8 else blocks, "zero points")
 
-    def field(packed: Tensor, row: Index, position: Index) -> Value:
+    def field(packed: LazyTensor, row: Index, position: Index) -> Value:
         """Memory is read by the word or the vector, so neighbouring fields share one load."""
         byte, place = divmod(position, per_byte)
         return (packed[row, byte] >> (place * bits).to(U32) & (1 << bits) - 1).to(a.dtype)

@@ -10,7 +10,7 @@ from anygpu_graph.symbolic.sizes import Dim
 from anygpu_kernels.codegen.writer import check
 from anygpu_kernels.context import capabilities, context
 from anygpu_kernels.matmul import matmul
-from anygpu_kernels.tensor.lazy import Tensor, computed
+from anygpu_kernels.tensor.lazy import LazyTensor, computed
 from anygpu_kernels.tensor.movement import concat, narrow, reshape
 from anygpu_kernels.tensor.pointwise import pointwise
 from anygpu_shaders.language import BOOL, F32, I32, Index, Value, constant, masked, where
@@ -22,13 +22,13 @@ from .rotary import counting_from, join_heads, rotated, split_heads
 from .unsupported import MICROSOFT, beyond
 
 
-def _split(x: Tensor, axis: int, sizes: Sequence[Dim]) -> list[Tensor]:
+def _split(x: LazyTensor, axis: int, sizes: Sequence[Dim]) -> list[LazyTensor]:
     if x.rank <= axis or sum(sizes) != x.shape[axis] or any(size < 0 for size in sizes):
         raise Error(f"cannot split axis {axis} of {list(x.shape)} into parts of sizes {list(sizes)}")
     return [narrow(x, axis, sum(sizes[:number]), size) for number, size in enumerate(sizes)]
 
 
-def _padding(mask: Tensor, batch: Dim, keys: Dim, penalty: float) -> Tensor:
+def _padding(mask: LazyTensor, batch: Dim, keys: Dim, penalty: float) -> LazyTensor:
     """What is added to the scores, from flags for each key, or from each sequence's end and perhaps its start."""
     if mask.rank in (2, 3):
         flags = reshape(mask, [mask.shape[0], *[1] * (4 - mask.rank), *mask.shape[1:]])
@@ -45,14 +45,14 @@ def _padding(mask: Tensor, batch: Dim, keys: Dim, penalty: float) -> Tensor:
 
 
 def _padded_attention(
-    qkv: Sequence[Tensor],
-    past: Sequence[Tensor | None],
-    mask: Tensor | None,
-    bias: Tensor | None,
+    qkv: Sequence[LazyTensor],
+    past: Sequence[LazyTensor | None],
+    mask: LazyTensor | None,
+    bias: LazyTensor | None,
     penalty: float,
     scale: float,
     unidirectional: int,
-) -> list[Tensor]:
+) -> list[LazyTensor]:
     q, k, v = qkv[0], with_past(past[0], qkv[1]), with_past(past[1], qkv[2])
     queries, keys, seen = q.shape[2], k.shape[2], k.shape[2] - qkv[1].shape[2]
     masks = [each for each in (mask and _padding(mask, q.shape[0], keys, penalty), bias) if each]
@@ -61,14 +61,14 @@ def _padded_attention(
     return [join_heads(attend(q, k, v, masks, scale or None).output), k, v]
 
 
-@operator("Attention", domain=MICROSOFT, refuses=beyond(6, 2, do_rotary=[0], past_present_share_buffer=[0]))
+@operator("Attention", domain=MICROSOFT, unsupported=beyond(6, 2, do_rotary=[0], past_present_share_buffer=[0]))
 def projected_attention(
-    x: Tensor,
-    weights: Tensor,
-    bias: Tensor | None = None,
-    mask: Tensor | None = None,
-    past: Tensor | None = None,
-    attention_bias: Tensor | None = None,
+    x: LazyTensor,
+    weights: LazyTensor,
+    bias: LazyTensor | None = None,
+    mask: LazyTensor | None = None,
+    past: LazyTensor | None = None,
+    attention_bias: LazyTensor | None = None,
     *,
     outputs: Sequence[bool],
     num_heads: int,
@@ -79,7 +79,7 @@ def projected_attention(
     rotary_embedding_dim: int = 0,
     scale: float = 0,
     unidirectional: int = 0,
-) -> list[Tensor]:
+) -> list[LazyTensor]:
     projected = matmul(*of_one_type(x, weights))
     if bias:
         projected = pointwise(python.add, *of_one_type(projected, bias))
@@ -90,27 +90,27 @@ def projected_attention(
     return [output, concat([reshape(each, [1, *each.shape]) for each in present], 0)] if any(outputs[1:]) else [output]
 
 
-def _unpacked(x: Tensor, count: int) -> list[Tensor]:
+def _unpacked(x: LazyTensor, count: int) -> list[LazyTensor]:
     """From (batch, tokens, heads, count, width)."""
     return [reshape(part, [*x.shape[:2], x.shape[2] * x.shape[4]]) for part in _split(x, 3, [1] * count)]
 
 
-@operator("MultiHeadAttention", domain=MICROSOFT, refuses=beyond(8, 3))
+@operator("MultiHeadAttention", domain=MICROSOFT, unsupported=beyond(8, 3))
 def multi_head_attention(
-    q: Tensor,
-    k: Tensor | None = None,
-    v: Tensor | None = None,
-    bias: Tensor | None = None,
-    mask: Tensor | None = None,
-    attention_bias: Tensor | None = None,
-    past_key: Tensor | None = None,
-    past_value: Tensor | None = None,
+    q: LazyTensor,
+    k: LazyTensor | None = None,
+    v: LazyTensor | None = None,
+    bias: LazyTensor | None = None,
+    mask: LazyTensor | None = None,
+    attention_bias: LazyTensor | None = None,
+    past_key: LazyTensor | None = None,
+    past_value: LazyTensor | None = None,
     *,
     num_heads: int,
     mask_filter_value: float = -10_000,
     scale: float = 0,
     unidirectional: int = 0,
-) -> list[Tensor]:
+) -> list[LazyTensor]:
     if q.rank == 5:
         q, k, v = _unpacked(q, 3)
     elif k and k.rank == 5:
@@ -126,7 +126,7 @@ def multi_head_attention(
     return _padded_attention(qkv, past, mask, attention_bias, mask_filter_value, scale, unidirectional)
 
 
-def _checked(starts: Tensor, pasts: Sequence[Tensor | None], latest: Dim) -> Tensor:
+def _checked(starts: LazyTensor, pasts: Sequence[LazyTensor | None], latest: Dim) -> LazyTensor:
     """Where each sequence's new tokens go. A start outside the caches becomes zero, and fails the run."""
     origin, limits = context().origin, [latest, *(past.shape[2] if past and past.rank == 4 else 0 for past in pasts)]
 
@@ -142,7 +142,7 @@ def _checked(starts: Tensor, pasts: Sequence[Tensor | None], latest: Dim) -> Ten
     return result if capabilities().bindings > 4 else result.stored()
 
 
-def _cache(past: Tensor | None, new: Tensor, starts: Tensor, total: Dim) -> Tensor:
+def _cache(past: LazyTensor | None, new: LazyTensor, starts: LazyTensor, total: Dim) -> LazyTensor:
     """Each sequence's past up to its start, then its new tokens, then zeros."""
     if past and (past.rank != 4 or past.shape[:2] != new.shape[:2] or past.shape[3] != new.shape[3]):
         raise Error(f"a cache of shape {list(past.shape)} does not fit new entries of shape {list(new.shape)}")
@@ -172,19 +172,19 @@ PLAIN_GROUPS = beyond(
 )
 
 
-@operator("GroupQueryAttention", domain=MICROSOFT, refuses=PLAIN_GROUPS)
+@operator("GroupQueryAttention", domain=MICROSOFT, unsupported=PLAIN_GROUPS)
 def group_query_attention(
-    q: Tensor,
-    k: Tensor | None,
-    v: Tensor | None,
-    past_key: Tensor | None,
-    past_value: Tensor | None,
-    last_positions: Tensor,
-    total_length: Tensor,
-    cos: Tensor | None = None,
-    sin: Tensor | None = None,
-    positions: Tensor | None = None,
-    bias: Tensor | None = None,
+    q: LazyTensor,
+    k: LazyTensor | None,
+    v: LazyTensor | None,
+    past_key: LazyTensor | None,
+    past_value: LazyTensor | None,
+    last_positions: LazyTensor,
+    total_length: LazyTensor,
+    cos: LazyTensor | None = None,
+    sin: LazyTensor | None = None,
+    positions: LazyTensor | None = None,
+    bias: LazyTensor | None = None,
     *,
     num_heads: int,
     kv_num_heads: int,
@@ -201,7 +201,7 @@ def group_query_attention(
     sliding_window_cache: int = 0,
     smooth_softmax: int = 0,
     v_quant_type: str = "NONE",
-) -> list[Tensor]:
+) -> list[LazyTensor]:
     if k is None or v is None:
         q, k, v = _split(split_heads(q, num_heads + 2 * kv_num_heads), 1, [num_heads, kv_num_heads, kv_num_heads])
     else:

@@ -8,7 +8,7 @@ from anygpu_graph.errors import Error
 from anygpu_graph.symbolic import shapes
 from anygpu_kernels.gemm.operands import swapped
 from anygpu_kernels.tensor.constants import from_array
-from anygpu_kernels.tensor.lazy import Tensor
+from anygpu_kernels.tensor.lazy import LazyTensor
 from anygpu_kernels.tensor.movement import broadcast_to, move_axis, narrow, reshape
 from anygpu_kernels.tensor.pointwise import COSTLY, convert, pointwise, widened
 from anygpu_shaders.language import I32, Value
@@ -24,7 +24,7 @@ from .registry import operator
 from .unsupported import MICROSOFT
 
 
-def _sum(x: Tensor, *others: Tensor | None) -> Tensor:
+def _sum(x: LazyTensor, *others: LazyTensor | None) -> LazyTensor:
     """In at least float32, and in the first one's shape."""
     result = widened(x)
     for other in filter(None, others):
@@ -33,32 +33,32 @@ def _sum(x: Tensor, *others: Tensor | None) -> Tensor:
 
 
 @operator("Gelu", "BiasGelu", domain=MICROSOFT)
-def bias_gelu(x: Tensor, bias: Tensor | None = None) -> Tensor:
+def bias_gelu(x: LazyTensor, bias: LazyTensor | None = None) -> LazyTensor:
     return pointwise(exact_gelu, _sum(x, bias), dtype=x.dtype, cost=COSTLY)
 
 
 @operator("FastGelu", domain=MICROSOFT)
-def fast_gelu(x: Tensor, bias: Tensor | None = None) -> Tensor:
+def fast_gelu(x: LazyTensor, bias: LazyTensor | None = None) -> LazyTensor:
     return pointwise(tanh_gelu, _sum(x, bias), dtype=x.dtype, cost=COSTLY)
 
 
 @operator("QuickGelu", domain=MICROSOFT)
-def quick_gelu(x: Tensor, *, alpha: float = 1.702) -> Tensor:
+def quick_gelu(x: LazyTensor, *, alpha: float = 1.702) -> LazyTensor:
     return pointwise(lambda value: value * special.sigmoid(value * alpha), x, cost=COSTLY)
 
 
 @operator("FusedMatMul", domain=MICROSOFT)
 def fused_matmul(
-    a: Tensor,
-    b: Tensor,
+    a: LazyTensor,
+    b: LazyTensor,
     *,
     alpha: float = 1,
     transA: int = 0,
     transB: int = 0,
     transBatchA: int = 0,
     transBatchB: int = 0,
-) -> Tensor:
-    def arranged(x: Tensor, batch_moves: int, transposes: int) -> Tensor:
+) -> LazyTensor:
+    def arranged(x: LazyTensor, batch_moves: int, transposes: int) -> LazyTensor:
         x = move_axis(x, 0, -2) if batch_moves and x.rank > 2 else x
         return swapped(x) if transposes and x.rank > 1 else x
 
@@ -67,21 +67,21 @@ def fused_matmul(
 
 @operator("SimplifiedLayerNormalization")
 def simplified_layer_normalization(
-    x: Tensor, scale: Tensor, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
-) -> tuple[Tensor, Tensor]:
+    x: LazyTensor, scale: LazyTensor, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
+) -> tuple[LazyTensor, LazyTensor]:
     return rms_norm(x, range(shapes.axis_of(axis, x.rank), x.rank), epsilon, scale)
 
 
 @operator("SkipLayerNormalization", domain=MICROSOFT)
 def skip_layer_normalization(
-    x: Tensor,
-    skip: Tensor,
-    gamma: Tensor,
-    beta: Tensor | None = None,
-    bias: Tensor | None = None,
+    x: LazyTensor,
+    skip: LazyTensor,
+    gamma: LazyTensor,
+    beta: LazyTensor | None = None,
+    bias: LazyTensor | None = None,
     *,
     epsilon: float = 1e-12,
-) -> list[Tensor]:
+) -> list[LazyTensor]:
     summed = _sum(x, bias, skip)
     result, mean, factor = layer_norm(summed, [x.rank - 1], epsilon, gamma, beta)
     return [convert(result, x.dtype), mean, factor, convert(summed, x.dtype)]
@@ -89,8 +89,8 @@ def skip_layer_normalization(
 
 @operator("SkipSimplifiedLayerNormalization", domain=MICROSOFT)
 def skip_simplified_layer_normalization(
-    x: Tensor, skip: Tensor, gamma: Tensor, bias: Tensor | None = None, *, epsilon: float = 1e-12
-) -> list[Tensor]:
+    x: LazyTensor, skip: LazyTensor, gamma: LazyTensor, bias: LazyTensor | None = None, *, epsilon: float = 1e-12
+) -> list[LazyTensor]:
     summed = _sum(x, bias, skip)
     result, factor = rms_norm(summed, [x.rank - 1], epsilon, gamma)
     return [result, broadcast_to(from_array(0, factor.dtype), factor.shape), factor, convert(summed, x.dtype)]
@@ -98,19 +98,19 @@ def skip_simplified_layer_normalization(
 
 @operator("EmbedLayerNormalization", domain=MICROSOFT)
 def embed_layer_normalization(
-    ids: Tensor,
-    segment_ids: Tensor | None,
-    words: Tensor,
-    places: Tensor,
-    segments: Tensor | None,
-    gamma: Tensor,
-    beta: Tensor,
-    mask: Tensor | None = None,
-    positions: Tensor | None = None,
+    ids: LazyTensor,
+    segment_ids: LazyTensor | None,
+    words: LazyTensor,
+    places: LazyTensor,
+    segments: LazyTensor | None,
+    gamma: LazyTensor,
+    beta: LazyTensor,
+    mask: LazyTensor | None = None,
+    positions: LazyTensor | None = None,
     *,
     epsilon: float = 1e-12,
     mask_index_type: int = 1,
-) -> list[Tensor]:
+) -> list[LazyTensor]:
     if ids.rank != 2 or words.rank != 2 or places.rank != 2 or (not positions and ids.shape[1] > places.shape[0]):
         raise Error(f"ids of shape {list(ids.shape)} do not fit tables of {list(words.shape)} and {list(places.shape)}")
     place = gather(places, positions) if positions else narrow(places, 0, 0, ids.shape[1])

@@ -13,7 +13,7 @@ from anygpu_graph.symbolic import shapes
 from anygpu_graph.symbolic.sizes import Dim, product
 from anygpu_kernels.attention.flash import Softmax
 from anygpu_kernels.tensor.constants import packed
-from anygpu_kernels.tensor.lazy import Tensor
+from anygpu_kernels.tensor.lazy import LazyTensor
 from anygpu_kernels.tensor.movement import broadcast_to, narrow, reshape
 from anygpu_kernels.tensor.pointwise import convert, pointwise, widened
 from anygpu_kernels.tensor.reduction import MAXIMUM, reduce
@@ -29,7 +29,7 @@ TINY = 2.0**-126  # Carries a sign where -0 might lose it.
 
 
 @operator("LpNormalization")
-def lp_normalization(x: Tensor, *, axis: int = -1, p: int = 2) -> Tensor:
+def lp_normalization(x: LazyTensor, *, axis: int = -1, p: int = 2) -> LazyTensor:
     if p not in (1, 2):
         raise Error(f"p must be 1 or 2, not {p}")
     x = x.cheap()
@@ -37,7 +37,7 @@ def lp_normalization(x: Tensor, *, axis: int = -1, p: int = 2) -> Tensor:
     return pointwise(lambda value, length: where(length == 0, 0, maths.divide(value, length)), x, norm, cost=2)
 
 
-def softmax(x: Tensor, axis: int, zeroes_nan: bool = False) -> Tensor:
+def softmax(x: LazyTensor, axis: int, zeroes_nan: bool = False) -> LazyTensor:
     """With `zeroes_nan`, a row that is wholly masked by minus infinity gives zeros."""
     largest = reduce(x, [axis], MAXIMUM)
     weights = pointwise(lambda value, top: maths.exp_nonpositive(value - top), x, largest, dtype=largest.dtype, cost=2)
@@ -57,7 +57,7 @@ def _add_weights(a: Value, b: Value) -> Value:
     return where((a < 0) & (b < 0), -1 - size, where((a < 0) | (b < 0), -size, size))
 
 
-def _log_softmax(x: Tensor, axis: int) -> Tensor:
+def _log_softmax(x: LazyTensor, axis: int) -> LazyTensor:
     """The largest weight, 1, stays out of the sum, so that a near-certain class keeps its tiny logarithm."""
     x = x.cheap()
     shifted = pointwise(python.sub, widened(x), reduce(x, [axis], MAXIMUM))
@@ -67,16 +67,16 @@ def _log_softmax(x: Tensor, axis: int) -> Tensor:
     return pointwise(python.sub, shifted, logarithm, dtype=x.dtype)
 
 
-def _hardmax(x: Tensor, axis: int) -> Tensor:
+def _hardmax(x: LazyTensor, axis: int) -> LazyTensor:
     winner = position_of(MAXIMUM, x, axis)
     return pointwise(lambda here, best: (here == best).to(x.dtype), positions_along(x, axis), winner, dtype=x.dtype)
 
 
-def _along_an_axis(op_type: str, function: Callable[[Tensor, int], Tensor]) -> None:
+def _along_an_axis(op_type: str, function: Callable[[LazyTensor, int], LazyTensor]) -> None:
     """Before opset 13, these operators treat all the axes from `axis` on as one."""
 
     @operator(op_type)
-    def apply(x: Tensor, *, opset: int, axis: int) -> Tensor:
+    def apply(x: LazyTensor, *, opset: int, axis: int) -> LazyTensor:
         axis = shapes.axis_of(axis, x.rank)
         if opset >= 13 or axis == x.rank - 1:
             return function(x, axis)
@@ -89,26 +89,28 @@ _along_an_axis("Hardmax", _hardmax)
 
 
 @operator("SafeSoftmax", domain=INTERNAL)
-def safe_softmax(x: Tensor, *, axis: int) -> Tensor:
+def safe_softmax(x: LazyTensor, *, axis: int) -> LazyTensor:
     return softmax(x, shapes.axis_of(axis, x.rank), zeroes_nan=True)
 
 
-def _mean_square(x: Tensor, axes: Sequence[int]) -> Tensor:
+def _mean_square(x: LazyTensor, axes: Sequence[int]) -> LazyTensor:
     return mean(pointwise(lambda value: value * value, x), axes)
 
 
-def _centred(x: Tensor, axes: Sequence[int]) -> tuple[Tensor, Tensor]:
+def _centred(x: LazyTensor, axes: Sequence[int]) -> tuple[LazyTensor, LazyTensor]:
     """x less its mean, and the mean. Variances come from the first: E[x**2] - E[x]**2 would cancel."""
     wide = widened(x.cheap())
     average = mean(wide, axes)
     return pointwise(python.sub, wide, average), average
 
 
-def _inverse_root(variance: Tensor, epsilon: float) -> Tensor:
+def _inverse_root(variance: LazyTensor, epsilon: float) -> LazyTensor:
     return pointwise(lambda value: maths.rsqrt(value + epsilon), variance)
 
 
-def _rescaled(x: Tensor, factor: Tensor, scale: Tensor | None, bias: Tensor | None, dtype: Scalar) -> Tensor:
+def _rescaled(
+    x: LazyTensor, factor: LazyTensor, scale: LazyTensor | None, bias: LazyTensor | None, dtype: Scalar
+) -> LazyTensor:
     """x * factor * scale + bias."""
     given = [broadcast_to(each, x.shape) for each in (scale, bias) if each is not None]
     last: Callable[..., Value] = fma if scale and bias else python.mul if scale else python.add
@@ -120,8 +122,8 @@ def _rescaled(x: Tensor, factor: Tensor, scale: Tensor | None, bias: Tensor | No
 
 
 def layer_norm(
-    x: Tensor, axes: Sequence[int], epsilon: float, scale: Tensor | None = None, bias: Tensor | None = None
-) -> tuple[Tensor, Tensor, Tensor]:
+    x: LazyTensor, axes: Sequence[int], epsilon: float, scale: LazyTensor | None = None, bias: LazyTensor | None = None
+) -> tuple[LazyTensor, LazyTensor, LazyTensor]:
     """The result in x's type; and the mean and the inverse standard deviation, in at least float32."""
     centred, average = _centred(x, axes)
     factor = _inverse_root(_mean_square(centred, axes), epsilon)
@@ -129,8 +131,8 @@ def layer_norm(
 
 
 def rms_norm(
-    x: Tensor, axes: Sequence[int], epsilon: float, scale: Tensor | None = None, bias: Tensor | None = None
-) -> tuple[Tensor, Tensor]:
+    x: LazyTensor, axes: Sequence[int], epsilon: float, scale: LazyTensor | None = None, bias: LazyTensor | None = None
+) -> tuple[LazyTensor, LazyTensor]:
     """The result in the scale's type; and the inverse root mean square, in at least float32."""
     wide = widened(x.cheap())
     factor = _inverse_root(_mean_square(wide, axes), epsilon)
@@ -139,20 +141,26 @@ def rms_norm(
 
 @operator("LayerNormalization")
 def layer_normalization(
-    x: Tensor, scale: Tensor, bias: Tensor | None = None, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
-) -> list[Tensor]:
+    x: LazyTensor,
+    scale: LazyTensor,
+    bias: LazyTensor | None = None,
+    *,
+    axis: int = -1,
+    epsilon: float = 1e-5,
+    stash_type: int = 1,
+) -> list[LazyTensor]:
     result, *statistics = layer_norm(x, range(shapes.axis_of(axis, x.rank), x.rank), epsilon, scale, bias)
     return [result, *(convert(each, type_of(stash_type)) for each in statistics)]
 
 
 @operator("RMSNormalization")
 def rms_normalization(
-    x: Tensor, scale: Tensor, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
-) -> Tensor:
+    x: LazyTensor, scale: LazyTensor, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
+) -> LazyTensor:
     return rms_norm(x, range(shapes.axis_of(axis, x.rank), x.rank), epsilon, scale)[0]
 
 
-def _spread(parameters: Sequence[Tensor], shape: Sequence[Dim], rank: int) -> list[Tensor]:
+def _spread(parameters: Sequence[LazyTensor], shape: Sequence[Dim], rank: int) -> list[LazyTensor]:
     """Per-channel parameters as `shape`, lined up with the axes from 1 on of a tensor of this rank."""
     for each in parameters:
         if each.count != product(shape):
@@ -161,14 +169,21 @@ def _spread(parameters: Sequence[Tensor], shape: Sequence[Dim], rank: int) -> li
 
 
 @operator("InstanceNormalization")
-def instance_normalization(x: Tensor, scale: Tensor, bias: Tensor, *, epsilon: float = 1e-5) -> Tensor:
+def instance_normalization(x: LazyTensor, scale: LazyTensor, bias: LazyTensor, *, epsilon: float = 1e-5) -> LazyTensor:
     return layer_norm(x, range(2, x.rank), epsilon, *_spread([scale, bias], x.shape[1:2], x.rank))[0]
 
 
 @operator("GroupNormalization")
 def group_normalization(
-    x: Tensor, scale: Tensor, bias: Tensor, *, opset: int, num_groups: int, epsilon: float = 1e-5, stash_type: int = 1
-) -> Tensor:
+    x: LazyTensor,
+    scale: LazyTensor,
+    bias: LazyTensor,
+    *,
+    opset: int,
+    num_groups: int,
+    epsilon: float = 1e-5,
+    stash_type: int = 1,
+) -> LazyTensor:
     if x.rank < 2 or num_groups < 1 or x.shape[1] % num_groups != 0:
         raise Error(f"cannot split the channels of {list(x.shape)} into {num_groups} groups")
     grouped = reshape(x.cheap(), [x.shape[0], num_groups, x.shape[1] // num_groups, *x.shape[2:]])
@@ -178,7 +193,7 @@ def group_normalization(
 
 
 @operator("MeanVarianceNormalization")
-def mean_variance_normalization(x: Tensor, *, axes: Sequence[int] = (0, 2, 3), epsilon: float = 1e-9) -> Tensor:
+def mean_variance_normalization(x: LazyTensor, *, axes: Sequence[int] = (0, 2, 3), epsilon: float = 1e-9) -> LazyTensor:
     axes = shapes.axes_of(axes, x.rank) or range(x.rank)
     centred, _ = _centred(x, axes)
     factor = pointwise(lambda variance: 1 / (maths.sqrt(variance) + epsilon), _mean_square(centred, axes))
@@ -187,18 +202,18 @@ def mean_variance_normalization(x: Tensor, *, axes: Sequence[int] = (0, 2, 3), e
 
 @operator("BatchNormalization")
 def batch_normalization(
-    x: Tensor,
-    scale: Tensor,
-    bias: Tensor,
-    means: Tensor,
-    variances: Tensor,
+    x: LazyTensor,
+    scale: LazyTensor,
+    bias: LazyTensor,
+    means: LazyTensor,
+    variances: LazyTensor,
     *,
     outputs: Sequence[bool],
     epsilon: float = 1e-5,
     momentum: float = 0.9,
     training_mode: int = 0,
     spatial: int = 1,
-) -> list[Tensor]:
+) -> list[LazyTensor]:
     shape = x.shape[1:2] if spatial else x.shape[1:]
     scale, bias, means, variances = parameters = _spread([scale, bias, means, variances], shape, x.rank)
     if training_mode or any(outputs[1:]):
@@ -219,7 +234,7 @@ def batch_normalization(
     return [_rescaled(centred, _inverse_root(convert(variances, centred.dtype), epsilon), scale, bias, x.dtype)]
 
 
-def _slope_and_intercept(parameters: Sequence[Tensor], epsilon: float, dtype: Scalar) -> list[Tensor]:
+def _slope_and_intercept(parameters: Sequence[LazyTensor], epsilon: float, dtype: Scalar) -> list[LazyTensor]:
     """Fixed statistics as one multiplication and one addition, from one buffer."""
     scale, bias, means, variances = arrays = [np.asarray(each.array, np.float64) for each in parameters]
     with np.errstate(all="ignore"):

@@ -8,7 +8,7 @@ from anygpu_graph.errors import Error
 from anygpu_graph.symbolic import shapes
 from anygpu_graph.symbolic.sizes import Dim, same
 from anygpu_kernels.tensor.constants import from_array
-from anygpu_kernels.tensor.lazy import Tensor, computed
+from anygpu_kernels.tensor.lazy import LazyTensor, computed
 from anygpu_kernels.tensor.movement import narrow
 from anygpu_shaders.language import BOOL, Index, Value, constant, masked, where
 
@@ -19,14 +19,14 @@ from .registry import operator
 Margins = dict[int, tuple[Dim, Dim]]  # By axis: the elements added before and after.
 
 
-def _padded_shape(x: Tensor, margins: Margins) -> list[Dim]:
+def _padded_shape(x: LazyTensor, margins: Margins) -> list[Dim]:
     shape = [size + sum(margins.get(axis, ())) for axis, size in enumerate(x.shape)]
     if any(size < 0 for size in shape):
         raise Error(f"its pads take more from the shape {list(x.shape)} than there is")
     return shape
 
 
-def surround(x: Tensor, margins: Margins, fill: Tensor) -> Tensor:
+def surround(x: LazyTensor, margins: Margins, fill: LazyTensor) -> LazyTensor:
     """Pad with a scalar. Negative margins crop."""
 
     def element(*indices: Index) -> Value:
@@ -52,7 +52,7 @@ def _source(position: Index, size: Dim, mode: str, repeats: bool) -> Index:
     return Index.of(where(distance < size, distance, -distance + period), 0)
 
 
-def _extend(x: Tensor, margins: Margins, mode: str) -> Tensor:
+def _extend(x: LazyTensor, margins: Margins, mode: str) -> LazyTensor:
     shape, added = _padded_shape(x, margins), {}
     for axis, (before, after) in margins.items():
         start, kept = max(-before, 0), x.shape[axis] + min(before, 0) + min(after, 0)
@@ -72,15 +72,15 @@ def _extend(x: Tensor, margins: Margins, mode: str) -> Tensor:
 
 @operator("Pad")
 def pad(
-    x: Tensor,
-    given: Tensor | None = None,
-    fill: Tensor | None = None,
-    axes: Tensor | None = None,
+    x: LazyTensor,
+    given: LazyTensor | None = None,
+    fill: LazyTensor | None = None,
+    axes: LazyTensor | None = None,
     *,
     mode: str = "constant",
     pads: Sequence[int] = (),
     value: float = 0.0,
-) -> Tensor:
+) -> LazyTensor:
     if mode not in ("constant", "edge", "reflect", "wrap"):
         raise Error(f"it has no mode {mode!r}")
     amounts = given.values() if given else pads

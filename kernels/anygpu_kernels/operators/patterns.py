@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from anygpu_graph.nodes import INTERNAL
-from anygpu_kernels.tensor.lazy import Tensor
+from anygpu_kernels.tensor.lazy import LazyTensor
 from anygpu_kernels.tensor.movement import reshape
 from anygpu_kernels.tensor.pointwise import COSTLY, pointwise
 from anygpu_shaders.maths import special
@@ -15,16 +15,16 @@ from .shaping import flatten
 
 
 @operator("GeluGate", domain=INTERNAL)
-def gelu_gate(x: Tensor) -> Tensor:
+def gelu_gate(x: LazyTensor) -> LazyTensor:
     return pointwise(lambda value: 2 * special.normal_cdf(value), x, cost=COSTLY)
 
 
 @operator("ScaledMatMul", domain=INTERNAL)
-def scaled_matmul(a: Tensor, b: Tensor, *, scale: float) -> Tensor:
+def scaled_matmul(a: LazyTensor, b: LazyTensor, *, scale: float) -> LazyTensor:
     return scaled_product(a, b, scale)
 
 
 @operator("FlatSoftmax", domain=INTERNAL)
-def flat_softmax(x: Tensor, *, axis: int) -> Tensor:
+def flat_softmax(x: LazyTensor, *, axis: int) -> LazyTensor:
     rows = x if axis in (-1, x.rank - 1) else flatten(x, axis=axis)
     return reshape(softmax(rows, rows.rank - 1), x.shape)

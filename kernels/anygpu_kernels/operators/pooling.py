@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from anygpu_graph.errors import Error
 from anygpu_graph.symbolic.sizes import product, same
 from anygpu_graph.symbolic.windows import Window, windows
-from anygpu_kernels.tensor.lazy import Tensor, computed
+from anygpu_kernels.tensor.lazy import LazyTensor, computed
 from anygpu_kernels.tensor.movement import reshape
 from anygpu_kernels.tensor.pointwise import COSTLY, convert, pointwise, widened
 from anygpu_kernels.tensor.reduction import MAXIMUM, MINIMUM, SUM, reduce
@@ -26,7 +26,7 @@ MOST_UNROLLED = 32  # Larger windows become reductions, which loop and can share
 Term = Callable[[Value, Sequence[Index], Sequence[Index]], Value]
 
 
-def fold_last(terms: Tensor, reducer: Reducer) -> Tensor:
+def fold_last(terms: LazyTensor, reducer: Reducer) -> LazyTensor:
     """Reduce along the last axis and drop it. A short one is unrolled, which leaves the result lazy."""
     *shape, count = terms.shape
     order = [axis for axis in terms.layout.order if axis < len(shape)]
@@ -45,13 +45,13 @@ def _overhangs(window: Window) -> bool:
 
 
 def _pool(
-    x: Tensor,
+    x: LazyTensor,
     axes: Sequence[Window],
     reducer: Reducer,
     term: Term = lambda value, *_: value,
     dtype: Scalar | None = None,
-    reads: Sequence[Tensor] = (),
-) -> Tensor:
+    reads: Sequence[LazyTensor] = (),
+) -> LazyTensor:
     type, taps = dtype or x.dtype, [axis.taps for axis in axes]
 
     def element(*indices: Index) -> Value:
@@ -70,7 +70,7 @@ def _pool(
 
 @operator("MaxPool")
 def max_pool(
-    x: Tensor,
+    x: LazyTensor,
     *,
     outputs: Sequence[bool],
     kernel_shape: Sequence[int],
@@ -80,7 +80,7 @@ def max_pool(
     auto_pad: str = "NOTSET",
     ceil_mode: int = 0,
     storage_order: int = 0,
-) -> list[Tensor]:
+) -> list[LazyTensor]:
     axes = windows(spatial_sizes(x), kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
     x = x.cheap()
     largest = _pool(x, axes, MAXIMUM)
@@ -110,7 +110,7 @@ def _taps_counted(axis: Window, output: Index, with_pads: int) -> Index:
 
 @operator("AveragePool")
 def average_pool(
-    x: Tensor,
+    x: LazyTensor,
     *,
     kernel_shape: Sequence[int],
     strides: Sequence[int] | None = None,
@@ -119,7 +119,7 @@ def average_pool(
     auto_pad: str = "NOTSET",
     ceil_mode: int = 0,
     count_include_pad: int = 0,
-) -> Tensor:
+) -> LazyTensor:
     axes = windows(spatial_sizes(x), kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
     total = _pool(widened(x.cheap()), axes, SUM)
 
@@ -139,7 +139,7 @@ def _power(value: Value, p: float) -> Value:
     return abs(value) if p == 1 else value * value if p == 2 else maths.power(abs(value), constant(p, value.type))
 
 
-def _lp_norm(x: Tensor, p: float, add_up: Callable[[Tensor], Tensor]) -> Tensor:
+def _lp_norm(x: LazyTensor, p: float, add_up: Callable[[LazyTensor], LazyTensor]) -> LazyTensor:
     if p <= 0:
         raise Error(f"p must be positive, not {p}")
     powers = pointwise(lambda value: _power(value, p), widened(x), cost=1 if p in (1, 2) else 2 * COSTLY)
@@ -148,7 +148,7 @@ def _lp_norm(x: Tensor, p: float, add_up: Callable[[Tensor], Tensor]) -> Tensor:
 
 @operator("LpPool")
 def lp_pool(
-    x: Tensor,
+    x: LazyTensor,
     *,
     kernel_shape: Sequence[int],
     strides: Sequence[int] | None = None,
@@ -157,30 +157,30 @@ def lp_pool(
     auto_pad: str = "NOTSET",
     ceil_mode: int = 0,
     p: float = 2,
-) -> Tensor:
+) -> LazyTensor:
     axes = windows(spatial_sizes(x), kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
     return _lp_norm(x, p, lambda powers: _pool(powers.cheap(), axes, SUM))
 
 
 @operator("GlobalMaxPool")
-def global_max_pool(x: Tensor) -> Tensor:
+def global_max_pool(x: LazyTensor) -> LazyTensor:
     return reduce(x, range(2, x.rank), MAXIMUM, x.dtype)
 
 
 @operator("GlobalAveragePool")
-def global_average_pool(x: Tensor) -> Tensor:
+def global_average_pool(x: LazyTensor) -> LazyTensor:
     return convert(mean(widened(x), range(2, x.rank)), x.dtype)
 
 
 @operator("GlobalLpPool")
-def global_lp_pool(x: Tensor, *, p: float = 2) -> Tensor:
+def global_lp_pool(x: LazyTensor, *, p: float = 2) -> LazyTensor:
     return _lp_norm(x, p, lambda powers: reduce(powers, range(2, x.rank), SUM))
 
 
 @operator("LRN")
 def local_response_normalization(
-    x: Tensor, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
-) -> Tensor:
+    x: LazyTensor, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
+) -> LazyTensor:
     if x.rank < 2 or size < 1:
         raise Error(f"a window of {size} channels does not fit an input of shape {list(x.shape)}")
     x = x.cheap()

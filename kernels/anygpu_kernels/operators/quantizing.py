@@ -15,7 +15,7 @@ from anygpu_graph.symbolic.windows import windows
 from anygpu_kernels.conv.convolution import convolve
 from anygpu_kernels.matmul import matmul
 from anygpu_kernels.tensor.constants import from_array, packed
-from anygpu_kernels.tensor.lazy import Tensor, computed
+from anygpu_kernels.tensor.lazy import LazyTensor, computed
 from anygpu_kernels.tensor.movement import broadcast_to, narrow, replaced, reshape
 from anygpu_kernels.tensor.pointwise import pointwise
 from anygpu_kernels.tensor.reduction import MAXIMUM, reduce
@@ -27,7 +27,7 @@ from .conv import check_weights
 from .registry import operator
 
 
-def _spread(parameter: Tensor, x: Tensor, axis: int, block_size: int = 0) -> Tensor:
+def _spread(parameter: LazyTensor, x: LazyTensor, axis: int, block_size: int = 0) -> LazyTensor:
     """A scale or a zero point, for the whole tensor, each position of an axis, or each block, in x's shape."""
     if parameter.count == 1:
         return broadcast_to(reshape(parameter, []), x.shape)
@@ -48,16 +48,16 @@ def _saturated(real: Value, zero: Value, dtype: Scalar) -> Value:
 
 @operator("QuantizeLinear")
 def quantize(
-    x: Tensor,
-    scale: Tensor,
-    zero: Tensor | None = None,
+    x: LazyTensor,
+    scale: LazyTensor,
+    zero: LazyTensor | None = None,
     *,
     axis: int = 1,
     block_size: int = 0,
     output_dtype: int = 0,
     precision: int = 0,
     saturate: int = 1,
-) -> Tensor:
+) -> LazyTensor:
     dtype = zero.dtype if zero else type_of(output_dtype) if output_dtype else U8
     real = type_of(precision) if precision else scale.dtype if scale.dtype.is_float else F32
 
@@ -70,8 +70,14 @@ def quantize(
 
 @operator("DequantizeLinear")
 def dequantize(
-    x: Tensor, scale: Tensor, zero: Tensor | None = None, *, axis: int = 1, block_size: int = 0, output_dtype: int = 0
-) -> Tensor:
+    x: LazyTensor,
+    scale: LazyTensor,
+    zero: LazyTensor | None = None,
+    *,
+    axis: int = 1,
+    block_size: int = 0,
+    output_dtype: int = 0,
+) -> LazyTensor:
     dtype = type_of(output_dtype) if output_dtype else scale.dtype
 
     def element(value: Value, step: Value, shift: Value) -> Value:
@@ -82,7 +88,7 @@ def dequantize(
 
 
 @operator("DynamicQuantizeLinear")
-def dynamic_quantize(x: Tensor) -> list[Tensor]:
+def dynamic_quantize(x: LazyTensor) -> list[LazyTensor]:
     def signed(side: Index, *indices: Index) -> Value:
         return maths.maximum(where(side < 1, -x[indices], x[indices]), 0)
 
@@ -102,7 +108,7 @@ def dynamic_quantize(x: Tensor) -> list[Tensor]:
     return [quantize(x, scale, zero), scale, zero]
 
 
-def _centred(x: Tensor, zero: Tensor | None) -> Tensor:
+def _centred(x: LazyTensor, zero: LazyTensor | None) -> LazyTensor:
     """x less its zero point, which fits in 16 bits. For weights, that is done once."""
     if zero is None:
         return x
@@ -117,16 +123,18 @@ def _centred(x: Tensor, zero: Tensor | None) -> Tensor:
     return pointwise(lambda value, shift: value.to(I32) - shift.to(I32), x, spread, dtype=I16)
 
 
-def _by_row(parameter: Tensor) -> Tensor:
+def _by_row(parameter: LazyTensor) -> LazyTensor:
     """A left factor's vector of scales or zero points has one for each row."""
     return reshape(parameter, [parameter.count, 1]) if parameter.rank == 1 and parameter.count != 1 else parameter
 
 
-def _by_filter(parameter: Tensor, trailing: int) -> Tensor:
+def _by_filter(parameter: LazyTensor, trailing: int) -> LazyTensor:
     return parameter if parameter.count == 1 else reshape(parameter, [parameter.count, *[1] * trailing])
 
 
-def _requantized(sums: Tensor, left: Tensor, right: Tensor, scale: Tensor, zero: Tensor) -> Tensor:
+def _requantized(
+    sums: LazyTensor, left: LazyTensor, right: LazyTensor, scale: LazyTensor, zero: LazyTensor
+) -> LazyTensor:
     def factor_of(a: Value, b: Value, y: Value) -> Value:
         return maths.divide(a * b, y)
 
@@ -139,24 +147,33 @@ def _requantized(sums: Tensor, left: Tensor, right: Tensor, scale: Tensor, zero:
 
 
 @operator("MatMulInteger")
-def matmul_integer(a: Tensor, b: Tensor, a_zero: Tensor | None = None, b_zero: Tensor | None = None) -> Tensor:
+def matmul_integer(
+    a: LazyTensor, b: LazyTensor, a_zero: LazyTensor | None = None, b_zero: LazyTensor | None = None
+) -> LazyTensor:
     return matmul(_centred(a, a_zero and _by_row(a_zero)), _centred(b, b_zero))
 
 
 @operator("QLinearMatMul")
 def qlinear_matmul(
-    a: Tensor, a_scale: Tensor, a_zero: Tensor, b: Tensor, b_scale: Tensor, b_zero: Tensor, scale: Tensor, zero: Tensor
-) -> Tensor:
+    a: LazyTensor,
+    a_scale: LazyTensor,
+    a_zero: LazyTensor,
+    b: LazyTensor,
+    b_scale: LazyTensor,
+    b_zero: LazyTensor,
+    scale: LazyTensor,
+    zero: LazyTensor,
+) -> LazyTensor:
     sums = matmul_integer(a, b, a_zero, b_zero)
     return _requantized(sums, _by_row(a_scale), b_scale, _by_row(scale), _by_row(zero))
 
 
 @operator("ConvInteger")
 def conv_integer(
-    x: Tensor,
-    weights: Tensor,
-    x_zero: Tensor | None = None,
-    weights_zero: Tensor | None = None,
+    x: LazyTensor,
+    weights: LazyTensor,
+    x_zero: LazyTensor | None = None,
+    weights_zero: LazyTensor | None = None,
     *,
     auto_pad: str = "NOTSET",
     dilations: Sequence[int] | None = None,
@@ -164,7 +181,7 @@ def conv_integer(
     kernel_shape: Sequence[int] | None = None,
     pads: Sequence[int] | None = None,
     strides: Sequence[int] | None = None,
-) -> Tensor:
+) -> LazyTensor:
     check_weights(x, weights, group, kernel_shape)
     axes = windows(x.shape[2:], weights.shape[2:], strides, dilations, pads, auto_pad)
     weights = _centred(weights, weights_zero and _by_filter(weights_zero, x.rank - 1))
@@ -173,15 +190,15 @@ def conv_integer(
 
 @operator("QLinearConv")
 def qlinear_conv(
-    x: Tensor,
-    x_scale: Tensor,
-    x_zero: Tensor,
-    weights: Tensor,
-    weights_scale: Tensor,
-    weights_zero: Tensor,
-    scale: Tensor,
-    zero: Tensor,
-    bias: Tensor | None = None,
+    x: LazyTensor,
+    x_scale: LazyTensor,
+    x_zero: LazyTensor,
+    weights: LazyTensor,
+    weights_scale: LazyTensor,
+    weights_zero: LazyTensor,
+    scale: LazyTensor,
+    zero: LazyTensor,
+    bias: LazyTensor | None = None,
     *,
     auto_pad: str = "NOTSET",
     dilations: Sequence[int] | None = None,
@@ -189,7 +206,7 @@ def qlinear_conv(
     kernel_shape: Sequence[int] | None = None,
     pads: Sequence[int] | None = None,
     strides: Sequence[int] | None = None,
-) -> Tensor:
+) -> LazyTensor:
     sums = conv_integer(
         x,
         weights,

@@ -14,7 +14,7 @@ from anygpu_graph.symbolic.sizes import Dim, derive
 from anygpu_kernels.codegen.writer import check
 from anygpu_kernels.context import context
 from anygpu_kernels.tensor.constants import from_array
-from anygpu_kernels.tensor.lazy import Tensor, computed
+from anygpu_kernels.tensor.lazy import LazyTensor, computed
 from anygpu_kernels.tensor.movement import broadcast_to, reshape
 from anygpu_kernels.tensor.pointwise import COSTLY, convert, pointwise
 from anygpu_kernels.tensor.reduction import MAXIMUM
@@ -34,11 +34,11 @@ def threefry(key: Sequence[Value], counter: Sequence[Value]) -> tuple[Value, Val
     """Threefry-2x32-20 (Salmon and others, 2011). Unlike Philox, it needs no wide multiplication."""
     keys = [*key, key[0] ^ key[1] ^ KEY_PARITY]
     a, b = counter[0] + keys[0], counter[1] + keys[1]
-    for turn in range(20):
-        a, bits = a + b, ROTATIONS[turn % 8]
+    for iteration in range(20):
+        a, bits = a + b, ROTATIONS[iteration % 8]
         b = (b << bits | b >> 32 - bits) ^ a
-        if turn % 4 == 3:
-            injection = turn // 4 + 1
+        if iteration % 4 == 3:
+            injection = iteration // 4 + 1
             a, b = a + keys[injection % 3], b + keys[(injection + 1) % 3] + injection
     return a, b
 
@@ -47,7 +47,9 @@ def _key_word(seed: float, run: int, word: int) -> int:
     return int.from_bytes(hashlib.blake2s(repr((seed, run, word)).encode(), digest_size=4).digest(), signed=True)
 
 
-def _random(shape: Sequence[Dim], dtype: Scalar, seed: float | None, draw: Callable[[Value, Value], Value]) -> Tensor:
+def _random(
+    shape: Sequence[Dim], dtype: Scalar, seed: float | None, draw: Callable[[Value, Value], Value]
+) -> LazyTensor:
     """Each element is draw(two random words). With a seed, every session repeats one sequence of runs."""
     seed = secrets.randbits(128) if seed is None else seed
     key = [derive(_key_word, seed, context().run_number(), word) for word in range(2)]
@@ -78,7 +80,7 @@ def _type(code: int | None, default: Scalar) -> Scalar:
     return default if code is None else type_of(code)
 
 
-def _float_type(code: int | None, like: Tensor | None) -> Scalar:
+def _float_type(code: int | None, like: LazyTensor | None) -> Scalar:
     dtype = _type(code, like.dtype if like else F32)
     if not dtype.is_float:
         raise Error(f"it draws floats, not {dtype}")
@@ -87,28 +89,28 @@ def _float_type(code: int | None, like: Tensor | None) -> Scalar:
 
 @operator("RandomUniform", "RandomUniformLike")
 def uniform(
-    like: Tensor | None = None,
+    like: LazyTensor | None = None,
     *,
     shape: Sequence[int] = (),
     dtype: int | None = None,
     low: float = 0.0,
     high: float = 1.0,
     seed: float | None = None,
-) -> Tensor:
+) -> LazyTensor:
     type = _float_type(dtype, like)
     return _random(like.shape if like else shape, type, seed, lambda a, b: fma(_fraction(a, b, type), high - low, low))
 
 
 @operator("RandomNormal", "RandomNormalLike")
 def normal(
-    like: Tensor | None = None,
+    like: LazyTensor | None = None,
     *,
     shape: Sequence[int] = (),
     dtype: int | None = None,
     mean: float = 0.0,
     scale: float = 1.0,
     seed: float | None = None,
-) -> Tensor:
+) -> LazyTensor:
     type = _float_type(dtype, like)
 
     def draw(first: Value, second: Value) -> Value:
@@ -119,21 +121,21 @@ def normal(
     return _random(like.shape if like else shape, type, seed, draw)
 
 
-def _fractions(like: Tensor, seed: float | None) -> Tensor:
+def _fractions(like: LazyTensor, seed: float | None) -> LazyTensor:
     type = like.dtype.register
     return _random(like.shape, type, seed, lambda a, b: _fraction(a, b, type))
 
 
 @operator("Bernoulli")
-def bernoulli(chances: Tensor, *, dtype: int | None = None, seed: float | None = None) -> Tensor:
+def bernoulli(chances: LazyTensor, *, dtype: int | None = None, seed: float | None = None) -> LazyTensor:
     hits = pointwise(lambda chance, fraction: fraction < chance, chances, _fractions(chances, seed), dtype=BOOL)
     return convert(hits, _type(dtype, chances.dtype))
 
 
 @operator("Multinomial")
 def multinomial(
-    logits: Tensor, *, dtype: int = ir.DataType.INT32, sample_size: int = 1, seed: float | None = None
-) -> Tensor:
+    logits: LazyTensor, *, dtype: int = ir.DataType.INT32, sample_size: int = 1, seed: float | None = None
+) -> LazyTensor:
     """The largest of the logits plus Gumbel noise is a sample, so no probabilities are ever summed."""
     if logits.rank != 2 or logits.shape[1] == 0 or sample_size < 1:
         raise Error(f"cannot draw {sample_size} samples from logits of shape {list(logits.shape)}")
@@ -145,15 +147,15 @@ def multinomial(
 
 @operator("Dropout")
 def dropout(
-    x: Tensor,
-    rate: Tensor | None = None,
-    training: Tensor | None = None,
+    x: LazyTensor,
+    rate: LazyTensor | None = None,
+    training: LazyTensor | None = None,
     *,
     opset: int,
     is_test: int = 1,  # Only before opset 7.
     ratio: float = 0.5,
     seed: int | None = None,
-) -> list[Tensor]:
+) -> list[LazyTensor]:
     mask_type = BOOL if opset >= 10 else x.dtype
     if is_test and not (training and training.values()[0]):
         return [x, broadcast_to(from_array(1, mask_type), x.shape)]

@@ -11,7 +11,7 @@ from anygpu_graph.symbolic.sizes import power_of_two_above, upper_bound
 from anygpu_kernels.context import capabilities
 from anygpu_kernels.matmul import matmul
 from anygpu_kernels.tensor.constants import packed
-from anygpu_kernels.tensor.lazy import Tensor, Tiling, Width, computed
+from anygpu_kernels.tensor.lazy import LazyTensor, Tiling, Width, computed
 from anygpu_kernels.tensor.movement import concat, narrow, permute, reshape
 from anygpu_kernels.tensor.storage import Writer
 from anygpu_kernels.tensor.templates import blank, launch, writable_copy
@@ -41,10 +41,10 @@ TURNS_IN_A_LAUNCH = 30_000  # Desktop drivers reset a long kernel, and Mesa's so
 @dataclass
 class Recurrence:
     cell: Cell
-    inputs: Tensor  # Time, batch, direction, gate, unit.
-    weights: Tensor  # Direction, gate and unit as one axis, unit.
+    inputs: LazyTensor  # Time, batch, direction, gate, unit.
+    weights: LazyTensor  # Direction, gate and unit as one axis, unit.
     # Slot, direction, batch, unit. The slots hold the state, the cell's extras, and perhaps the sequence's length.
-    start: Tensor
+    start: LazyTensor
     states: int
     has_lengths: bool
     is_reverse: bool  # With two directions, the second is.
@@ -54,7 +54,7 @@ class Recurrence:
         self.units, self.real = int(self.inputs.shape[4]), self.start.dtype
         self.extras = range(self.states, int(self.start.shape[0]) - self.has_lengths)
 
-    def run(self, keeps_history: bool) -> tuple[Tensor | None, list[Tensor]]:
+    def run(self, keeps_history: bool) -> tuple[LazyTensor | None, list[LazyTensor]]:
         """Return the hidden state at each time, and the final states."""
         if upper_bound(self.steps) <= 1 or not self.fits_shared_memory:
             return self._step_by_step()
@@ -69,23 +69,25 @@ class Recurrence:
         backward = -step + self.steps - 1
         return backward if self.is_reverse else Index.of(where(direction < 1, step, backward), 0)
 
-    def _unit(self, start: Tensor, place: Sequence[Index], time: Index, sums: list[Value], state: list[Value]) -> Unit:
+    def _unit(
+        self, start: LazyTensor, place: Sequence[Index], time: Index, sums: list[Value], state: list[Value]
+    ) -> Unit:
         direction, batch, unit = place
         inputs = [self.inputs[time, batch, direction, gate, unit].to(self.real) for gate in range(self.cell.gates)]
         return Unit(direction, inputs, sums, state, [start[(slot, *place)] for slot in self.extras])
 
-    def _is_running(self, start: Tensor, place: Sequence[Index], time: Index) -> Value | bool:
+    def _is_running(self, start: LazyTensor, place: Sequence[Index], time: Index) -> Value | bool:
         return time.to(self.real) < start[(self.extras.stop, *place)] if self.has_lengths else True
 
-    def _slot(self, x: Tensor, slot: int) -> Tensor:
+    def _slot(self, x: LazyTensor, slot: int) -> LazyTensor:
         return reshape(narrow(x, 0, slot, 1), x.shape[1:])
 
-    def _states(self, carried: Tensor) -> list[Tensor]:
+    def _states(self, carried: LazyTensor) -> list[LazyTensor]:
         return [self._slot(carried, slot) for slot in range(self.states)]
 
     # A matrix product for each step. It uses the whole device, and has no limit on the state's size.
 
-    def _step_by_step(self) -> tuple[Tensor, list[Tensor]]:
+    def _step_by_step(self) -> tuple[LazyTensor, list[LazyTensor]]:
         carried, history = self.start, []
         for step in range(upper_bound(self.steps)):
             carried = self._step(carried, Index() + step)
@@ -98,14 +100,14 @@ class Recurrence:
         hidden = computed((self.steps, *carried.shape[1:]), self.real, element, [stacked, carried])
         return hidden, self._states(carried)
 
-    def _step(self, carried: Tensor, step: Index) -> Tensor:
+    def _step(self, carried: LazyTensor, step: Index) -> LazyTensor:
         cell = self.cell
 
-        def multiply(source: Tensor, first: int, gates: int) -> Tensor:
+        def multiply(source: LazyTensor, first: int, gates: int) -> LazyTensor:
             rows = narrow(self.weights, 1, first * self.units, gates * self.units)
             return matmul(self._slot(source, 0), permute(rows, (0, 2, 1)))
 
-        def apply(function: Callable[[Unit], Sequence[Value]], products: Tensor, slots: int) -> Tensor:
+        def apply(function: Callable[[Unit], Sequence[Value]], products: LazyTensor, slots: int) -> LazyTensor:
             """The first `slots` slots, with the function's results in place of the first few."""
 
             def element(slot: Index, *place: Index) -> Value:
@@ -129,12 +131,12 @@ class Recurrence:
 
     # A group for each sequence and direction, which keeps the state in shared memory as it loops over time.
 
-    def _in_groups(self, keeps_history: bool) -> tuple[Tensor | None, list[Tensor]]:
+    def _in_groups(self, keeps_history: bool) -> tuple[LazyTensor | None, list[LazyTensor]]:
         cell, units, real, device = self.cell, self.units, self.real, capabilities()
         weights, carried = self._by_columns(), writable_copy(self.start)
         history = blank((self.steps, self.directions, self.batches, units), real) if keeps_history else None
         lanes, width = 4 if units % 4 == 0 else 1, cell.gates * units
-        threads = min(max(power_of_two_above(width * units // (lanes * UNROLLED)), 32), device.group_size, 1024)
+        threads = min(max(power_of_two_above(width * units // (lanes * UNROLLED)), 32), device.workgroup_size, 1024)
         room = device.shared_bytes // real.bytes - (self.states + 1) * (units + 4)
         # Slices of the state are multiplied side by side, and their sums meet in shared memory.
         slices = max(min(threads * lanes // width, room // width, units // 4), 1)
@@ -142,8 +144,8 @@ class Recurrence:
         slices, unrolled = -(-units // depth), min(depth, UNROLLED)
 
         def each(count: int) -> Iterator[Index]:
-            for turn in loop(-(-count // threads)):
-                with when((item := turn * threads + thread_id()) < count):
+            for iteration in loop(-(-count // threads)):
+                with when((item := iteration * threads + thread_id()) < count):
                     yield item
 
         def body(first: int, group: Index, carry: Writer, record: Writer | None = None) -> None:
@@ -155,8 +157,8 @@ class Recurrence:
                 for item in each(slices * gates * units // lanes):
                     part, column = divmod(item * lanes, gates * units)
                     column, totals = column + start * units, [Variable(constant(0, real)) for _ in range(lanes)]
-                    for turn in loop(-(-depth // unrolled)):
-                        for offset in (turn * unrolled + step for step in range(unrolled)):
+                    for iteration in loop(-(-depth // unrolled)):
+                        for offset in (iteration * unrolled + step for step in range(unrolled)):
                             with masked((offset < depth) & ((row := part * depth + offset) < units)):
                                 for lane, total in enumerate(totals):
                                     total.value = fma(vector[row], weights[direction, row, column + lane], total.value)
@@ -192,14 +194,14 @@ class Recurrence:
             for unit in each(units):
                 carry([((Index() + slot, direction, batch, unit), memory[unit]) for slot, memory in enumerate(state)])
 
-        turns = 2 * (-(-slices * width // (lanes * threads)) * (-(-depth // unrolled) + 1) + -(-units // threads))
-        chunk = max(TURNS_IN_A_LAUNCH // turns, 1)
+        iterations = 2 * (-(-slices * width // (lanes * threads)) * (-(-depth // unrolled) + 1) + -(-units // threads))
+        chunk = max(TURNS_IN_A_LAUNCH // iterations, 1)
         targets, groups = [carried, *filter(None, [history])], self.directions * self.batches
         for first in range(0, upper_bound(self.steps), chunk):
             launch("recur", [self.inputs, weights], targets, groups, threads, functools.partial(body, first))
         return history, self._states(carried)
 
-    def _by_columns(self) -> Tensor:
+    def _by_columns(self) -> LazyTensor:
         """The weights transposed, so that neighbouring threads read neighbouring elements."""
         turned = permute(self.weights, (0, 2, 1))
         if turned.is_weight:

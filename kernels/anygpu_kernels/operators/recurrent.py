@@ -11,7 +11,7 @@ from anygpu_kernels.codegen.writer import check
 from anygpu_kernels.context import context
 from anygpu_kernels.matmul import matmul
 from anygpu_kernels.tensor.constants import from_array
-from anygpu_kernels.tensor.lazy import Tensor, Width, computed
+from anygpu_kernels.tensor.lazy import LazyTensor, Width, computed
 from anygpu_kernels.tensor.movement import broadcast_to, concat, move_axis, narrow, permute, reshape
 from anygpu_kernels.tensor.pointwise import convert, pointwise, widened
 from anygpu_shaders.language import Index, Value, as_index, where
@@ -24,13 +24,15 @@ DIRECTIONS = {"forward": 1, "reverse": 1, "bidirectional": 2}
 DEFAULT_ACTIVATIONS = {"RNN": ["Tanh"], "GRU": ["Sigmoid", "Tanh"], "LSTM": ["Sigmoid", "Tanh", "Tanh"]}
 
 
-def _check_shapes(**wanted: tuple[Tensor | None, tuple[Dim, ...]]) -> None:
+def _check_shapes(**wanted: tuple[LazyTensor | None, tuple[Dim, ...]]) -> None:
     for name, (tensor, shape) in wanted.items():
         if tensor and tensor.shape != shape:
             raise Error(f"its input {name} must have the shape {list(shape)}, not {list(tensor.shape)}")
 
 
-def _projected(x: Tensor, weights: Tensor, bias: Tensor | None, cell: Cell, summed_gates: int) -> Tensor:
+def _projected(
+    x: LazyTensor, weights: LazyTensor, bias: LazyTensor | None, cell: Cell, summed_gates: int
+) -> LazyTensor:
     """The recurrent biases of the first `summed_gates` gates are added here, once."""
     (steps, batches, depth), (directions, width, _) = x.shape, weights.shape
     units = width // cell.gates
@@ -46,7 +48,7 @@ def _projected(x: Tensor, weights: Tensor, bias: Tensor | None, cell: Cell, summ
     return pointwise(add, result, computed(result.shape[2:], result.dtype, both, [bias])).stored()
 
 
-def _checked_lengths(lengths: Tensor, like: Tensor) -> Tensor:
+def _checked_lengths(lengths: LazyTensor, like: LazyTensor) -> LazyTensor:
     origin, steps = context().origin, like.shape[0]
 
     def element(batch: Index, _: Index) -> Value:
@@ -62,14 +64,14 @@ def _register(op_type: str) -> None:
 
     @operator(op_type)
     def apply(
-        x: Tensor,
-        weights: Tensor,
-        recurrent: Tensor,
-        bias: Tensor | None = None,
-        lengths: Tensor | None = None,
-        hidden: Tensor | None = None,
-        memory: Tensor | None = None,
-        peepholes: Tensor | None = None,
+        x: LazyTensor,
+        weights: LazyTensor,
+        recurrent: LazyTensor,
+        bias: LazyTensor | None = None,
+        lengths: LazyTensor | None = None,
+        hidden: LazyTensor | None = None,
+        memory: LazyTensor | None = None,
+        peepholes: LazyTensor | None = None,
         *,
         outputs: Sequence[bool],
         hidden_size: int | None = None,
@@ -81,7 +83,7 @@ def _register(op_type: str) -> None:
         clip: float | None = None,
         input_forget: int = 0,
         linear_before_reset: int = 0,
-    ) -> list[Tensor | None]:
+    ) -> list[LazyTensor | None]:
         if direction not in DIRECTIONS:
             raise Error(f"it has no direction {direction!r}")
         if any(tensor and tensor.rank != 3 for tensor in (x, recurrent, hidden, memory)):
@@ -94,7 +96,7 @@ def _register(op_type: str) -> None:
         cells = {"RNN": simple_cell(activate), "GRU": gated_cell(activate, linear_before_reset)}
         cell = cells.get(op_type) or memory_cell(activate, input_forget)
 
-        def by_time(tensor: Tensor) -> Tensor:
+        def by_time(tensor: LazyTensor) -> LazyTensor:
             return permute(tensor, (1, 0, 2)) if layout else tensor
 
         x, states = by_time(x), [each and by_time(each) for each in (hidden, memory)]

@@ -9,7 +9,7 @@ from anygpu_graph.symbolic import shapes
 from anygpu_graph.symbolic.sizes import product
 from anygpu_kernels.context import capabilities
 from anygpu_kernels.tensor.constants import from_array
-from anygpu_kernels.tensor.lazy import Tensor, computed
+from anygpu_kernels.tensor.lazy import LazyTensor, computed
 from anygpu_kernels.tensor.movement import reshape
 from anygpu_kernels.tensor.pointwise import COSTLY, convert, pointwise, widened
 from anygpu_kernels.tensor.reduction import MAXIMUM, MINIMUM, PRODUCT, SUM, reduce
@@ -19,7 +19,7 @@ from anygpu_shaders.language import F32, F64, I32, I64, U32, U64, Scalar, Value,
 
 from .registry import operator
 
-Along = Callable[[Tensor, Sequence[int]], Tensor]
+Along = Callable[[LazyTensor, Sequence[int]], LazyTensor]
 
 
 def reduce_operator(op_type: str) -> Callable[[Along], Along]:
@@ -28,13 +28,13 @@ def reduce_operator(op_type: str) -> Callable[[Along], Along]:
     def register(along: Along) -> Along:
         @operator(op_type)
         def apply(
-            x: Tensor,
-            given: Tensor | None = None,
+            x: LazyTensor,
+            given: LazyTensor | None = None,
             *,
             axes: Sequence[int] = (),
             keepdims: int = 1,
             noop_with_empty_axes: int = 0,
-        ) -> Tensor:
+        ) -> LazyTensor:
             chosen = {shapes.axis_of(axis, x.rank) for axis in (given.ints() if given else axes)}
             chosen = chosen if chosen or noop_with_empty_axes else set(range(x.rank))
             result = convert(along(widened(x), sorted(chosen)), x.dtype)
@@ -46,54 +46,54 @@ def reduce_operator(op_type: str) -> Callable[[Along], Along]:
 
 
 @reduce_operator("ReduceSum")
-def total(x: Tensor, axes: Sequence[int]) -> Tensor:
+def total(x: LazyTensor, axes: Sequence[int]) -> LazyTensor:
     return reduce(x, axes, SUM)
 
 
 @reduce_operator("ReduceMean")
-def mean(x: Tensor, axes: Sequence[int]) -> Tensor:
+def mean(x: LazyTensor, axes: Sequence[int]) -> LazyTensor:
     """Integers are summed in 64 bits, since their mean may fit where their sum does not."""
     summed = total(x if x.dtype.is_float else convert(x, I64 if x.dtype.kind == "int" else U64), axes)
     return pointwise(maths.divide, summed, from_array(product(x.shape[axis] for axis in axes), summed.dtype))
 
 
 @reduce_operator("ReduceL1")
-def l1_norm(x: Tensor, axes: Sequence[int]) -> Tensor:
+def l1_norm(x: LazyTensor, axes: Sequence[int]) -> LazyTensor:
     return total(pointwise(abs, x), axes)
 
 
 @reduce_operator("ReduceSumSquare")
-def sum_of_squares(x: Tensor, axes: Sequence[int]) -> Tensor:
+def sum_of_squares(x: LazyTensor, axes: Sequence[int]) -> LazyTensor:
     return total(pointwise(lambda value: value * value, x), axes)
 
 
 @reduce_operator("ReduceL2")
-def l2_norm(x: Tensor, axes: Sequence[int]) -> Tensor:
+def l2_norm(x: LazyTensor, axes: Sequence[int]) -> LazyTensor:
     return pointwise(maths.sqrt, sum_of_squares(as_real(x), axes), cost=2)
 
 
 @reduce_operator("ReduceProd")
-def product_along(x: Tensor, axes: Sequence[int]) -> Tensor:
+def product_along(x: LazyTensor, axes: Sequence[int]) -> LazyTensor:
     return reduce(x, axes, PRODUCT)
 
 
 @reduce_operator("ReduceMax")
-def largest(x: Tensor, axes: Sequence[int]) -> Tensor:
+def largest(x: LazyTensor, axes: Sequence[int]) -> LazyTensor:
     return reduce(x, axes, MAXIMUM)
 
 
 @reduce_operator("ReduceMin")
-def smallest(x: Tensor, axes: Sequence[int]) -> Tensor:
+def smallest(x: LazyTensor, axes: Sequence[int]) -> LazyTensor:
     return reduce(x, axes, MINIMUM)
 
 
 @reduce_operator("ReduceLogSum")
-def log_sum(x: Tensor, axes: Sequence[int]) -> Tensor:
+def log_sum(x: LazyTensor, axes: Sequence[int]) -> LazyTensor:
     return pointwise(maths.log, total(as_real(x), axes), cost=COSTLY)
 
 
 @reduce_operator("ReduceLogSumExp")
-def log_sum_exp(x: Tensor, axes: Sequence[int]) -> Tensor:
+def log_sum_exp(x: LazyTensor, axes: Sequence[int]) -> LazyTensor:
     """The largest element is taken out first, so that nothing overflows."""
     x = as_real(x.cheap())
     shift = pointwise(lambda top: where(maths.is_finite(top), top, 0), largest(x, axes))
@@ -101,12 +101,12 @@ def log_sum_exp(x: Tensor, axes: Sequence[int]) -> Tensor:
     return pointwise(lambda summed, top: maths.log(summed) + top, total(weights, axes), shift, cost=COSTLY)
 
 
-def positions_along(x: Tensor, axis: int) -> Tensor:
+def positions_along(x: LazyTensor, axis: int) -> LazyTensor:
     """Each element's own index along an axis, as int32."""
     return computed(x.shape, I32, lambda *indices: Value(indices[axis].op), cost=0, order=x.layout.order)
 
 
-def position_of(extreme: Reducer, x: Tensor, axis: int, last: bool = False) -> Tensor:
+def position_of(extreme: Reducer, x: LazyTensor, axis: int, last: bool = False) -> LazyTensor:
     """Where the maximum or minimum first or last occurs, as int32. NaN beats every number, as in numpy."""
     positions = positions_along(x, axis)
     if x.dtype.bits <= 32:
@@ -137,7 +137,7 @@ def _rank(value: Value, extreme: Reducer) -> Value:
 
 def _arg_operator(op_type: str, extreme: Reducer) -> None:
     @operator(op_type)
-    def apply(x: Tensor, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0) -> Tensor:
+    def apply(x: LazyTensor, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0) -> LazyTensor:
         axis = shapes.axis_of(axis, x.rank)
         if x.shape[axis] == 0:
             raise Error(f"axis {axis} of {list(x.shape)} has no elements to choose from")
@@ -153,6 +153,6 @@ def widest_float() -> Scalar:
     return F64 if capabilities().float64 else F32
 
 
-def as_real(x: Tensor) -> Tensor:
+def as_real(x: LazyTensor) -> LazyTensor:
     """An integer tensor in the widest float that the device has."""
     return x if x.dtype.is_float else convert(x, widest_float())

@@ -13,7 +13,7 @@ from anygpu_graph.symbolic.windows import windows
 from anygpu_kernels.codegen.writer import check
 from anygpu_kernels.context import Origin, context
 from anygpu_kernels.matmul import matmul
-from anygpu_kernels.tensor.lazy import Tensor, Width, computed
+from anygpu_kernels.tensor.lazy import LazyTensor, Width, computed
 from anygpu_kernels.tensor.movement import concat, move_axis, permute, reshape
 from anygpu_kernels.tensor.pointwise import pointwise, widened
 from anygpu_shaders import maths
@@ -33,7 +33,7 @@ def _clamped(x: Value, low: float, high: Value | float) -> Value:
     return where(x > low, where(x < high, x, high), low)
 
 
-def _corners(x: Tensor, plane: Sequence[Index], point: Sequence[Value], inside: Value) -> list[Value]:
+def _corners(x: LazyTensor, plane: Sequence[Index], point: Sequence[Value], inside: Value) -> list[Value]:
     """The pixels around a point, each times its weight in a linear interpolation. Those outside are zero."""
     axes = []
     for coordinate, size in zip(point, x.shape[2:]):
@@ -50,13 +50,13 @@ def _corners(x: Tensor, plane: Sequence[Index], point: Sequence[Value], inside: 
     return terms
 
 
-def _image_number(number: Value, x: Tensor, origin: Origin) -> Index:
+def _image_number(number: Value, x: LazyTensor, origin: Origin) -> Index:
     valid = (number >= 0) & (number < as_index(x.shape[0]).to(number.type))
     check(valid, origin, "a batch index is out of range")
     return Index.of(where(valid, number, 0), 0)
 
 
-def _check_regions(x: Tensor, regions: Tensor, columns: int, bins: Sequence[int]) -> None:
+def _check_regions(x: LazyTensor, regions: LazyTensor, columns: int, bins: Sequence[int]) -> None:
     if x.rank != 4 or regions.rank != 2 or regions.shape[1] != columns:
         raise Error(f"regions of shape {list(regions.shape)} do not fit an input of shape {list(x.shape)}")
     if len(bins) != 2 or min(bins) < 1:
@@ -86,9 +86,9 @@ class _Samples:
 
 @operator("RoiAlign")
 def roi_align(
-    x: Tensor,
-    regions: Tensor,
-    batches: Tensor,
+    x: LazyTensor,
+    regions: LazyTensor,
+    batches: LazyTensor,
     *,
     mode: str = "avg",
     output_height: int = 1,
@@ -96,7 +96,7 @@ def roi_align(
     sampling_ratio: int = 0,
     spatial_scale: float = 1.0,
     coordinate_transformation_mode: str = "output_half_pixel",  # As it was before opset 16 gave a choice.
-) -> Tensor:
+) -> LazyTensor:
     bins, transform, origin = (output_height, output_width), coordinate_transformation_mode, context().origin
     _check_regions(x, regions, 4, bins)
     if mode not in ("avg", "max") or transform not in ("half_pixel", "output_half_pixel") or sampling_ratio < 0:
@@ -135,7 +135,9 @@ def roi_align(
 
 
 @operator("MaxRoiPool")
-def max_roi_pool(x: Tensor, regions: Tensor, *, pooled_shape: Sequence[int], spatial_scale: float = 1.0) -> Tensor:
+def max_roi_pool(
+    x: LazyTensor, regions: LazyTensor, *, pooled_shape: Sequence[int], spatial_scale: float = 1.0
+) -> LazyTensor:
     _check_regions(x, regions, 5, pooled_shape)
     x, regions, origin = x.stored(), regions.cheap(), context().origin
 
@@ -164,11 +166,11 @@ def max_roi_pool(x: Tensor, regions: Tensor, *, pooled_shape: Sequence[int], spa
 
 @operator("DeformConv")
 def deformable_convolution(
-    x: Tensor,
-    weights: Tensor,
-    offsets: Tensor,
-    bias: Tensor | None = None,
-    mask: Tensor | None = None,
+    x: LazyTensor,
+    weights: LazyTensor,
+    offsets: LazyTensor,
+    bias: LazyTensor | None = None,
+    mask: LazyTensor | None = None,
     *,
     kernel_shape: Sequence[int] | None = None,
     strides: Sequence[int] | None = None,
@@ -176,7 +178,7 @@ def deformable_convolution(
     pads: Sequence[int] | None = None,
     group: int = 1,
     offset_group: int = 1,
-) -> Tensor:
+) -> LazyTensor:
     """A matrix product of the weights and each window's samples. Channels lie last, and share their points."""
     check_weights(x, weights, group, kernel_shape)
     axes = windows(x.shape[2:], weights.shape[2:], strides, dilations, pads)
@@ -212,7 +214,7 @@ def deformable_convolution(
 
 
 @operator("AffineGrid")
-def affine_grid(theta: Tensor, size: Tensor, *, align_corners: int = 0) -> Tensor:
+def affine_grid(theta: LazyTensor, size: LazyTensor, *, align_corners: int = 0) -> LazyTensor:
     shape = sizes_in(size)
     sizes = shape[2:]
     if not sizes or theta.shape != (shape[0], len(sizes), len(sizes) + 1):

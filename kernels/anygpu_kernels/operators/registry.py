@@ -17,7 +17,7 @@ import onnx_ir as ir
 
 from anygpu_graph.errors import Error
 from anygpu_graph.nodes import INTERNAL, attributes_of, defaults_of, opset_of, subgraphs_of
-from anygpu_kernels.tensor.lazy import Tensor
+from anygpu_kernels.tensor.lazy import LazyTensor
 from anygpu_kernels.tensor.movement import narrow
 from anygpu_shaders.language import F64, SCALARS, Capabilities
 
@@ -30,7 +30,7 @@ TRIMMED = "anygpu.trimmed"
 class Operator:
     function: Callable[..., Any]
     signature: inspect.Signature
-    refuses: Callable[[ir.Node], str | None] | None
+    unsupported: Callable[[ir.Node], str | None] | None
     trims: Trims | None
 
 
@@ -38,7 +38,10 @@ OPERATORS: dict[tuple[str, str], Operator] = {}
 
 
 def operator(
-    *op_types: str, domain: str = "", refuses: Callable[[ir.Node], str | None] | None = None, trims: Trims | None = None
+    *op_types: str,
+    domain: str = "",
+    unsupported: Callable[[ir.Node], str | None] | None = None,
+    trims: Trims | None = None,
 ) -> Callable[[Function], Function]:
     """Register a function that returns a tensor, or a sequence of them.
 
@@ -49,13 +52,13 @@ def operator(
 
     def register(function: Function) -> Function:
         for op_type in op_types:
-            OPERATORS[domain, op_type] = Operator(function, inspect.signature(function), refuses, trims)
+            OPERATORS[domain, op_type] = Operator(function, inspect.signature(function), unsupported, trims)
         return function
 
     return register
 
 
-def type_refusal(node: ir.Node, capabilities: Capabilities) -> str | None:
+def unsupported_type(node: ir.Node, capabilities: Capabilities) -> str | None:
     for value in (*node.inputs, *node.outputs):
         if value is None or value.type is None:
             continue
@@ -69,7 +72,7 @@ def type_refusal(node: ir.Node, capabilities: Capabilities) -> str | None:
     return None
 
 
-def refusal(node: ir.Node, capabilities: Capabilities) -> str | None:
+def unsupported_reason(node: ir.Node, capabilities: Capabilities) -> str | None:
     """Why the node cannot run on the device, or None if it can."""
     found = OPERATORS.get((node.domain, node.op_type))
     if found is None:
@@ -78,10 +81,10 @@ def refusal(node: ir.Node, capabilities: Capabilities) -> str | None:
         parameter = found.signature.parameters.get(name)
         if parameter is None or parameter.kind is not parameter.KEYWORD_ONLY:
             return f"the attribute {name!r} is not supported"
-    return type_refusal(node, capabilities) or (found.refuses(node) if found.refuses else None)
+    return unsupported_type(node, capabilities) or (found.unsupported(node) if found.unsupported else None)
 
 
-def apply(node: ir.Node, inputs: Sequence[Tensor | None]) -> Sequence[Tensor | None]:
+def apply(node: ir.Node, inputs: Sequence[LazyTensor | None]) -> Sequence[LazyTensor | None]:
     found = OPERATORS[node.domain, node.op_type]
     supplied = {**defaults_of(node), "opset": opset_of(node), "outputs": [bool(value.name) for value in node.outputs]}
     keywords = {name: value for name, value in supplied.items() if name in found.signature.parameters}
@@ -94,7 +97,7 @@ def apply(node: ir.Node, inputs: Sequence[Tensor | None]) -> Sequence[Tensor | N
     except TypeError as error:
         raise Error(f"its inputs or attributes are wrong: {error}") from None
     results = found.function(*inputs, **keywords)
-    return [results] if isinstance(results, Tensor) else results
+    return [results] if isinstance(results, LazyTensor) else results
 
 
 def insert_trims(graph: ir.Graph, falls_back: Callable[[ir.Node], bool]) -> None:
@@ -126,5 +129,5 @@ def _trimming(padded: ir.Value, size: ir.Value, axis: int, metadata: dict[str, s
 
 
 @operator("Trim", domain=INTERNAL)
-def _trim(padded: Tensor, size: Tensor, *, axis: int) -> Tensor:
+def _trim(padded: LazyTensor, size: LazyTensor, *, axis: int) -> LazyTensor:
     return narrow(padded, axis % padded.rank, 0, size.values()[0])

@@ -18,7 +18,7 @@ import numpy as np
 from anygpu_graph.errors import Error
 from anygpu_graph.symbolic.sizes import Dim, ceil_div, derive, is_symbolic, upper_bound
 from anygpu_kernels.tensor.constants import number
-from anygpu_kernels.tensor.lazy import Tensor, computed
+from anygpu_kernels.tensor.lazy import LazyTensor, computed
 from anygpu_kernels.tensor.movement import replaced
 from anygpu_kernels.tensor.pointwise import pointwise
 from anygpu_shaders import maths
@@ -105,7 +105,7 @@ class Axis:
         whole, rest = self.locate(output)
         return whole, maths.divide(rest.to(real), as_index(self.denominator).to(real))
 
-    def read(self, x: Tensor, indices: Sequence[Index], position: Index) -> Value:
+    def read(self, x: LazyTensor, indices: Sequence[Index], position: Index) -> Value:
         return x[replaced(indices, self.number, position.clamp(0, self.size - 1))]
 
 
@@ -117,12 +117,12 @@ class Method:
     cubic: float = CUBIC
     exclude_outside: int = 0
 
-    def nearest(self, x: Tensor, axis: Axis) -> Tensor:
+    def nearest(self, x: LazyTensor, axis: Axis) -> LazyTensor:
         rounding, d = self.rounding or ("ceil" if axis.up < axis.down else "floor"), axis.denominator
         nudge = dict(zip(ROUNDINGS, (0, d - 1, (d - 1) // 2, d // 2)))[rounding]
         return _along(x, axis, x.dtype, lambda *i: axis.read(x, i, axis.locate(i[axis.number], nudge)[0]), 3)
 
-    def interpolated(self, x: Tensor, axis: Axis, real: Scalar) -> Tensor:
+    def interpolated(self, x: LazyTensor, axis: Axis, real: Scalar) -> LazyTensor:
         def element(*indices: Index) -> Value:
             whole, fraction = axis.split(indices[axis.number], real)
             weights = [1 - fraction, fraction] if self.taps == 2 else cubic_weights(fraction, self.cubic)
@@ -139,7 +139,7 @@ class Method:
 
         return _along(x, axis, real, element, self.taps * (x.cost + 3))
 
-    def filtered(self, x: Tensor, axis: Axis, real: Scalar) -> Tensor:
+    def filtered(self, x: LazyTensor, axis: Axis, real: Scalar) -> LazyTensor:
         """Antialiasing: shrinking widens the filter, so the number of taps depends on the sizes."""
         radius = self.taps // 2
         reach, scale = derive(max, ceil_div(radius * axis.down, axis.up), radius), derive(_shrink, axis.up, axis.down)
@@ -169,11 +169,11 @@ def _shrink(up: int, down: int) -> float:
     return min(up / down, 1.0)
 
 
-def _along(x: Tensor, axis: Axis, dtype: Scalar, element: Any, cost: int) -> Tensor:
+def _along(x: LazyTensor, axis: Axis, dtype: Scalar, element: Any, cost: int) -> LazyTensor:
     return computed(replaced(x.shape, axis.number, axis.outputs), dtype, element, [x], cost=cost, order=image_order(x))
 
 
-def resample(x: Tensor, axes: Sequence[Axis], method: Method) -> Tensor:
+def resample(x: LazyTensor, axes: Sequence[Axis], method: Method) -> LazyTensor:
     if not axes:
         return x
     result, taps = x.cheap(), 1
@@ -196,7 +196,7 @@ def _saturated(value: Value, dtype: Scalar) -> Value:
     return cast(maths.clamp(maths.round_even(value), float(dtype.lowest), float(dtype.highest)), dtype)
 
 
-def extrapolated(x: Tensor, axes: Sequence[Axis], fill: float) -> Tensor:
+def extrapolated(x: LazyTensor, axes: Sequence[Axis], fill: float) -> LazyTensor:
     def element(*indices: Index) -> Value:
         value = x[indices]
         for axis in axes:

@@ -9,7 +9,7 @@ from typing import Any
 from anygpu_graph.errors import Error
 from anygpu_graph.symbolic import shapes
 from anygpu_graph.symbolic.sizes import Dim, derive, is_symbolic, same
-from anygpu_kernels.tensor.lazy import Tensor
+from anygpu_kernels.tensor.lazy import LazyTensor
 from anygpu_kernels.tensor.movement import empty
 
 from .registry import operator
@@ -48,8 +48,13 @@ def _by_sizes(lengths: Sequence[Dim], sizes: Sequence[Dim], policy: str) -> list
 
 
 def _resize(
-    x: Tensor, scalings: dict[int, Scaling], method: Method, transform: str, roi: Sequence[Any] = (), fill: float = 0
-) -> Tensor:
+    x: LazyTensor,
+    scalings: dict[int, Scaling],
+    method: Method,
+    transform: str,
+    roi: Sequence[Any] = (),
+    fill: float = 0,
+) -> LazyTensor:
     shape = [scalings[axis][0] if axis in scalings else size for axis, size in enumerate(x.shape)]
     if any(size == 0 for size in shape):
         return empty(shape, x)
@@ -70,7 +75,9 @@ def _is_whole(start: float, end: float) -> int:
 
 
 @operator("Upsample")
-def upsample(x: Tensor, given: Tensor | None = None, *, mode: str = "nearest", scales: Sequence[float] = ()) -> Tensor:
+def upsample(
+    x: LazyTensor, given: LazyTensor | None = None, *, mode: str = "nearest", scales: Sequence[float] = ()
+) -> LazyTensor:
     factors = given.values() if given else scales
     if mode not in TAPS:
         raise Error(f"it has no mode {mode!r}")
@@ -81,10 +88,10 @@ def upsample(x: Tensor, given: Tensor | None = None, *, mode: str = "nearest", s
 
 @operator("Resize")
 def resize(
-    x: Tensor,
-    roi: Tensor | None = None,
-    scales: Tensor | None = None,
-    sizes: Tensor | None = None,
+    x: LazyTensor,
+    roi: LazyTensor | None = None,
+    scales: LazyTensor | None = None,
+    sizes: LazyTensor | None = None,
     *,
     opset: int,
     mode: str = "nearest",
@@ -96,7 +103,7 @@ def resize(
     cubic_coeff_a: float = -0.75,
     exclude_outside: int = 0,
     extrapolation_value: float = 0.0,
-) -> Tensor:
+) -> LazyTensor:
     if opset < 11:  # The scales were the second input.
         return upsample(x, roi, mode=mode)
     transform, policy = coordinate_transformation_mode, keep_aspect_ratio_policy

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from anygpu_graph.errors import Error, Unsupported
 from anygpu_graph.symbolic.sizes import Dim
-from anygpu_kernels.tensor.lazy import Tensor, computed
+from anygpu_kernels.tensor.lazy import LazyTensor, computed
 from anygpu_kernels.tensor.movement import broadcast_to, concat, narrow, permute, reshape
 from anygpu_shaders.language import Index, Value, fma, where
 
@@ -13,19 +13,21 @@ from .registry import operator
 from .unsupported import MICROSOFT, beyond
 
 
-def split_heads(x: Tensor, heads: Dim) -> Tensor:
+def split_heads(x: LazyTensor, heads: Dim) -> LazyTensor:
     """(batch, tokens, heads * width) as (batch, heads, tokens, width)."""
     if x.rank != 3 or heads < 1 or x.shape[2] % heads != 0:
         raise Error(f"cannot split a tensor of shape {list(x.shape)} into {heads!r} heads")
     return permute(reshape(x, [*x.shape[:2], heads, x.shape[2] // heads]), [0, 2, 1, 3])
 
 
-def join_heads(x: Tensor) -> Tensor:
+def join_heads(x: LazyTensor) -> LazyTensor:
     batch, heads, tokens, width = x.shape
     return reshape(permute(x, [0, 2, 1, 3]), [batch, tokens, heads * width])
 
 
-def rotated(x: Tensor, cos: Tensor, sin: Tensor, positions: Tensor | None, interleaved: int) -> Tensor:
+def rotated(
+    x: LazyTensor, cos: LazyTensor, sin: LazyTensor, positions: LazyTensor | None, interleaved: int
+) -> LazyTensor:
     """x is (batch, heads, tokens, width). Without `positions`, the tables have a row for each batch and token."""
     if positions is not None:
         cos, sin = gather(cos, positions), gather(sin, positions)
@@ -46,22 +48,22 @@ def rotated(x: Tensor, cos: Tensor, sin: Tensor, positions: Tensor | None, inter
     return concat([turned, narrow(x, 3, 2 * pairs, x.shape[3] - 2 * pairs)], 3)
 
 
-def counting_from(starts: Tensor, tokens: Dim) -> Tensor:
+def counting_from(starts: LazyTensor, tokens: Dim) -> LazyTensor:
     """Positions of shape (len(starts), tokens)."""
     return computed([starts.shape[0], tokens], starts.dtype, lambda n, i: starts[n] + i.to(starts.dtype), [starts])
 
 
 @operator("RotaryEmbedding")
 def rotary_embedding(
-    x: Tensor,
-    cos: Tensor,
-    sin: Tensor,
-    positions: Tensor | None = None,
+    x: LazyTensor,
+    cos: LazyTensor,
+    sin: LazyTensor,
+    positions: LazyTensor | None = None,
     *,
     interleaved: int = 0,
     num_heads: Dim = 0,
     rotary_embedding_dim: int = 0,
-) -> Tensor:
+) -> LazyTensor:
     heads = x if x.rank == 4 else split_heads(x, num_heads)
     width = rotary_embedding_dim or heads.shape[3]
     if cos.rank == 0 or 2 * cos.shape[-1] != width:
@@ -70,19 +72,19 @@ def rotary_embedding(
     return result if x.rank == 4 else join_heads(result)
 
 
-@operator("RotaryEmbedding", domain=MICROSOFT, refuses=beyond(4, is_packed_batching=[0], scale=[1]))
+@operator("RotaryEmbedding", domain=MICROSOFT, unsupported=beyond(4, is_packed_batching=[0], scale=[1]))
 def microsoft_rotary_embedding(
-    x: Tensor,
-    positions: Tensor,
-    cos: Tensor,
-    sin: Tensor,
+    x: LazyTensor,
+    positions: LazyTensor,
+    cos: LazyTensor,
+    sin: LazyTensor,
     *,
     interleaved: int = 0,
     is_packed_batching: int = 0,
     num_heads: int = 0,
     rotary_embedding_dim: int = 0,
     scale: float = 1,
-) -> Tensor:
+) -> LazyTensor:
     if cos.rank != 2 or cos.is_empty or x.rank not in (3, 4):
         raise Error(f"tables of shape {list(cos.shape)} do not fit an input of shape {list(x.shape)}")
     if rotary_embedding_dim and 2 * cos.shape[1] != rotary_embedding_dim:

@@ -7,7 +7,7 @@ import itertools
 from anygpu_graph.symbolic import shapes
 from anygpu_graph.symbolic.sizes import ceil_div, power_of_two_above, product, same, upper_bound
 from anygpu_kernels.context import capabilities
-from anygpu_kernels.tensor.lazy import Tensor, computed
+from anygpu_kernels.tensor.lazy import LazyTensor, computed
 from anygpu_kernels.tensor.movement import replaced, reshape
 from anygpu_kernels.tensor.pointwise import convert, widened
 from anygpu_kernels.tensor.reduction import PRODUCT, SUM, reduce
@@ -29,25 +29,25 @@ def _before_in_team(total: Value, reducer: Reducer, member: Index, team: int, sp
         return identity
     memory = shared(total.type, 2 * threads)  # Rounds alternate between the halves, so each needs one barrier.
 
-    def earlier(value: Value, turn: int, distance: int) -> Value:
-        memory[turn % 2 * threads + thread] = value
+    def earlier(value: Value, iteration: int, distance: int) -> Value:
+        memory[iteration % 2 * threads + thread] = value
         barrier()
         with masked(member >= distance):
-            found = memory[turn % 2 * threads + thread - distance * spacing]
+            found = memory[iteration % 2 * threads + thread - distance * spacing]
         return where(member >= distance, found, identity)
 
     rounds = team.bit_length() - 1
-    for turn in range(rounds):
-        total = reducer.combine(earlier(total, turn, 1 << turn), total)
+    for iteration in range(rounds):
+        total = reducer.combine(earlier(total, iteration, 1 << iteration), total)
     return earlier(total, rounds, 1)
 
 
-def scan(x: Tensor, axis: int, reducer: Reducer, exclusive: bool = False, reverse: bool = False) -> Tensor:
+def scan(x: LazyTensor, axis: int, reducer: Reducer, exclusive: bool = False, reverse: bool = False) -> LazyTensor:
     """A team of threads scans each chunk of a row, starting from a scan of the chunks' totals."""
     if x.is_empty:
         return x
     length, order, identity = x.shape[axis], x.layout.order, reducer.identity(x.dtype)
-    along, threads = order[-1] == axis or same(length, x.count), min(256, capabilities().group_size)
+    along, threads = order[-1] == axis or same(length, x.count), min(256, capabilities().workgroup_size)
     run = min(RUN_ALONG if along else RUN_ACROSS, upper_bound(length))
     team = min(power_of_two_above(-(-upper_bound(length) // run)), threads if along else threads // SIDE_BY_SIDE)
     chunk, slots = run * team, threads // team
@@ -98,7 +98,7 @@ def scan(x: Tensor, axis: int, reducer: Reducer, exclusive: bool = False, revers
 
 def _cumulative(op_type: str, reducer: Reducer) -> None:
     @operator(op_type)
-    def apply(x: Tensor, axis: Tensor, *, exclusive: int = 0, reverse: int = 0) -> Tensor:
+    def apply(x: LazyTensor, axis: LazyTensor, *, exclusive: int = 0, reverse: int = 0) -> LazyTensor:
         chosen = shapes.axis_of(scalar_value(axis, "axis"), x.rank)
         return convert(scan(widened(x), chosen, reducer, bool(exclusive), bool(reverse)), x.dtype)
 

@@ -17,7 +17,7 @@ from anygpu_kernels.codegen.writer import check
 from anygpu_kernels.context import context
 from anygpu_kernels.tensor.constants import from_array
 from anygpu_kernels.tensor.layout import Indices
-from anygpu_kernels.tensor.lazy import Tensor, computed
+from anygpu_kernels.tensor.lazy import LazyTensor, computed
 from anygpu_kernels.tensor.movement import broadcast_to, replaced, reshape
 from anygpu_kernels.tensor.pointwise import COSTLY, pointwise
 from anygpu_kernels.tensor.reduction import MAXIMUM, MINIMUM, PRODUCT, SUM, reduce
@@ -56,9 +56,9 @@ CHAIN_LENGTH = 64  # Where targets average more updates than this, each has seve
 class Scatter:
     """Each position in `sources`, the updates' leading axes, gives a slice at a position in x's first `depth` axes."""
 
-    x: Tensor
-    indices: Tensor
-    updates: Tensor
+    x: LazyTensor
+    indices: LazyTensor
+    updates: LazyTensor
     sources: Shape
     depth: int
     target_of: Callable[[Indices], Sequence[Index]]
@@ -69,7 +69,7 @@ class Scatter:
     def update(self, number: Index, place: Indices) -> Value:
         return self.updates[(*unravel(number, self.sources), *place[self.depth :])]
 
-    def result(self, reduction: str) -> Tensor:
+    def result(self, reduction: str) -> LazyTensor:
         x, reducers = of_one_type(self.x, self.updates)[0], BOOL_REDUCERS if self.x.dtype is BOOL else REDUCERS
         if reduction not in ("none", "mean", *reducers) or (reduction == "mean" and x.dtype is BOOL):
             raise Error(f"{x.dtype} has no reduction {reduction!r}")
@@ -84,11 +84,11 @@ class Scatter:
         return pointwise(reducers[reduction].combine, x, Chains(self).fold(reducers[reduction], x.dtype.register))
 
 
-def _zeros(shape: Shape) -> Tensor:
+def _zeros(shape: Shape) -> LazyTensor:
     return writable_copy(broadcast_to(from_array(0, I32), shape))
 
 
-def _overwritten(scatter: Scatter) -> Tensor:
+def _overwritten(scatter: Scatter) -> LazyTensor:
     x = scatter.x
     latest = _zeros((product(x.shape[: scatter.depth]),))  # One more than the number of each target's last update.
 
@@ -124,8 +124,8 @@ class Chains:
         for_each("scatter", [scatter.indices], [self.links], scatter.sources, link, checks=True)
 
     def fold(
-        self, reducer: Reducer, dtype: Scalar, term: Callable[..., Value] = lambda x: x, *per_element: Tensor
-    ) -> Tensor:
+        self, reducer: Reducer, dtype: Scalar, term: Callable[..., Value] = lambda x: x, *per_element: LazyTensor
+    ) -> LazyTensor:
         """For each element of the data, reduce term(update, its own element of each other tensor) over its updates."""
         scatter, links = self.scatter, self.links
 
@@ -145,14 +145,14 @@ class Chains:
         return reshape(reduce(partial, [0], reducer), shape)
 
 
-def _averaged(x: Tensor, chains: Chains) -> Tensor:
+def _averaged(x: LazyTensor, chains: Chains) -> LazyTensor:
     """Right even where the sum overflows. Integers round down."""
     type = x.dtype.register
     count = pointwise(
         lambda n: (n + 1).to(type), chains.fold(SUM, I32, lambda _: constant(1, I32)), dtype=type
     ).stored()
 
-    def summed(term: Callable[[Value, Value], Value], dtype: Scalar) -> Tensor:
+    def summed(term: Callable[[Value, Value], Value], dtype: Scalar) -> LazyTensor:
         return pointwise(SUM.combine, chains.fold(SUM, dtype, term, count), pointwise(term, x, count, dtype=dtype))
 
     if type.is_float:
@@ -169,7 +169,9 @@ def _averaged(x: Tensor, chains: Chains) -> Tensor:
 
 
 @operator("ScatterElements", "Scatter")
-def scatter_elements(x: Tensor, indices: Tensor, updates: Tensor, *, axis: int = 0, reduction: str = "none") -> Tensor:
+def scatter_elements(
+    x: LazyTensor, indices: LazyTensor, updates: LazyTensor, *, axis: int = 0, reduction: str = "none"
+) -> LazyTensor:
     axis, origin = shapes.axis_of(axis, x.rank), context().origin
     require_fit(indices, x, axis)
     if indices.shape != updates.shape:
@@ -182,7 +184,7 @@ def scatter_elements(x: Tensor, indices: Tensor, updates: Tensor, *, axis: int =
 
 
 @operator("ScatterND")
-def scatter_nd(x: Tensor, indices: Tensor, updates: Tensor, *, reduction: str = "none") -> Tensor:
+def scatter_nd(x: LazyTensor, indices: LazyTensor, updates: LazyTensor, *, reduction: str = "none") -> LazyTensor:
     origin, sources = context().origin, indices.shape[:-1]
     if not indices.rank or (depth := int(indices.shape[-1])) > x.rank or updates.shape != sources + x.shape[depth:]:
         given = f"indices of shape {list(indices.shape)} and updates of shape {list(updates.shape)}"
@@ -196,8 +198,8 @@ def scatter_nd(x: Tensor, indices: Tensor, updates: Tensor, *, reduction: str = 
 
 @operator("TensorScatter")
 def tensor_scatter(
-    cache: Tensor, updates: Tensor, starts: Tensor | None = None, *, axis: int = -2, mode: str = "linear"
-) -> Tensor:
+    cache: LazyTensor, updates: LazyTensor, starts: LazyTensor | None = None, *, axis: int = -2, mode: str = "linear"
+) -> LazyTensor:
     axis, origin = shapes.axis_of(axis, of_one_type(cache, updates)[0].rank), context().origin
     if mode not in ("linear", "circular") or axis == 0:
         raise Error(f"it cannot write in the mode {mode!r} along axis {axis}")

@@ -7,7 +7,7 @@ from anygpu_graph.symbolic import shapes
 from anygpu_kernels.codegen.writer import check
 from anygpu_kernels.context import context
 from anygpu_kernels.tensor.constants import from_array
-from anygpu_kernels.tensor.lazy import Tensor, computed
+from anygpu_kernels.tensor.lazy import LazyTensor, computed
 from anygpu_kernels.tensor.movement import narrow, replaced, reshape
 from anygpu_kernels.tensor.pointwise import pointwise
 from anygpu_kernels.tensor.reduction import SUM
@@ -19,7 +19,7 @@ from .registry import operator
 from .scans import scan
 
 
-def selected(x: Tensor) -> tuple[Tensor, Tensor]:
+def selected(x: LazyTensor) -> tuple[LazyTensor, LazyTensor]:
     """The row-major positions of the elements that are not zero, followed by zeros; and how many there are."""
     flags = pointwise(lambda value: (value != 0).to(I32), reshape(x, [x.count]), dtype=I32)
     if x.is_empty:
@@ -43,7 +43,7 @@ def selected(x: Tensor) -> tuple[Tensor, Tensor]:
 
 
 @operator("NonZero", trims=lambda _: [1])
-def non_zero(x: Tensor) -> tuple[Tensor, Tensor]:
+def non_zero(x: LazyTensor) -> tuple[LazyTensor, LazyTensor]:
     positions, count = selected(x)
 
     def element(axis: Index, number: Index) -> Value:
@@ -56,7 +56,7 @@ def non_zero(x: Tensor) -> tuple[Tensor, Tensor]:
 
 
 @operator("Compress", trims=lambda node: [node.attributes.get_int("axis", 0)])
-def compress(x: Tensor, condition: Tensor, *, axis: int | None = None) -> tuple[Tensor, Tensor]:
+def compress(x: LazyTensor, condition: LazyTensor, *, axis: int | None = None) -> tuple[LazyTensor, LazyTensor]:
     if condition.rank != 1:
         raise Error(f"its condition must have one axis, but has the shape {list(condition.shape)}")
     x, chosen = (reshape(x, [x.count]), 0) if axis is None else (x, shapes.axis_of(axis, x.rank))

@@ -9,7 +9,7 @@ from anygpu_graph.errors import Error
 from anygpu_graph.symbolic import shapes
 from anygpu_graph.symbolic.sizes import Dim, ceil_div, product
 from anygpu_kernels.tensor.constants import from_array
-from anygpu_kernels.tensor.lazy import Tensor
+from anygpu_kernels.tensor.lazy import LazyTensor
 from anygpu_kernels.tensor.movement import broadcast_to, concat, narrow, permute, reshape
 from anygpu_shaders.language import BOOL, I64
 
@@ -18,49 +18,49 @@ from .registry import operator
 
 
 @operator("Identity", "OptionalGetElement")
-def identity(x: Tensor) -> Tensor:
+def identity(x: LazyTensor) -> LazyTensor:
     return x
 
 
 @operator("OptionalHasElement")
-def has_element(x: Tensor | None = None) -> Tensor:
+def has_element(x: LazyTensor | None = None) -> LazyTensor:
     """For a plain tensor, or none. A value of an optional type falls back."""
     return from_array(x is not None, BOOL)
 
 
 @operator("Shape")
-def shape_of(x: Tensor, *, start: int = 0, end: int | None = None) -> Tensor:
+def shape_of(x: LazyTensor, *, start: int = 0, end: int | None = None) -> LazyTensor:
     return from_array(list(x.shape[start:end]), I64)
 
 
 @operator("Size")
-def size_of(x: Tensor) -> Tensor:
+def size_of(x: LazyTensor) -> LazyTensor:
     return from_array(x.count, I64)
 
 
 @operator("Reshape")
-def reshape_to(x: Tensor, shape: Tensor, *, allowzero: int = 0) -> Tensor:
+def reshape_to(x: LazyTensor, shape: LazyTensor, *, allowzero: int = 0) -> LazyTensor:
     return reshape(x, shapes.reshaped(x.shape, shape.values(), allowzero))
 
 
 @operator("Flatten")
-def flatten(x: Tensor, *, axis: int = 1) -> Tensor:
+def flatten(x: LazyTensor, *, axis: int = 1) -> LazyTensor:
     axis = axis if axis == x.rank else shapes.axis_of(axis, x.rank)
     return reshape(x, [product(x.shape[:axis]), product(x.shape[axis:])])
 
 
 @operator("Squeeze")
-def squeeze(x: Tensor, given: Tensor | None = None, *, axes: Sequence[int] | None = None) -> Tensor:
+def squeeze(x: LazyTensor, given: LazyTensor | None = None, *, axes: Sequence[int] | None = None) -> LazyTensor:
     return reshape(x, shapes.squeezed(x.shape, given.ints() if given else axes or None))
 
 
 @operator("Unsqueeze")
-def unsqueeze(x: Tensor, given: Tensor | None = None, *, axes: Sequence[int] = ()) -> Tensor:
+def unsqueeze(x: LazyTensor, given: LazyTensor | None = None, *, axes: Sequence[int] = ()) -> LazyTensor:
     return reshape(x, shapes.unsqueezed(x.shape, given.ints() if given else axes))
 
 
 @operator("Transpose")
-def transpose(x: Tensor, *, perm: Sequence[int] | None = None) -> Tensor:
+def transpose(x: LazyTensor, *, perm: Sequence[int] | None = None) -> LazyTensor:
     order = range(x.rank)[::-1] if perm is None else shapes.axes_of(perm, x.rank)
     if len(order) != x.rank:
         raise Error(f"the permutation {list(order)} does not fit a tensor of rank {x.rank}")
@@ -68,12 +68,12 @@ def transpose(x: Tensor, *, perm: Sequence[int] | None = None) -> Tensor:
 
 
 @operator("Expand")
-def expand(x: Tensor, shape: Tensor) -> Tensor:
+def expand(x: LazyTensor, shape: LazyTensor) -> LazyTensor:
     return broadcast_to(x, shapes.broadcast(x.shape, sizes_in(shape)))
 
 
 @operator("Tile")
-def tile(x: Tensor, repeats: Tensor) -> Tensor:
+def tile(x: LazyTensor, repeats: LazyTensor) -> LazyTensor:
     counts = sizes_in(repeats)
     if len(counts) != x.rank:
         raise Error(f"it has {len(counts)} repeats for a tensor of rank {x.rank}")
@@ -84,12 +84,12 @@ def tile(x: Tensor, repeats: Tensor) -> Tensor:
 
 @operator("Slice")
 def slice_of(
-    x: Tensor,
-    *bounds: Tensor | None,
+    x: LazyTensor,
+    *bounds: LazyTensor | None,
     starts: Sequence[int] = (),
     ends: Sequence[int] = (),
     axes: Sequence[int] | None = None,
-) -> Tensor:
+) -> LazyTensor:
     given: list[Any] = [bound and bound.values() for bound in bounds] or [starts, ends, axes]
     for axis, start, count, step in shapes.slices(x.shape, *given):
         x = narrow(x, axis, start, count, step)
@@ -97,21 +97,21 @@ def slice_of(
 
 
 @operator("Concat")
-def concatenate(*parts: Tensor, axis: int) -> Tensor:
+def concatenate(*parts: LazyTensor, axis: int) -> LazyTensor:
     return concat(of_one_type(*parts), shapes.axis_of(axis, parts[0].rank))
 
 
 @operator("Split")
 def split_up(
-    x: Tensor,
-    given: Tensor | None = None,
+    x: LazyTensor,
+    given: LazyTensor | None = None,
     *,
     outputs: Sequence[bool],
     opset: int,
     axis: int = 0,
     split: Sequence[Dim] = (),
     num_outputs: int | None = None,
-) -> list[Tensor]:
+) -> list[LazyTensor]:
     axis = shapes.axis_of(axis, x.rank)
     length, count = x.shape[axis], len(outputs)
     sizes = list(given.values() if given else split)

@@ -12,7 +12,7 @@ from anygpu_graph.errors import Error
 from anygpu_graph.symbolic import shapes
 from anygpu_graph.symbolic.sizes import Dim, ceil_div, power_of_two_above, product, upper_bound
 from anygpu_kernels.context import capabilities
-from anygpu_kernels.tensor.lazy import Tensor, computed
+from anygpu_kernels.tensor.lazy import LazyTensor, computed
 from anygpu_kernels.tensor.movement import empty, move_axis, replaced, reshape
 from anygpu_kernels.tensor.pointwise import convert
 from anygpu_kernels.tensor.storage import Writer
@@ -60,7 +60,7 @@ def _precedes(a: Sequence[Value], b: Sequence[Value]) -> Value:
     return a[0] < b[0] if len(a) == 1 else (a[0] < b[0]) | ((a[0] == b[0]) & _precedes(a[1:], b[1:]))
 
 
-def _sort_runs(x: Tensor, span: int, most: int, threads: int, largest: bool) -> Tensor:
+def _sort_runs(x: LazyTensor, span: int, most: int, threads: int, largest: bool) -> LazyTensor:
     """A bitonic sort of each `span` elements of each row. The result's axes are row, run, rank and word."""
     rows, length = x.shape
     runs, words = ceil_div(length, span) if upper_bound(length) > span else 1, 1 + x.dtype.register.bits // 32
@@ -103,7 +103,7 @@ def _sort_runs(x: Tensor, span: int, most: int, threads: int, largest: bool) -> 
     return result
 
 
-def _merge_runs(records: Tensor, length: Dim, span: int, fan_in: int, most: int) -> Tensor:
+def _merge_runs(records: LazyTensor, length: Dim, span: int, fan_in: int, most: int) -> LazyTensor:
     """Each record finds its new rank by a binary search in each neighbouring run. A run stands for `span` elements."""
     rows, runs, kept, words = records.shape
     result = blank((rows, ceil_div(runs, fan_in), min(most, kept * fan_in), words), U32)
@@ -131,11 +131,11 @@ def _merge_runs(records: Tensor, length: Dim, span: int, fan_in: int, most: int)
     return result
 
 
-def best_positions(x: Tensor, count: Dim, largest: bool) -> Tensor:
+def best_positions(x: LazyTensor, count: Dim, largest: bool) -> LazyTensor:
     """Where the best `count` elements along the last axis are, best first."""
     *outer, length = x.shape
     longest, most = upper_bound(length), upper_bound(count)
-    limit = min(512, capabilities().group_size)
+    limit = min(512, capabilities().workgroup_size)
     span = min(power_of_two_above(longest), 2 * limit)
     records = _sort_runs(reshape(x, (product(outer), length)), span, most, max(span // 2, min(limit, 128)), largest)
     while span < longest:
@@ -150,8 +150,8 @@ def best_positions(x: Tensor, count: Dim, largest: bool) -> Tensor:
 
 @operator("TopK")
 def top_k(
-    x: Tensor, given: Tensor | None = None, *, axis: int = -1, k: Dim = 0, largest: int = 1, sorted: int = 1
-) -> tuple[Tensor, Tensor]:
+    x: LazyTensor, given: LazyTensor | None = None, *, axis: int = -1, k: Dim = 0, largest: int = 1, sorted: int = 1
+) -> tuple[LazyTensor, LazyTensor]:
     """The result is always sorted: without `sorted`, any order will do."""
     axis, count = shapes.axis_of(axis, x.rank), scalar_value(given, "k") if given else k
     if not 0 <= count <= x.shape[axis]:

@@ -13,7 +13,7 @@ from anygpu_graph.symbolic.sizes import ceil_div, derive, power_of_two_above, up
 from anygpu_kernels.codegen.writer import check
 from anygpu_kernels.context import capabilities, context
 from anygpu_kernels.tensor.constants import from_array, number
-from anygpu_kernels.tensor.lazy import Tensor, computed
+from anygpu_kernels.tensor.lazy import LazyTensor, computed
 from anygpu_kernels.tensor.movement import broadcast_to
 from anygpu_kernels.tensor.pointwise import pointwise
 from anygpu_kernels.tensor.storage import Writer
@@ -49,7 +49,7 @@ NONE = int(I32.highest)  # Stands for no box, and loses every tie.
 Box = list[tuple[Value, Value]]  # Its low and high edge along each axis.
 
 
-def _box(boxes: Tensor, image: Index, index: Index, centred: int) -> Box:
+def _box(boxes: LazyTensor, image: Index, index: Index, centred: int) -> Box:
     pairs = [(boxes[image, index, axis], boxes[image, index, axis + 2]) for axis in (0, 1)]
     if centred:
         return [(centre - size * 0.5, centre + size * 0.5) for centre, size in pairs]
@@ -65,27 +65,27 @@ def _overlaps(a: Box, b: Box, threshold: Value) -> Value:
     return (common > 0) & (maths.divide(common, area(a) + area(b) - common) > threshold)
 
 
-def _optional(x: Tensor | None, name: str, default: Any) -> Any:
+def _optional(x: LazyTensor | None, name: str, default: Any) -> Any:
     return default if x is None or x.is_empty else scalar_value(x, name)
 
 
 @operator("NonMaxSuppression", trims=lambda _: [0])
 def non_max_suppression(
-    boxes: Tensor,
-    scores: Tensor,
-    most: Tensor | None = None,
-    iou_threshold: Tensor | None = None,
-    score_threshold: Tensor | None = None,
+    boxes: LazyTensor,
+    scores: LazyTensor,
+    most: LazyTensor | None = None,
+    iou_threshold: LazyTensor | None = None,
+    score_threshold: LazyTensor | None = None,
     *,
     center_point_box: int = 0,
-) -> tuple[Tensor, Tensor]:
+) -> tuple[LazyTensor, LazyTensor]:
     if scores.rank != 3 or boxes.shape != (scores.shape[0], scores.shape[2], 4):
         raise Error(f"boxes of shape {list(boxes.shape)} do not fit scores of shape {list(scores.shape)}")
     (images, classes, count), origin = scores.shape, context().origin
     limit = derive(min, max(_optional(most, "max_output_boxes_per_class", 0), 0), count, least=0)
     overlap, floor = _optional(iou_threshold, "iou_threshold", 0.0), _optional(score_threshold, "score_threshold", None)
     boxes, scores = boxes.stored(), scores.stored()
-    threads = min(power_of_two_above(max(upper_bound(count) // 4, 32)), 1024, capabilities().group_size)
+    threads = min(power_of_two_above(max(upper_bound(count) // 4, 32)), 1024, capabilities().workgroup_size)
     picks = writable_copy(broadcast_to(from_array(NONE, I32), (images, classes, limit)))
 
     def body(group: Index, write: Writer) -> None:
@@ -93,7 +93,7 @@ def non_max_suppression(
         alive = Array(U32, -(-upper_bound(count) // (32 * threads)), -1)
         last, finished = Variable(constant(NONE, I32)), Variable(constant(False, BOOL))
         barrier()
-        for turn in loop(limit):
+        for iteration in loop(limit):
             with masked(last.value != NONE):
                 chosen = _box(boxes, image, Index.of(last.value, 0), center_point_box)
             best, best_score = Variable(constant(NONE, I32)), Variable(constant(F32.lowest, F32))
@@ -112,11 +112,11 @@ def non_max_suppression(
             (top,) = combine_across([best_score.value], maths.maximum, threads)
             (last.value,) = combine_across([where(best_score.value == top, best.value, NONE)], maths.minimum, threads)
             with when(thread_id() < 1):
-                write([((image, kind, turn), last.value)])
-            is_last = (last.value == NONE) | (turn + 1 >= limit)
+                write([((image, kind, iteration), last.value)])
+            is_last = (last.value == NONE) | (iteration + 1 >= limit)
             finished.value = is_last & (seen.value >= count)
             barrier()
-            if turn.number is None:  # A loop of one turn is written out, and has nothing to leave.
+            if iteration.number is None:  # A loop of one turn is written out, and has nothing to leave.
                 break_if(is_last)
         barrier()
         check(finished.value, origin, "the driver cut a long loop short")  # Mesa's software driver does.

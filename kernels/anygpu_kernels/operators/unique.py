@@ -9,7 +9,7 @@ import onnx_ir as ir
 from anygpu_graph.symbolic import shapes
 from anygpu_graph.symbolic.sizes import product
 from anygpu_kernels.tensor.constants import from_array
-from anygpu_kernels.tensor.lazy import Tensor, computed
+from anygpu_kernels.tensor.lazy import LazyTensor, computed
 from anygpu_kernels.tensor.movement import move_axis, replaced, reshape
 from anygpu_kernels.tensor.pointwise import convert, pointwise
 from anygpu_kernels.tensor.reduction import MINIMUM, SUM, reduce
@@ -30,11 +30,11 @@ def _differ(a: Value, b: Value) -> Value:
     return (a != b) & ~(maths.is_nan(a) & maths.is_nan(b))
 
 
-def _at(x: Tensor, positions: Tensor) -> Tensor:
+def _at(x: LazyTensor, positions: LazyTensor) -> LazyTensor:
     return computed(positions.shape, x.dtype, lambda i: x[Index.of(positions[i], 0)], [x, positions])
 
 
-def _inverse(permutation: Tensor) -> Tensor:
+def _inverse(permutation: LazyTensor) -> LazyTensor:
     def place(indices: Sequence[Index], write: Writer) -> None:
         write([((Index.of(permutation[indices], 0),), indices[0])])
 
@@ -43,7 +43,7 @@ def _inverse(permutation: Tensor) -> Tensor:
     return result
 
 
-def _ranks(rows: Tensor) -> Tensor:
+def _ranks(rows: LazyTensor) -> LazyTensor:
     """For each row, how many rows sort before it. Every pair is compared."""
     count, width = rows.shape
 
@@ -55,7 +55,7 @@ def _ranks(rows: Tensor) -> Tensor:
     return reshape(reduce(pointwise(lambda code: ~code & 1, first), [1], SUM), [count])
 
 
-def _ascending(positions: Tensor, count: Tensor) -> Tensor:
+def _ascending(positions: LazyTensor, count: LazyTensor) -> LazyTensor:
     """The order that sorts the first `count` positions, and leaves the padding after them."""
     (length,) = positions.shape
     padded = computed([length], I32, lambda i: where(i < count[0], positions[i], length), [positions, count])
@@ -67,13 +67,13 @@ def _trims(node: ir.Node) -> list[int | None]:
 
 
 @operator("Unique", trims=_trims)
-def unique(x: Tensor, *, outputs: Sequence[bool], axis: int | None = None, sorted: int = 1) -> list[Tensor]:
+def unique(x: LazyTensor, *, outputs: Sequence[bool], axis: int | None = None, sorted: int = 1) -> list[LazyTensor]:
     x, chosen = (reshape(x, [x.count]).cheap(), 0) if axis is None else (x.cheap(), shapes.axis_of(axis, x.rank))
     length, indexings = x.shape[chosen], len(outputs) - 2  # The first output is the values, and the last the size.
     if length == 0:
         return [x, *(blank([0], I64) for _ in range(indexings)), from_array([0], I32)]
 
-    def vector(element: Callable[[Index], Value], *reads: Tensor) -> Tensor:
+    def vector(element: Callable[[Index], Value], *reads: LazyTensor) -> LazyTensor:
         return computed([length], I32, element, reads)
 
     keys = (

@@ -15,7 +15,7 @@ def beyond(
 ) -> Callable[[ir.Node], str | None]:
     """Refuse a node with more inputs or outputs than this, an input in `without`, or an attribute's other values."""
 
-    def refusal(node: ir.Node) -> str | None:
+    def unsupported_reason(node: ir.Node) -> str | None:
         for position, value in enumerate(node.inputs):
             if value is not None and (position >= inputs or position in without):
                 return f"its input {position} is not supported"
@@ -27,4 +27,4 @@ def beyond(
                 return f"{name}={attribute.value!r} is not supported"
         return None
 
-    return refusal
+    return unsupported_reason

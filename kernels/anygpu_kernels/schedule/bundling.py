@@ -9,7 +9,7 @@ from anygpu_graph.symbolic.sizes import Dim, ceil_div, typical
 from anygpu_kernels.context import Origin, capabilities, context
 from anygpu_kernels.tensor.layout import Layout
 from anygpu_kernels.tensor.lazy import view_of
-from anygpu_kernels.tensor.storage import Anchor, Storage, View, Writer
+from anygpu_kernels.tensor.storage import Storage, TemplateKernel, View, Writer
 from anygpu_shaders.language import U32, Index, Memory, thread_id, when
 
 THREADS = 64
@@ -33,7 +33,7 @@ def bundle(storages: Collection[Storage], excess: int, origin: Origin) -> Places
         vectors, source = ceil_div(storage.bytes, 16), View(storage, Layout.dense((storage.count,)))
         target, body = View(whole, Layout.dense((whole.count,))), partial(_copy, storage, start, vectors)
         reads, groups = [view_of(source, storage.type)], ceil_div(vectors, THREADS)
-        Anchor(reads, [target], "bundle", groups, THREADS, body, takes_epilogue=False, origin=origin)
+        TemplateKernel(reads, [target], "bundle", groups, THREADS, body, takes_epilogue=False, origin=origin)
     return {storage: (whole, start) for storage, start in starts.items()}
 
 

@@ -12,8 +12,8 @@ from dataclasses import dataclass, field
 from anygpu_graph.symbolic.sizes import Shape, same, same_shape
 from anygpu_kernels.context import Origin, capabilities
 from anygpu_kernels.tensor.layout import Indices, Layout
-from anygpu_kernels.tensor.lazy import Tensor
-from anygpu_kernels.tensor.storage import Anchor, Fill, Reduction, Step, Storage
+from anygpu_kernels.tensor.lazy import LazyTensor
+from anygpu_kernels.tensor.storage import Fill, Reduction, Step, Storage, TemplateKernel
 from anygpu_shaders.language import Index
 
 from .bundling import Places, bundle
@@ -40,7 +40,7 @@ class Footprint:
         self.checks |= other.checks
 
 
-def footprint(tensor: Tensor, known: dict[Tensor, Footprint]) -> Footprint:
+def footprint(tensor: LazyTensor, known: dict[LazyTensor, Footprint]) -> Footprint:
     if tensor not in known:
         result = Footprint(checks=tensor.checks)
         if tensor.storage and not tensor.is_empty:
@@ -65,7 +65,7 @@ class Stage:
 
 
 @dataclass(eq=False)
-class Group:
+class FusionGroup:
     """The steps of one kernel. They share the index space `shape`, and reduce along `axes`."""
 
     shape: Shape
@@ -76,9 +76,9 @@ class Group:
     kept: set[Storage] = field(default_factory=set)  # The results that something outside needs.
 
     @property
-    def anchor(self) -> Anchor | None:
+    def template(self) -> TemplateKernel | None:
         step = self.stages[0].step
-        return step if isinstance(step, Anchor) else None
+        return step if isinstance(step, TemplateKernel) else None
 
     @property
     def row_shape(self) -> Shape:
@@ -96,7 +96,7 @@ class Group:
         return stage.remap(indices) if stage.remap else indices
 
 
-def schedule(outputs: Sequence[Storage]) -> list[Group]:
+def schedule(outputs: Sequence[Storage]) -> list[FusionGroup]:
     """Return kernels in an order in which they can run. Steps that no output needs are left out."""
     return _Scheduler(outputs).groups()
 
@@ -104,21 +104,21 @@ def schedule(outputs: Sequence[Storage]) -> list[Group]:
 def _excess(bound: set[Storage], checks: bool) -> int:
     """By how many bindings a kernel is over the device's limit."""
     device = capabilities()
-    return sum(storage.windows for storage in bound) + (checks or device.loop_turns > 0) - device.bindings
+    return sum(storage.windows for storage in bound) + (checks or device.loop_limit > 0) - device.bindings
 
 
 class _Scheduler:
     def __init__(self, outputs: Sequence[Storage]) -> None:
-        self.known: dict[Tensor, Footprint] = {}
+        self.known: dict[LazyTensor, Footprint] = {}
         self.footprints: dict[Step, Footprint] = {}
         self.readers: dict[Storage, set[Step]] = {}
-        self.group_of: dict[Step, Group] = {}
+        self.group_of: dict[Step, FusionGroup] = {}
         self.awaited: dict[Storage, list[Step]] = {}  # The writers that still matter after a storage's first reader.
         self.steps = self._order([writer for storage in outputs for writer in storage.writers])
 
     def _needs(self, step: Step) -> Iterator[Step]:
         """The steps that must run first: those that write what it reads, or fill what it amends."""
-        amended = [view.storage for view in step.targets] if isinstance(step, Anchor) else []
+        amended = [view.storage for view in step.targets] if isinstance(step, TemplateKernel) else []
         for storage in sorted(self.footprints[step].reads, key=lambda storage: storage.age):
             yield from self.awaited.get(storage, storage.writers)
         for storage in amended:
@@ -146,9 +146,9 @@ class _Scheduler:
     def _footprint(self, step: Step) -> Footprint:
         total, parts = Footprint(), [footprint(tensor, self.known) for tensor in step.reads]
         for part in parts:
-            total.add(part, None if isinstance(step, Anchor) else lambda layout: layout)
+            total.add(part, None if isinstance(step, TemplateKernel) else lambda layout: layout)
         total.origins[step.origin] = None
-        supplied = step.supplies if isinstance(step, Anchor) else None
+        supplied = step.supplies if isinstance(step, TemplateKernel) else None
         if supplied and supplied in total.reads and not any(supplied in part.reads for part in parts[:-1]):
             del total.reads[supplied]
             total.origins[supplied.writers[0].origin] = None
@@ -159,8 +159,8 @@ class _Scheduler:
             total.reads |= {whole: None for whole, _ in total.bundled.values()}
         return total
 
-    def groups(self) -> list[Group]:
-        groups: list[Group] = []
+    def groups(self) -> list[FusionGroup]:
+        groups: list[FusionGroup] = []
         for position, step in enumerate(self.steps):
             sources = sorted({self.group_of[each] for each in self._needs(step)}, key=lambda group: -group.position)
             # A kernel that nothing has read yet can wait for the step's other inputs.
@@ -170,7 +170,7 @@ class _Scheduler:
             home = next((group for group in candidates if self._join(group, step)), None)
             if home is None:
                 shape = step.reads[0].shape if isinstance(step, Reduction) else step.targets[0].layout.shape
-                home = Group(shape, position, step.axes if isinstance(step, Reduction) else ())
+                home = FusionGroup(shape, position, step.axes if isinstance(step, Reduction) else ())
                 depth = step.reads[0].depth if isinstance(step, Fill) else 0
                 home.stages.append(Stage(step, self.footprints[step], isinstance(step, Reduction), depth=depth))
                 groups.append(home)
@@ -195,15 +195,15 @@ class _Scheduler:
             if storage.is_output or len(storage.writers) > 1 or not self.readers.get(storage, set()) <= steps
         }
 
-    def _join(self, group: Group, step: Step) -> bool:
-        anchor = group.anchor
-        if isinstance(step, Anchor) or len(group.stages) >= MOST_STAGES or step.reads[0].tilings:
+    def _join(self, group: FusionGroup, step: Step) -> bool:
+        template = group.template
+        if isinstance(step, TemplateKernel) or len(group.stages) >= MOST_STAGES or step.reads[0].tilings:
             return False
-        if anchor and (not anchor.takes_epilogue or isinstance(step, Reduction)):
+        if template and (not template.takes_epilogue or isinstance(step, Reduction)):
             return False
         if self.footprints[step].bundled or group.stages[0].footprint.bundled:
             return False
-        tilings = () if anchor else group.stages[0].step.reads[0].tilings
+        tilings = () if template else group.stages[0].step.reads[0].tilings
         if tilings and isinstance(step, Reduction) and (len(step.axes) > 1 or not tilings[0].group):
             return False  # Only a sampler's channels keep sharing their work when a thread reduces them.
         stage = self._place(group, step)
@@ -221,7 +221,7 @@ class _Scheduler:
         group.axes = step.axes if isinstance(step, Reduction) else group.axes
         return True
 
-    def _place(self, group: Group, step: Step) -> Stage | None:
+    def _place(self, group: FusionGroup, step: Step) -> Stage | None:
         """Work out which element of the step goes with each of the kernel's, if there is just one."""
         total, shape = self.footprints[step], step.reads[0].shape
         made = {view.storage for stage in group.stages for view in stage.step.targets}
@@ -250,7 +250,7 @@ class _Scheduler:
 
         return Stage(step, total, source.per_row, remap)
 
-    def _is_sibling(self, group: Group, step: Step) -> bool:
+    def _is_sibling(self, group: FusionGroup, step: Step) -> bool:
         """Whether the step is like the kernel's first and reads the same data, as the parts of a Split do."""
         first = group.stages[0]
         return (

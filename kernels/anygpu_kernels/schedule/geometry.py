@@ -25,7 +25,7 @@ from anygpu_kernels.tensor.lazy import Tiling
 from anygpu_kernels.tensor.storage import Reduction
 from anygpu_shaders.language import Index, Value, unravel
 
-from .fusion import Group
+from .fusion import FusionGroup
 
 MOST_IN_REGISTERS = 64  # Elements that a thread keeps between the passes over a row.
 THREADS_PER_UNIT = 512  # With fewer threads than this on each compute unit, latency shows.
@@ -48,7 +48,7 @@ class Geometry:
 class Space:
     """A kernel's index space, as rows along its reduced axes. With no reduction, each element is a row."""
 
-    def __init__(self, group: Group) -> None:
+    def __init__(self, group: FusionGroup) -> None:
         self.group, self.shape = group, group.shape
         reduction = next((stage.step for stage in group.stages if isinstance(stage.step, Reduction)), None)
         written = [s.step.targets[0] for s in group.stages if not s.remap and s.step.targets[0].storage in group.kept]
@@ -80,7 +80,7 @@ class Space:
 
     def candidates(self) -> list[Geometry]:
         """Geometries to try, the most promising first."""
-        threads = min(256, capabilities().group_size)
+        threads = min(256, capabilities().workgroup_size)
         tilings = self.group.stages[0].step.reads[0].tilings or self._transposing()
         if tilings and not self.along_memory:
             return [self._with_team(self._tiled(tiling, threads)) for tiling in tilings]
@@ -109,7 +109,7 @@ class Space:
         if self.reduced:
             cell = {axis: count for axis, count in cell.items() if axis == self.kept[-1]}
         block = {axis: count for axis, count in tiling.group.items() if axis in self.kept}
-        wanted = min(math.prod(block.values()), capabilities().group_size)
+        wanted = min(math.prod(block.values()), capabilities().workgroup_size)
         for axis in block:
             block[axis] = min(block[axis], _power_above(typical(self.shape[axis]) / cell.get(axis, 1)))
         for axis in block:  # Small axes leave threads for the others.
@@ -140,13 +140,13 @@ class Space:
         team = _power_above(vectors * lanes / 16)
         while team < min(vectors, 8) or (team < vectors / 2 and typical(self.rows) * team < _full_device()):
             team *= 2
-        most = min(1024, capabilities().group_size)
+        most = min(1024, capabilities().workgroup_size)
         teams = [min(max(size, 1), most) for size in (team, team * 2, team // 2)]
         return [Geometry(max(team, threads // 2), team=team, row_lanes=lanes) for team in teams]
 
     # Using
 
-    def group_count(self, geometry: Geometry) -> Dim:
+    def workgroup_count(self, geometry: Geometry) -> Dim:
         slots = geometry.threads // geometry.team
         if geometry.block:
             return product(self._cells(geometry))
@@ -162,8 +162,8 @@ class Space:
         """The indices of each of a thread's rows, and whether the row exists."""
         slots, sizes = geometry.threads // geometry.team, [self.shape[axis] for axis in self.kept]
         if not geometry.cell and not geometry.block:
-            for turn in range(geometry.repeat):
-                first = ((group * geometry.repeat + turn) * slots + slot) * geometry.lanes
+            for iteration in range(geometry.repeat):
+                first = ((group * geometry.repeat + iteration) * slots + slot) * geometry.lanes
                 for lane in range(geometry.lanes):
                     yield self.placed((), self.kept, unravel(first + lane, sizes)), first < self.rows
             return

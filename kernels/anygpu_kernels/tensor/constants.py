@@ -16,7 +16,7 @@ from anygpu_shaders.language import F32, SCALARS, Index, Scalar, Value, as_index
 from anygpu_shaders.language.conversions import unpack
 
 from .layout import Layout
-from .lazy import Tensor, Width, computed
+from .lazy import LazyTensor, Width, computed
 from .storage import Storage, Weight
 
 LARGEST_HALF = 65_504
@@ -29,7 +29,7 @@ def scalar_type(dtype: Any) -> Scalar:
     return SCALARS[np.dtype(dtype)]
 
 
-def from_known(known: Known, weight: Weight | None = None) -> Tensor:
+def from_known(known: Known, weight: Weight | None = None) -> LazyTensor:
     array, dtype = known.array, scalar_type(known.dtype)
     if known.is_symbolic or array.size == 1:
         items = known.items
@@ -42,7 +42,9 @@ def from_known(known: Known, weight: Weight | None = None) -> Tensor:
 
         tensor = computed(array.shape, dtype, element, cost=len(items) - 1)
     else:
-        tensor = Tensor(dtype, Layout.dense(array.shape), Storage(dtype, array.size, weight or Weight(lambda: array)))
+        tensor = LazyTensor(
+            dtype, Layout.dense(array.shape), Storage(dtype, array.size, weight or Weight(lambda: array))
+        )
     tensor.known, tensor.is_constant = lambda: known, True
     # Masks are small; scanning every large weight would only slow planning.
     if context().halves and dtype is F32 and not known.is_symbolic and 0 < array.size <= 1 << 22:
@@ -50,7 +52,7 @@ def from_known(known: Known, weight: Weight | None = None) -> Tensor:
     return tensor
 
 
-def from_array(array: Any, dtype: Scalar | None = None) -> Tensor:
+def from_array(array: Any, dtype: Scalar | None = None) -> LazyTensor:
     """A constant, from an array, a number, or a list that may hold sizes."""
     return from_known(Known.of(array, np.asarray(array).dtype if dtype is None else dtype.numpy))
 
@@ -71,12 +73,12 @@ def number(item: Any, dtype: Scalar) -> Value:
 
 
 def packed(
-    tensor: Tensor, key: Hashable, shape: Sequence[int], type: Scalar, pack: Callable[[np.ndarray], np.ndarray]
-) -> Tensor:
+    tensor: LazyTensor, key: Hashable, shape: Sequence[int], type: Scalar, pack: Callable[[np.ndarray], np.ndarray]
+) -> LazyTensor:
     """A constant rearranged by `pack` and kept as `type`. It is computed once for all of a session's plans."""
     load, layout, weight = tensor.loader(), tensor.layout, tensor.storage and tensor.storage.weight
     assert weight
     key = (key, type, key_of((*layout.shape, *layout.strides, layout.offset)))
     form = weight.form(key, lambda: np.ascontiguousarray(pack(load()), type.numpy))
     dtype = tensor.dtype if type.register is tensor.dtype.register else type
-    return Tensor(dtype, Layout.dense(tuple(shape)), Storage(type, int(np.prod(shape)), form), width=tensor.width)
+    return LazyTensor(dtype, Layout.dense(tuple(shape)), Storage(type, int(np.prod(shape)), form), width=tensor.width)

@@ -48,12 +48,12 @@ class Tiling:
 
 
 @dataclass(eq=False)
-class Tensor:
+class LazyTensor:
     dtype: Scalar
     layout: Layout  # For a lazy tensor, the layout that it would like.
     storage: Storage | None = None
     element: Callable[..., Value] | None = None
-    operands: Sequence[Tensor] = ()
+    operands: Sequence[LazyTensor] = ()
     # How an operand's layout looks through this tensor; None if it reads its operands in some other way.
     move: Callable[[Layout], Layout | None] | None = None
     store: Callable[[Sequence[int] | None], View | None] | None = None  # A better way than one Fill.
@@ -66,7 +66,7 @@ class Tensor:
     is_constant: bool = False  # They are constants or sizes, not an input's data.
     made_as: Any = None  # A record of how it was made, for operators that recognise a pattern.
     origin: Origin = field(default_factory=lambda: context().origin)
-    copies: dict[Hashable, Tensor] = field(default_factory=dict)
+    copies: dict[Hashable, LazyTensor] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self.depth: int = max((operand.depth + 1 for operand in self.operands), default=0)
@@ -156,7 +156,7 @@ class Tensor:
 
     # Storing
 
-    def stored(self, order: Sequence[int] | None = None, type: Scalar | None = None) -> Tensor:
+    def stored(self, order: Sequence[int] | None = None, type: Scalar | None = None) -> LazyTensor:
         """This tensor in memory: as `type`, and with the last axis of `order` contiguous, if given."""
         natural = type is None or type is self.storage_type
         if not self.storage and natural:
@@ -166,7 +166,7 @@ class Tensor:
             return self
         return self.copied(self.layout.order if order is None else order, type or self.storage_type)
 
-    def copied(self, order: Sequence[int], type: Scalar) -> Tensor:
+    def copied(self, order: Sequence[int], type: Scalar) -> LazyTensor:
         """A dense copy. Asking twice gives the same one."""
         layout = Layout.dense(self.shape, order)
         key = (key_of(layout.strides), type)
@@ -189,11 +189,11 @@ class Tensor:
         self.element = self.move = self.store = None
         self.operands, self.tilings, self.cost, self.depth, self.checks = (), (), 0, 0, False
 
-    def cheap(self) -> Tensor:
+    def cheap(self) -> LazyTensor:
         """This tensor, fit to have each element read many times."""
         return self.stored() if self.cost > CHEAP or self.tilings else self
 
-    def shared(self) -> Tensor:
+    def shared(self) -> LazyTensor:
         """This tensor, fit for several readers: none of them should repeat its work or its reads."""
         large = [leaf for leaf in self.leaves if 2 * typical(leaf.count) > typical(self.count)]
         return self.stored() if len(large) > 1 else self.cheap()
@@ -212,15 +212,15 @@ class Tensor:
         return storage
 
 
-def view_of(view: View, dtype: Scalar, width: Width = Width.EITHER) -> Tensor:
-    return Tensor(dtype, view.layout, view.storage, width=width)
+def view_of(view: View, dtype: Scalar, width: Width = Width.EITHER) -> LazyTensor:
+    return LazyTensor(dtype, view.layout, view.storage, width=width)
 
 
-def width_of(operands: Sequence[Tensor]) -> Width:
+def width_of(operands: Sequence[LazyTensor]) -> Width:
     return max((operand.width for operand in operands if operand.dtype is F32), default=Width.EITHER)
 
 
-def fit(operands: Sequence[Tensor], outputs: int = 1) -> None:
+def fit(operands: Sequence[LazyTensor], outputs: int = 1) -> None:
     """Store lazy operands until one kernel can bind all that they read, its outputs and the error word.
 
     Where that would not help, or would unpack a weight, `bundling` finds room later.
@@ -237,12 +237,12 @@ def computed(
     shape: Sequence[Dim],
     dtype: Scalar,
     element: Callable[..., Value],
-    reads: Sequence[Tensor | None] = (),
+    reads: Sequence[LazyTensor | None] = (),
     *,
     cost: int = 1,
     order: Sequence[int] | None = None,
     **fields: Any,
-) -> Tensor:
+) -> LazyTensor:
     """A lazy tensor whose element at (i, j, ...) is element(i, j, ...), which may index `reads`.
 
     `cost` is roughly the operations for one element. `order` lists the axes as they would best lie in memory.
@@ -251,4 +251,4 @@ def computed(
     fit(operands)
     fields.setdefault("width", width_of(operands))
     cost += sum(operand.cost for operand in dict.fromkeys(operands))
-    return Tensor(dtype, Layout.dense(tuple(shape), order), element=element, operands=operands, cost=cost, **fields)
+    return LazyTensor(dtype, Layout.dense(tuple(shape), order), element=element, operands=operands, cost=cost, **fields)

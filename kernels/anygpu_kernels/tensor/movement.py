@@ -14,7 +14,7 @@ from anygpu_shaders.language import Index, Value, constant, masked, ravel, unrav
 
 from .constants import packed
 from .layout import Indices, Layout
-from .lazy import CHEAP, Tensor, computed, view_of, width_of
+from .lazy import CHEAP, LazyTensor, computed, view_of, width_of
 from .storage import Storage, View
 
 MOST_LAZY_PARTS = 4
@@ -22,8 +22,8 @@ SMALL = 4096  # Below this many elements, one kernel that chooses among the part
 
 
 def _moved(
-    x: Tensor, shape: Shape, move: Callable[[Layout], Layout | None], source: Callable[[Indices], Sequence[Index]]
-) -> Tensor:
+    x: LazyTensor, shape: Shape, move: Callable[[Layout], Layout | None], source: Callable[[Indices], Sequence[Index]]
+) -> LazyTensor:
     if x.tilings:
         x = x.stored()
     layout = move(x.layout)
@@ -46,7 +46,7 @@ def _moved(
     return result
 
 
-def reshape(x: Tensor, shape: Sequence[Dim]) -> Tensor:
+def reshape(x: LazyTensor, shape: Sequence[Dim]) -> LazyTensor:
     wanted = tuple(shape)
     if same_shape(x.shape, wanted):
         return x
@@ -69,7 +69,7 @@ def _regrouped(indices: Indices, shape: Shape, source: Shape) -> Indices:
     return unravel(ravel(indices, shape), source)
 
 
-def permute(x: Tensor, order: Sequence[int]) -> Tensor:
+def permute(x: LazyTensor, order: Sequence[int]) -> LazyTensor:
     if list(order) == list(range(x.rank)):
         return x
     shape = tuple(x.shape[axis] for axis in order)
@@ -77,13 +77,13 @@ def permute(x: Tensor, order: Sequence[int]) -> Tensor:
     return _moved(x, shape, lambda layout: layout.permute(order), lambda i: [i[axis] for axis in inverse])
 
 
-def move_axis(x: Tensor, source: int, destination: int) -> Tensor:
+def move_axis(x: LazyTensor, source: int, destination: int) -> LazyTensor:
     order = [axis for axis in range(x.rank) if axis != source % x.rank]
     order.insert(destination % x.rank, source % x.rank)
     return permute(x, order)
 
 
-def narrow(x: Tensor, axis: int, start: Dim, count: Dim, step: int = 1) -> Tensor:
+def narrow(x: LazyTensor, axis: int, start: Dim, count: Dim, step: int = 1) -> LazyTensor:
     """`count` positions along an axis, from `start`, `step` apart."""
     if same(start, 0) and same(count, x.shape[axis]) and step == 1:
         return x
@@ -98,7 +98,7 @@ def narrow(x: Tensor, axis: int, start: Dim, count: Dim, step: int = 1) -> Tenso
     )
 
 
-def broadcast_to(x: Tensor, shape: Sequence[Dim]) -> Tensor:
+def broadcast_to(x: LazyTensor, shape: Sequence[Dim]) -> LazyTensor:
     wanted = tuple(shape)
     if same_shape(x.shape, wanted):
         return x
@@ -116,7 +116,7 @@ def broadcast_to(x: Tensor, shape: Sequence[Dim]) -> Tensor:
     return result
 
 
-def zero_padded(x: Tensor, axis: int, size: Dim) -> Tensor:
+def zero_padded(x: LazyTensor, axis: int, size: Dim) -> LazyTensor:
     """Lengthen an axis to `size` with zeros."""
     length, shape = x.shape[axis], replaced(x.shape, axis, size)
     if same(length, size):
@@ -133,7 +133,7 @@ def zero_padded(x: Tensor, axis: int, size: Dim) -> Tensor:
     return computed(shape, x.dtype, element, [x.cheap() if x.tilings else x], order=x.layout.order)
 
 
-def empty(shape: Sequence[Dim], like: Tensor) -> Tensor:
+def empty(shape: Sequence[Dim], like: LazyTensor) -> LazyTensor:
     return view_of(View(Storage(like.dtype, 0), Layout.dense(tuple(shape))), like.dtype)
 
 
@@ -141,7 +141,7 @@ def replaced(items: Sequence, axis: int, item: object) -> tuple:
     return tuple(item if position == axis % len(items) else old for position, old in enumerate(items))
 
 
-def concat(tensors: Sequence[Tensor], axis: int) -> Tensor:
+def concat(tensors: Sequence[LazyTensor], axis: int) -> LazyTensor:
     first = tensors[0]
     for tensor in tensors:
         if tensor.rank != first.rank or replaced(tensor.shape, axis, 0) != replaced(first.shape, axis, 0):
@@ -181,7 +181,7 @@ def concat(tensors: Sequence[Tensor], axis: int) -> Tensor:
     small = typical(product(shape)) < SMALL
     fits = len(parts) <= MOST_LAZY_PARTS * (4 if small else 1) and len(leaves) <= capabilities().bindings - 2
     if not fits:
-        result = Tensor(first.dtype, Layout.dense(shape), store=store, width=width_of(parts))
+        result = LazyTensor(first.dtype, Layout.dense(shape), store=store, width=width_of(parts))
         return result.stored()
     interleaved = axis == len(shape) - 1 and all(same(part.shape[axis], 1) for part in parts)
     result = computed(shape, first.dtype, element, parts, cost=len(parts), order=natural)

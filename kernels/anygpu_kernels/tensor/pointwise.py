@@ -10,13 +10,15 @@ from anygpu_graph.symbolic.sizes import typical
 from anygpu_shaders.language import Scalar, Value, cast
 from anygpu_shaders.language.conversions import wrap
 
-from .lazy import Tensor, computed
+from .lazy import LazyTensor, computed
 from .movement import broadcast_to
 
 COSTLY = 8  # The cost to give a transcendental function.
 
 
-def pointwise(function: Callable[..., Value], *inputs: Tensor, dtype: Scalar | None = None, cost: int = 1) -> Tensor:
+def pointwise(
+    function: Callable[..., Value], *inputs: LazyTensor, dtype: Scalar | None = None, cost: int = 1
+) -> LazyTensor:
     """Apply a function of values to broadcast tensors. By default the result has the first one's type."""
     type = dtype or inputs[0].dtype
     shape = shapes.broadcast(*(tensor.shape for tensor in inputs))
@@ -36,11 +38,11 @@ def pointwise(function: Callable[..., Value], *inputs: Tensor, dtype: Scalar | N
     )
 
 
-def _weight(tensor: Tensor) -> int:
+def _weight(tensor: LazyTensor) -> int:
     return max((typical(leaf.count) for leaf in tensor.leaves), default=0)
 
 
-def convert(x: Tensor, dtype: Scalar) -> Tensor:
+def convert(x: LazyTensor, dtype: Scalar) -> LazyTensor:
     """Cast, with the rounding or wrapping of the new type."""
     if x.dtype is dtype:
         return x
@@ -50,7 +52,7 @@ def convert(x: Tensor, dtype: Scalar) -> Tensor:
     return result
 
 
-def widened(x: Tensor) -> Tensor:
+def widened(x: LazyTensor) -> LazyTensor:
     """A float16 or bfloat16 tensor as float32, so that what is stored on the way to a result is exact."""
     if not x.dtype.is_float or x.dtype.bits >= 32:
         return x

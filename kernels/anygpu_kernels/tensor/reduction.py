@@ -11,7 +11,7 @@ from anygpu_shaders import maths
 from anygpu_shaders.language import Index, Scalar, Value, constant, masked, unravel, where
 
 from .layout import Layout
-from .lazy import Tensor, Width, computed, view_of
+from .lazy import LazyTensor, Width, computed, view_of
 from .storage import Reducer, Reduction, Storage, View
 
 SUM = Reducer("sum", lambda type: 0, operator.add)
@@ -22,7 +22,7 @@ MINIMUM = Reducer("minimum", lambda type: type.highest, maths.minimum)
 LONG_ROW = 8192  # Longer rows are shared among groups when there are too few rows to fill the device.
 
 
-def reduce(x: Tensor, axes: Sequence[int], reducer: Reducer, dtype: Scalar | None = None) -> Tensor:
+def reduce(x: LazyTensor, axes: Sequence[int], reducer: Reducer, dtype: Scalar | None = None) -> LazyTensor:
     """Reduce along `axes`, which remain with the size one. Narrow floats give float32 by default."""
     dtype = dtype or (x.dtype.register if x.dtype.is_float else x.dtype)
     shape = tuple(1 if axis in axes else size for axis, size in enumerate(x.shape))
@@ -41,14 +41,14 @@ def reduce(x: Tensor, axes: Sequence[int], reducer: Reducer, dtype: Scalar | Non
     return _reduce(x, axes, reducer, dtype)
 
 
-def _reduce(x: Tensor, axes: tuple[int, ...], reducer: Reducer, dtype: Scalar) -> Tensor:
+def _reduce(x: LazyTensor, axes: tuple[int, ...], reducer: Reducer, dtype: Scalar) -> LazyTensor:
     shape = tuple(1 if axis in axes else size for axis, size in enumerate(x.shape))
     target = View(Storage(dtype, product(shape)), Layout.dense(shape, x.layout.order))
     Reduction([x], [target], axes, reducer)
     return view_of(target, dtype, Width.WHOLE if x.width is Width.WHOLE else Width.EITHER)
 
 
-def _chunks(x: Tensor, axes: tuple[int, ...]) -> int:
+def _chunks(x: LazyTensor, axes: tuple[int, ...]) -> int:
     length = typical(product(x.shape[axis] for axis in axes))
     rows = max(typical(x.count) // length, 1)
     along_memory = x.layout.order[-1] in axes
@@ -59,7 +59,7 @@ def _chunks(x: Tensor, axes: tuple[int, ...]) -> int:
     return min(wanted // groups, length // (LONG_ROW // 4 if along_memory else 128))
 
 
-def _chunked(x: Tensor, axes: tuple[int, ...], chunks: int, reducer: Reducer) -> Tensor:
+def _chunked(x: LazyTensor, axes: tuple[int, ...], chunks: int, reducer: Reducer) -> LazyTensor:
     """The reduced axes as one, cut into chunks, with a new last axis that counts the chunks."""
     sizes = [x.shape[axis] for axis in axes]
     length = product(sizes)

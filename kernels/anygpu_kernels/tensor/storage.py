@@ -16,7 +16,7 @@ from anygpu_shaders.language import Scalar, Value
 from .layout import Layout
 
 if TYPE_CHECKING:
-    from .lazy import Tensor
+    from .lazy import LazyTensor
 
 Writer = Callable[..., None]  # Takes a list of (indices, value); with an epilogue, also a mask for each.
 
@@ -42,7 +42,7 @@ class Storage:
     weight: Weight | None = None
     writers: list[Step] = field(default_factory=list)
     is_output: bool = False
-    factors: tuple[Tensor, Tensor] | None = None  # If it holds a row-major matrix product.
+    factors: tuple[LazyTensor, LazyTensor] | None = None  # If it holds a row-major matrix product.
     age: int = field(default_factory=itertools.count().__next__)
 
     @property
@@ -71,7 +71,7 @@ class View:
 class Step:
     """Work that writes `targets`, and may evaluate `reads`. Fusion joins steps into kernels."""
 
-    reads: Sequence[Tensor]
+    reads: Sequence[LazyTensor]
     targets: Sequence[View]
     origin: Origin = field(default_factory=lambda: context().origin, kw_only=True)
     choice: str | None = field(default_factory=lambda: context().choice, kw_only=True)
@@ -101,12 +101,12 @@ class Reduction(Step):
 
 
 @dataclass(eq=False)
-class Anchor(Step):
+class TemplateKernel(Step):
     """A kernel with threads of its own. Its body is given one Writer for each target."""
 
     name: str
     groups: Dim
-    group_size: int
+    workgroup_size: int
     body: Callable[..., None]
     takes_epilogue: bool = True  # It writes each element of its one target exactly once.
     flops: Dim = 0

@@ -9,20 +9,20 @@ from anygpu_kernels.context import capabilities, context
 from anygpu_shaders.language import Index, Scalar, Value, as_index, thread_id, unravel, when
 
 from .layout import Indices, Layout
-from .lazy import Tensor, Width, fit, view_of
-from .storage import Anchor, Storage, View, Writer
+from .lazy import LazyTensor, Width, fit, view_of
+from .storage import Storage, TemplateKernel, View, Writer
 
 
 def blank(
     shape: Sequence[Dim], dtype: Scalar, order: Sequence[int] | None = None, width: Width = Width.EITHER
-) -> Tensor:
+) -> LazyTensor:
     """A tensor in memory, for a kernel to write."""
     layout = Layout.dense(tuple(shape), order)
-    type = Tensor(dtype, layout, width=width).storage_type
+    type = LazyTensor(dtype, layout, width=width).storage_type
     return view_of(View(Storage(type, product(shape)), layout), dtype, width)
 
 
-def writable_copy(x: Tensor) -> Tensor:
+def writable_copy(x: LazyTensor) -> LazyTensor:
     """A copy, for a kernel to amend. Nothing may read it before that kernel has been launched."""
     result = blank(x.shape, x.dtype, x.layout.order)
     x.write_to(_view(result))
@@ -31,10 +31,10 @@ def writable_copy(x: Tensor) -> Tensor:
 
 def launch(
     name: str,
-    reads: Sequence[Tensor | None],
-    targets: Sequence[Tensor],
+    reads: Sequence[LazyTensor | None],
+    targets: Sequence[LazyTensor],
     groups: Dim,
-    group_size: int,
+    workgroup_size: int,
     body: Callable[..., None],
     *,
     takes_epilogue: bool = False,
@@ -52,21 +52,23 @@ def launch(
         return
     fit(operands[:-1] if supplies else operands, len(targets))
     if checks:
-        operands.insert(0, Tensor(targets[0].dtype, Layout.dense(()), checks=True))
-    Anchor(operands, list(map(_view, targets)), name, groups, group_size, body, takes_epilogue, flops, supplies)
+        operands.insert(0, LazyTensor(targets[0].dtype, Layout.dense(()), checks=True))
+    TemplateKernel(
+        operands, list(map(_view, targets)), name, groups, workgroup_size, body, takes_epilogue, flops, supplies
+    )
 
 
 def for_each(
     name: str,
-    reads: Sequence[Tensor | None],
-    targets: Sequence[Tensor],
+    reads: Sequence[LazyTensor | None],
+    targets: Sequence[LazyTensor],
     shape: Sequence[Dim],
     body: Callable[..., None],
     *,
     checks: bool = False,
 ) -> None:
     """Add a kernel that runs body(indices, *writers) in one thread for each element of `shape`."""
-    threads, count = min(128, capabilities().group_size), product(shape)
+    threads, count = min(128, capabilities().workgroup_size), product(shape)
 
     def group_body(number: Index, *writers: Writer) -> None:
         position = number * threads + thread_id()
@@ -76,14 +78,14 @@ def for_each(
     launch(name, reads, targets, ceil_div(count, threads), threads, group_body, checks=checks)
 
 
-def update(target: Tensor, indices: Indices, change: Callable[[Value], Value]) -> None:
+def update(target: LazyTensor, indices: Indices, change: Callable[[Value], Value]) -> None:
     """Inside a kernel, atomically replace an element of one of its targets by change(element)."""
     writing = context().launch
     assert writing and target.storage
     writing.memory(target.storage).update(target.layout.address(tuple(map(as_index, indices))), change)
 
 
-def exchange(target: Tensor, indices: Indices, value: Value, if_larger: bool = False) -> Value:
+def exchange(target: LazyTensor, indices: Indices, value: Value, if_larger: bool = False) -> Value:
     """Inside a kernel, atomically replace a 32-bit element of one of its targets, and return the old one."""
     writing = context().launch
     assert writing and target.storage
@@ -92,6 +94,6 @@ def exchange(target: Tensor, indices: Indices, value: Value, if_larger: bool = F
     )
 
 
-def _view(tensor: Tensor) -> View:
+def _view(tensor: LazyTensor) -> View:
     assert tensor.storage
     return View(tensor.storage, tensor.layout)

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from anygpu.tools.comparison.report import NodeError
-from anygpu.tools.profiling import Step
+from anygpu.tools.profiling import ProfileRow
 from anygpu.tools.text import duration, printable
 
 WIDTH, HEIGHT, LEFT, RIGHT, TOP, BOTTOM = 1000, 280, 70, 985, 28, 240
@@ -72,7 +72,7 @@ def error_chart(nodes: Sequence[NodeError], tolerance: float, culprit: str | Non
     return _chart("The error at each node", ticks, len(nodes), "nodes, in the order of the graph", marks)
 
 
-def time_chart(steps: Sequence[Step]) -> str:
+def time_chart(steps: Sequence[ProfileRow]) -> str:
     longest = max((step.seconds for step in steps), default=0) or 1e-6
     unit = 10 ** math.floor(math.log10(longest))
     spacing = next(unit * each for each in (0.2, 0.5, 1, 2) if longest <= 5 * unit * each)

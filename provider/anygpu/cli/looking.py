@@ -18,7 +18,7 @@ from anygpu.compile.partitioner import FallbackWarning
 from anygpu.device.discovery import find_device, open_device
 from anygpu.session import InferenceSession
 from anygpu.tools.comparison.report import placement_text
-from anygpu.tools.profiling import Profile, Step, observe
+from anygpu.tools.profiling import Profile, ProfileRow, observe
 from anygpu.tools.text import KERNEL_AND_NODES, device_data, device_text, duration, line, plain, shape_text, some, table
 from anygpu_graph.errors import Error
 from anygpu_graph.importing.loading import load
@@ -43,17 +43,17 @@ def _observe(job: Job, timed_runs: int) -> tuple[InferenceSession, Profile, int]
     return session, seen, len(order)
 
 
-def _step_data(step: Step) -> dict[str, Any]:
+def _step_data(step: ProfileRow) -> dict[str, Any]:
     shown = {"number": step.number, "kernel": step.name, "nodes": list(map(asdict, step.nodes))}
     return shown | {"calls": step.calls, "bytes": step.bytes, "flops": step.flops}
 
 
-def _operators(step: Step) -> str:
+def _operators(step: ProfileRow) -> str:
     counts = Counter(node.op_type for node in step.nodes)
     return " ".join(op_type + f"*{count}" * (count > 1) for op_type, count in counts.items())
 
 
-def _described(step: Step, most_nodes: int) -> tuple[str, str]:
+def _described(step: ProfileRow, most_nodes: int) -> tuple[str, str]:
     calls = f" ({step.calls} calls)" * (step.calls > 1)
     return f"{step.name}: {_operators(step)}{calls}", some([node.name for node in step.nodes], most_nodes)
 
@@ -153,12 +153,12 @@ def profile(
     job.show(data, line(heading), table([*headings, KERNEL_AND_NODES], rows), *map(line, notes))
 
 
-def _timed_data(step: Step) -> dict[str, Any]:
+def _timed_data(step: ProfileRow) -> dict[str, Any]:
     rates = {"gb_per_s": step.rate(step.bytes), "gflop_per_s": step.rate(step.flops)}
     return _step_data(step) | {"seconds": step.seconds} | rates
 
 
-def _figures(step: Step, total: float) -> list[Any]:
+def _figures(step: ProfileRow, total: float) -> list[Any]:
     rates = [
         "" if rate is None else f"{rate:,.{2 if rate < 10 else 0}f}"
         for rate in map(step.rate, (step.bytes, step.flops))

@@ -7,7 +7,7 @@ import math
 from anygpu_graph.errors import Error
 from anygpu_graph.limits import MOST_ELEMENTS
 from anygpu_graph.symbolic.sizes import Dim, Size, value_of
-from anygpu_kernels.tensor.lazy import Tensor
+from anygpu_kernels.tensor.lazy import LazyTensor
 
 MOST_AXES = 64  # numpy's.
 LARGEST_EMPTY = 2**59  # numpy multiplies an empty array's other sizes too.
@@ -18,7 +18,7 @@ def top_of_class(size: Dim) -> int:
     return max(size.samples) if isinstance(size, Size) else size
 
 
-def refuse_if_too_large(tensor: Tensor | None) -> None:
+def refuse_if_too_large(tensor: LazyTensor | None) -> None:
     if tensor is None:
         return
     if tensor.rank > MOST_AXES:

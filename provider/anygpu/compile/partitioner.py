@@ -28,19 +28,19 @@ class FallbackWarning(UserWarning):
     """Some of a model's nodes run on the CPU."""
 
 
-def refusal(node: ir.Node, capabilities: Capabilities) -> str | None:
+def unsupported_reason(node: ir.Node, capabilities: Capabilities) -> str | None:
     """Why a node cannot run on the device. The nodes inside its subgraphs are judged on their own."""
     if not node.domain and node.op_type in CONTROL_FLOW:
-        return registry.type_refusal(node, capabilities) or CONTROL_FLOW[node.op_type].refusal(node)
-    return registry.refusal(node, capabilities)
+        return registry.unsupported_type(node, capabilities) or CONTROL_FLOW[node.op_type].unsupported_reason(node)
+    return registry.unsupported_reason(node, capabilities)
 
 
 def should_expand(node: ir.Node, capabilities: Capabilities) -> bool:
     """Whether to replace a node by ONNX's definition of its operator, if there is one."""
-    return refusal(node, capabilities) is not None and registry.type_refusal(node, capabilities) is None
+    return unsupported_reason(node, capabilities) is not None and registry.unsupported_type(node, capabilities) is None
 
 
-class Placer:
+class Partitioner:
     def __init__(self, graph: ir.Graph, capabilities: Capabilities, options: Options) -> None:
         self._options = options
         self.reasons: dict[ir.Node, str] = {}
@@ -52,7 +52,7 @@ class Placer:
 
     def _judge(self, graph: ir.Graph, capabilities: Capabilities) -> None:
         for node in graph:
-            if reason := refusal(node, capabilities):
+            if reason := unsupported_reason(node, capabilities):
                 self.reasons[node] = reason
             else:
                 for subgraph in subgraphs_of(node):

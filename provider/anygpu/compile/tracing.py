@@ -26,7 +26,7 @@ from anygpu_kernels.context import Context, Origin, planning
 from anygpu_kernels.operators import registry
 from anygpu_kernels.tensor.constants import from_known, scalar_type
 from anygpu_kernels.tensor.layout import Layout
-from anygpu_kernels.tensor.lazy import NeedsValues, Tensor, Width
+from anygpu_kernels.tensor.lazy import LazyTensor, NeedsValues, Width
 from anygpu_kernels.tensor.storage import Storage, Weight
 
 from .limits import refuse_if_too_large
@@ -56,8 +56,8 @@ class Trace:
 class Tracer:
     def __init__(self, program: Program, frame: Frame, choose: Callable[[str], int]) -> None:
         self.program, self.frame, self.trace = program, frame, Trace()
-        self.values: dict[ir.Value, Tensor | Known] = {}
-        self.tensors: dict[Known, Tensor] = {}
+        self.values: dict[ir.Value, LazyTensor | Known] = {}
+        self.tensors: dict[Known, LazyTensor] = {}
         self.symbols: dict[Hashable, Any] = {}
         self.position = 0
 
@@ -92,33 +92,33 @@ class Tracer:
 
     def _enter(self, node: ir.Node) -> None:
         self.context.origin = Origin(name_of(node), node.op_type)
-        self.context.halves = self.program.placer.may_halve(node)
+        self.context.halves = self.program.partitioner.may_halve(node)
 
     def _node(self, node: ir.Node) -> None:
-        if node.op_type == "If" and not self.program.placer.falls_back(node):
+        if node.op_type == "If" and not self.program.partitioner.falls_back(node):
             return self._branch(node)
-        if self.program.placer.runs_on_host(node):
+        if self.program.partitioner.runs_on_host(node):
             raise NeedsValues
         self._enter(node)
         try:
             inputs = [value and self._read(value) for value in node.inputs]
-            foldable = not any(isinstance(each, Tensor) for each in inputs)
+            foldable = not any(isinstance(each, LazyTensor) for each in inputs)
             results: Any = fold(node, inputs) if inputs and foldable else None  # type: ignore[arg-type]
             if results is None:
                 results = registry.apply(node, [self._tensor(value) if value else None for value in node.inputs])
                 for result in results:
                     refuse_if_too_large(result)
         except Unsupported as reason:
-            self.program.placer.fall_back(node, str(reason))
+            self.program.partitioner.fall_back(node, str(reason))
             raise NeedsValues from None
         except Error as error:
-            if any(outcome.has_failed for outcome in self.frame.outcomes):  # It names its own node.
+            if any(deferred.has_failed for deferred in self.frame.deferred_errors):  # It names its own node.
                 raise
             raise Error(f"{describe(node)}: {error}") from None
         for value, result in zip(node.outputs, results):
-            if isinstance(result, Tensor) and result.known and result.is_constant and not result.leaves:
+            if isinstance(result, LazyTensor) and result.known and result.is_constant and not result.leaves:
                 result = result.known()
-            elif isinstance(result, Tensor) and len(value.consumers()) > 1:
+            elif isinstance(result, LazyTensor) and len(value.consumers()) > 1:
                 result = result.shared()
             self.values[value] = result
 
@@ -137,15 +137,15 @@ class Tracer:
 
     # Inputs
 
-    def _read(self, value: ir.Value) -> Tensor | Known:
+    def _read(self, value: ir.Value) -> LazyTensor | Known:
         if value not in self.values:
             array = None if value in self.frame.values else constant_of(value)
             self.values[value] = self._input(value) if array is None else Known(array, array.dtype)
         return self.values[value]
 
-    def _tensor(self, value: ir.Value) -> Tensor:
+    def _tensor(self, value: ir.Value) -> LazyTensor:
         found = self._read(value)
-        if isinstance(found, Tensor):
+        if isinstance(found, LazyTensor):
             return found
         if found not in self.tensors:
             weight = None
@@ -154,7 +154,7 @@ class Tracer:
             self.tensors[found] = from_known(found, weight)
         return self.tensors[found]
 
-    def _input(self, value: ir.Value) -> Tensor | Known:
+    def _input(self, value: ir.Value) -> LazyTensor | Known:
         given = self.frame.values[value]
         if not hasattr(given, "dtype"):
             raise Unsupported("sequences, maps and optionals have no kernels")
@@ -165,7 +165,7 @@ class Tracer:
             self._probe(value, [None] * len(given.shape), items=False)
             return self._items(value, labels)
         layout = Layout.dense(tuple(self._probe(value, labels, items=False)))
-        tensor = Tensor(dtype, layout, Storage(dtype, 0), width=Width.WHOLE)
+        tensor = LazyTensor(dtype, layout, Storage(dtype, 0), width=Width.WHOLE)
         assert tensor.storage
         tensor.storage.count = tensor.count
         tensor.known = functools.cache(lambda: self._items(value, None))
@@ -174,7 +174,7 @@ class Tracer:
 
     def _items(self, value: ir.Value, labels: tuple[Label, ...] | None) -> Known:
         array = self.frame.on_host(value)
-        if isinstance(tensor := self.values.get(value), Tensor):
+        if isinstance(tensor := self.values.get(value), LazyTensor):
             list(map(int, tensor.shape))  # The number of symbols is fixed.
         own: list[Label] = [(value, n) for n in range(array.size)]
         items = np.empty(array.size, object)

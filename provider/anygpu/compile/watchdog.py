@@ -31,7 +31,7 @@ def cut(dispatches: Sequence[Dispatch], device: Device) -> list[slice]:
         traffic = sum(top_of_class(each.bytes) for written in (False, True) for each in dispatch.storages(written))
         operations = top_of_class(dispatch.flops)
         if not operations:  # Fused work, such as all pairs' distances, may be long and yet touch little memory.
-            threads = math.prod(map(top_of_class, dispatch.groups)) * dispatch.kernel.group_size
+            threads = math.prod(map(top_of_class, dispatch.groups)) * dispatch.kernel.workgroup_size
             operations = threads * _statements(dispatch.kernel.body)
         seconds = LAUNCH_SECONDS + max(operations / speeds[0], traffic / speeds[1])
         if not starts or total + seconds > LONGEST_SECONDS:

@@ -24,7 +24,8 @@ ADVICE = (
     "(Debian and Ubuntu: apt install libvulkan1 mesa-vulkan-drivers, or pocl-opencl-icd)"
 )
 LAVAPIPE_LOOP_TURNS = 65_535
-TRAITS = ("is_gpu", "compute_units", "launch_cycles", "loop_turns")  # The capabilities that are no limits.
+TRAITS = ("is_gpu", "compute_units", "launch_cycles", "loop_limit")  # The capabilities that are no limits.
+LIMIT_WORDS = {"workgroup_size": "group_size", "workgroup_count": "group_count"}  # Where ANYGPU_LIMITS differs.
 
 Found = dict[DeviceInfo, Callable[[], Device]]
 _opened: dict[tuple[DeviceInfo, str], Device] = {}
@@ -97,7 +98,7 @@ def _open(info: DeviceInfo) -> Device:
         with reported_as(lambda: f"{info.name} could not be opened"):
             device = _discover(api)[info]()
         if "llvmpipe" in info.name:  # It is also behind Mesa's OpenCL driver for CPUs.
-            device.capabilities = dataclasses.replace(device.capabilities, loop_turns=LAVAPIPE_LOOP_TURNS)
+            device.capabilities = dataclasses.replace(device.capabilities, loop_limit=LAVAPIPE_LOOP_TURNS)
         device.capabilities = _shrunk(device.capabilities, limits)
         _opened[info, limits] = device
     return device
@@ -106,17 +107,18 @@ def _open(info: DeviceInfo) -> Device:
 def _shrunk(capabilities: Capabilities, limits: str) -> Capabilities:
     """Apply ANYGPU_LIMITS: a comma list of "least", capabilities to take to their least, and name=number."""
     least = {name: value for name, value in vars(Capabilities()).items() if name not in TRAITS}
+    fields = {LIMIT_WORDS.get(name, name): name for name in least}
     changes: dict[str, Any] = {}
     for item in filter(None, limits.split(",")):
-        name, _, number = item.partition("=")
+        word, _, number = item.partition("=")
         if item == "least":  # It makes the device weaker, not its answers wrong.
             changes |= {name: value for name, value in least.items() if name != "preserves_special_floats"}
-        elif item in least:
-            changes[item] = least[item]
-        elif name in ("bindings", "binding_bytes", "group_count") and number.isdecimal() and int(number):
-            changes[name] = min(int(number), getattr(capabilities, name))
+        elif item in fields:
+            changes[fields[item]] = least[fields[item]]
+        elif word in ("bindings", "binding_bytes", "group_count") and number.isdecimal() and int(number):
+            changes[fields[word]] = min(int(number), getattr(capabilities, fields[word]))
         else:
-            raise Error(f"ANYGPU_LIMITS has {item!r}, but takes 'least' or some of: {', '.join(least)}")
+            raise Error(f"ANYGPU_LIMITS has {item!r}, but takes 'least' or some of: {', '.join(fields)}")
     if changes.get("binding_bytes", 0) % 4096:
         raise Error("ANYGPU_LIMITS must make binding_bytes a multiple of 4096")
     if "subgroup_size" in changes or "tile" in changes:

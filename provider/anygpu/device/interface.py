@@ -97,7 +97,7 @@ class Command(NamedTuple):
     waits: bool  # It conflicts with a command since the last one that waited.
 
 
-class Ticket(ABC):
+class Fence(ABC):
     """A submission. It keeps alive whatever its work uses."""
 
     holds: Any = None
@@ -131,7 +131,7 @@ class Device(ABC):
 
     def __init__(self) -> None:
         self._queue_lock = threading.Lock()
-        self._in_flight: deque[Ticket] = deque()
+        self._in_flight: deque[Fence] = deque()
         self.problem: str | None = None  # Why the device can never be used again.
         _alive.add(self)
 
@@ -162,7 +162,7 @@ class Device(ABC):
     @abstractmethod
     def _enqueue(
         self, uploads: Sequence[Copy], recording: Any, parameters: np.ndarray | None, downloads: Sequence[Copy]
-    ) -> Ticket: ...
+    ) -> Fence: ...
 
     @abstractmethod
     def _drain(self) -> None:
@@ -175,7 +175,7 @@ class Device(ABC):
         parameters: np.ndarray | None = None,
         downloads: Sequence[Copy] = (),
         holds: Any = None,
-    ) -> Ticket:
+    ) -> Fence:
         """Copy in, replay and copy out, after all earlier work. `parameters` is the parameter buffer's content."""
         if self.problem:
             raise Error(self.problem)
@@ -190,9 +190,9 @@ class Device(ABC):
             except Error as error:
                 raise self._lose(error) from None
             try:
-                ticket = self._enqueue(uploads, recording, parameters, downloads)
-                ticket.holds = uploads, recording, downloads, holds
-                in_flight.append(ticket)
+                fence = self._enqueue(uploads, recording, parameters, downloads)
+                fence.holds = uploads, recording, downloads, holds
+                in_flight.append(fence)
             except DeviceLost as error:  # A wait on a lost device may well succeed, so it would not tell.
                 raise self._lose(error) from None
             except BaseException:  # Work may be under way, with no ticket to hold what it uses.
@@ -201,23 +201,23 @@ class Device(ABC):
                 except Error as error:
                     raise self._lose(error) from None
                 raise
-        return ticket
+        return fence
 
-    def wait(self, ticket: Ticket | None = None) -> None:
+    def wait(self, fence: Fence | None = None) -> None:
         """Wait for a submission, by default the latest, and so for all before it."""
         if self.problem:
             raise Error(self.problem)
-        if ticket is None:
+        if fence is None:
             with self._queue_lock:
-                ticket = self._in_flight[-1] if self._in_flight else None
-        if ticket:
+                fence = self._in_flight[-1] if self._in_flight else None
+        if fence:
             try:
-                ticket.wait()
+                fence.wait()
             except Error as error:
                 with self._queue_lock:
                     raise self._lose(error) from None
             with self._queue_lock:
-                self._retire(ticket)
+                self._retire(fence)
             if self.problem:  # Another thread saw earlier work fail.
                 raise Error(self.problem)
 
@@ -237,7 +237,7 @@ class Device(ABC):
             self._retire(self._in_flight[-1])
         return Error(self.problem)
 
-    def _retire(self, last: Ticket) -> None:
+    def _retire(self, last: Fence) -> None:
         while last.holds is not None:
             self._in_flight[0].holds = None  # No call comes between these lines, so neither does Ctrl-C.
             del self._in_flight[0]

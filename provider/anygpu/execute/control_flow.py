@@ -33,7 +33,7 @@ def _only_item(frame: Frame, value: ir.Value, node: ir.Node, role: str) -> Any:
 
 def _inside(frame: Frame, captured: Sequence[ir.Value]) -> Frame:
     """A frame for a subgraph, with what it reads from around it."""
-    inner = Frame({value: frame.values[value] for value in captured if value in frame.values}, frame.outcomes)
+    inner = Frame({value: frame.values[value] for value in captured if value in frame.values}, frame.deferred_errors)
     inner.labels = {value: frame.labels[value] for value in captured if value in frame.labels}
     inner.copies = {value: frame.copies[value] for value in captured if value in frame.copies}
     return inner
@@ -43,7 +43,7 @@ class If:
     """An If whose branch cannot be traced in line, because the branch itself needs the host."""
 
     @staticmethod
-    def refusal(node: ir.Node) -> str | None:
+    def unsupported_reason(node: ir.Node) -> str | None:
         return None
 
     def __init__(self, node: ir.Node, parent: Program) -> None:
@@ -113,9 +113,11 @@ class Turns:
             body.changing.update((value, axis) for axis, (a, b) in enumerate(sizes) if a != b)
         for stack in self.stacks:
             stack.push(inner)
-        while inner.outcomes and inner.outcomes[0].ticket.is_done():  # Each holds pinned memory until it is read.
-            inner.outcomes[0].check()
-            del inner.outcomes[0]
+        while (
+            inner.deferred_errors and inner.deferred_errors[0].fence.is_done()
+        ):  # Each holds pinned memory until it is read.
+            inner.deferred_errors[0].check()
+            del inner.deferred_errors[0]
         return inner
 
     def finish(self) -> None:
@@ -149,7 +151,7 @@ class Loop:
     """The host waits for the device only where the trip count or the condition depends on data."""
 
     @staticmethod
-    def refusal(node: ir.Node) -> str | None:
+    def unsupported_reason(node: ir.Node) -> str | None:
         return None
 
     def __init__(self, node: ir.Node, parent: Program) -> None:
@@ -182,7 +184,7 @@ class Scan:
     """The body reads its rows in place, so the host never waits for the device."""
 
     @staticmethod
-    def refusal(node: ir.Node) -> str | None:
+    def unsupported_reason(node: ir.Node) -> str | None:
         return "the batched Scan of opset 8 is not supported" if opset_of(node) < 9 else None
 
     def __init__(self, node: ir.Node, parent: Program) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from anygpu.device.transfers import Outcome, Tensor
+from anygpu.device.transfers import DeferredError, Tensor
 from anygpu_graph.nodes import constant_of
 from anygpu_graph.passes.folding import Known
 
@@ -21,21 +21,21 @@ class Frame:
     A Known value comes from constants and sizes, so later nodes may go on computing with it on the host.
     """
 
-    __slots__ = ("copies", "labels", "outcomes", "values")
+    __slots__ = ("copies", "deferred_errors", "labels", "values")
 
-    def __init__(self, values: dict[ir.Value, Any], outcomes: list[Outcome] | None = None) -> None:
+    def __init__(self, values: dict[ir.Value, Any], deferred_errors: list[DeferredError] | None = None) -> None:
         self.values = values
         self.labels: dict[ir.Value, tuple[Label, ...]] = {}  # For each axis, or each item of a Known value.
         self.copies: dict[ir.Value, np.ndarray] = {}
-        self.outcomes = [] if outcomes is None else outcomes
+        self.deferred_errors = [] if deferred_errors is None else deferred_errors
 
     def __getitem__(self, value: ir.Value) -> Any:
         return self.values[value] if value in self.values else constant_of(value)
 
     def check(self) -> None:
         """Raise if a kernel has reported a fault."""
-        for outcome in self.outcomes:
-            outcome.check()
+        for deferred in self.deferred_errors:
+            deferred.check()
 
     def on_host(self, value: ir.Value) -> Any:
         found = self[value]
@@ -58,11 +58,11 @@ class Frame:
         declared = value.shape if value.shape is not None and len(value.shape) == len(found.shape) else None
         return tuple(_label(declared[axis] if declared else None, (value, axis)) for axis in range(len(found.shape)))
 
-    def inherit(self, outcomes: Sequence[Outcome]) -> None:
+    def inherit(self, deferred_errors: Sequence[DeferredError]) -> None:
         """A tensor from an earlier run is sound only if that run was, and so is all that is computed from it."""
-        if outcomes[-1] not in self.outcomes:
-            known = set(self.outcomes)
-            self.outcomes += [each for each in outcomes if each not in known and each.may_have_failed()]
+        if deferred_errors[-1] not in self.deferred_errors:
+            known = set(self.deferred_errors)
+            self.deferred_errors += [each for each in deferred_errors if each not in known and each.may_have_failed()]
 
     def drop(self, value: ir.Value) -> None:
         self.values.pop(value, None)

@@ -16,7 +16,7 @@ from anygpu.compile import watchdog
 from anygpu.compile.parameters import Parameters
 from anygpu.compile.tracing import Trace
 from anygpu.device.interface import Buffer, Command, Range
-from anygpu.device.transfers import Batch, Outcome, Tensor
+from anygpu.device.transfers import Batch, DeferredError, Tensor
 from anygpu_graph.errors import Error
 from anygpu_graph.limits import MOST_ELEMENTS
 from anygpu_graph.passes.folding import Known
@@ -238,26 +238,26 @@ class Plan:
         for value in self.inputs.values():
             given = values[value]
             if type(given) is Tensor:
-                buffers.append(given._lease.buffer)
-                if given._outcomes and given._outcomes is not frame.outcomes:
-                    frame.inherit(given._outcomes)
+                buffers.append(given._allocation.buffer)
+                if given._deferred_errors and given._deferred_errors is not frame.deferred_errors:
+                    frame.inherit(given._deferred_errors)
             else:
                 given = given.array if type(given) is Known else given
-                staged_inputs.append(lease := memory.buffers.take(given.nbytes))
-                batch.upload(given, lease.buffer)
-                buffers.append(lease.buffer)
+                staged_inputs.append(allocation := memory.buffers.take(given.nbytes))
+                batch.upload(given, allocation.buffer)
+                buffers.append(allocation.buffer)
         staged = []
         for (value, dtype), (shape, size) in zip(self._outputs, sizes.outputs):
             tensor = values[value] = Tensor(memory, shape, dtype, memory.buffers.take(size))
-            tensor._outcomes = frame.outcomes
-            buffers.append(tensor._lease.buffer)
+            tensor._deferred_errors = frame.deferred_errors
+            buffers.append(tensor._allocation.buffer)
             if value in downloads:
                 staged.append((tensor, batch.download(buffers[-1], size)))
         values.update(sizes.known)
         frame.labels.update(self.trace.labels)
-        ticket = self._submit(batch, tuple(buffers), sizes, frame)
-        for tensor, lease in staged:
-            tensor._download = ticket, lease
+        fence = self._submit(batch, tuple(buffers), sizes, frame)
+        for tensor, allocation in staged:
+            tensor._download = fence, allocation
 
     def _submit(self, batch: Batch, buffers: tuple[Buffer, ...], sizes: Sizes, frame: Frame) -> Any:
         recordings = self._recordings.get(buffers) or self._record(buffers)
@@ -270,12 +270,12 @@ class Plan:
             status = batch.download(self._status.buffer, self._words.no_faults.nbytes)
         for recording in recordings[:-1]:
             batch.start(recording, sizes.parameters)
-        ticket = batch.submit(recordings[-1], sizes.parameters)
+        fence = batch.submit(recordings[-1], sizes.parameters)
         self._loaded = sizes.parameters
         self.last_buffers = buffers
         if self._status:
-            frame.outcomes.append(Outcome(self.engine.device, ticket, status, self._words.faults))
-        return ticket
+            frame.deferred_errors.append(DeferredError(self.engine.device, fence, status, self._words.faults))
+        return fence
 
     def _record(self, buffers: tuple[Buffer, ...]) -> list[Any]:
         commands = self.commands(self.ranges(buffers))

@@ -14,7 +14,7 @@ import onnx_ir as ir
 
 from anygpu.compile import tuning
 from anygpu.compile.fallback import CpuNodes
-from anygpu.compile.partitioner import Placer
+from anygpu.compile.partitioner import Partitioner
 from anygpu.compile.progress import track
 from anygpu.compile.tracing import Tracer
 from anygpu_graph.errors import reported_as
@@ -33,22 +33,22 @@ MOST_PLANS = 64  # For each stretch.
 class Program:
     _numbers = itertools.count()
 
-    def __init__(self, graph: ir.Graph, opsets: dict[str, int], engine: Engine, placer: Placer) -> None:
-        self.graph, self.opsets, self.engine, self.placer = graph, opsets, engine, placer
+    def __init__(self, graph: ir.Graph, opsets: dict[str, int], engine: Engine, partitioner: Partitioner) -> None:
+        self.graph, self.opsets, self.engine, self.partitioner = graph, opsets, engine, partitioner
         self.number, self.launches = next(self._numbers), 0
-        insert_trims(graph, placer.falls_back)
+        insert_trims(graph, partitioner.falls_back)
         reads = {node: values_read(node) for node in graph}
-        self.nodes = _grouped(reads, placer.falls_back) if placer.reasons else list(reads)
+        self.nodes = _grouped(reads, partitioner.falls_back) if partitioner.reasons else list(reads)
         self.last_use = {value: position for position, node in enumerate(self.nodes) for value in reads[node]}
         self.last_use |= dict.fromkeys(graph.outputs, len(self.nodes))
         self.plans: dict[int, list[Plan]] = defaultdict(list)  # By first node, the latest used first.
         self._host_steps: dict[int, tuple[Any, int]] = {}
         # These may change their subgraphs, which must not be left half done by an interrupted run.
-        steering = [node for node in self.nodes if placer.runs_on_host(node) and not placer.falls_back(node)]
+        steering = [node for node in self.nodes if partitioner.runs_on_host(node) and not partitioner.falls_back(node)]
         self._steering = {node: CONTROL_FLOW[node.op_type](node, self) for node in steering}
 
     def nested(self, graph: ir.Graph) -> Program:
-        return Program(graph, self.opsets, self.engine, self.placer)
+        return Program(graph, self.opsets, self.engine, self.partitioner)
 
     def run(self, frame: Frame, downloads: Container[ir.Value] = ()) -> None:
         """Leave the graph's outputs in the frame. Those in `downloads` may already be on their way to the host."""
@@ -109,7 +109,7 @@ class Program:
 
     def _host_step(self, position: int) -> tuple[Any, int]:
         if position not in self._host_steps:
-            nodes = list(itertools.takewhile(self.placer.falls_back, self.nodes[position:]))
+            nodes = list(itertools.takewhile(self.partitioner.falls_back, self.nodes[position:]))
             end = position + max(len(nodes), 1)
             outputs = [value for node in nodes for value in node.outputs if self.last_use.get(value, -1) >= end]
             first = self.nodes[position]

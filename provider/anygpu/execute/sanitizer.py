@@ -56,9 +56,9 @@ class CheckedPlan(Plan):
             images[storage][guard : guard + data.size] = data
         batch.upload_together([(images[storage], slot) for storage, slot in slots.items()])
         self._loaded = None
-        for lease, words in (self._parameters, sizes.parameters), (self._status, self._words.no_faults):
-            if lease and words is not None:
-                batch.upload(words, lease.buffer)
+        for allocation, words in (self._parameters, sizes.parameters), (self._status, self._words.no_faults):
+            if allocation and words is not None:
+                batch.upload(words, allocation.buffer)
         # The guard after a tensor is bound with it, or a driver that clamps accesses would hide an overrun.
         commands = self.commands({s: Range(b, offset + guard, size - guard) for s, (b, offset, size) in slots.items()})
         for part in self._parts:
@@ -89,7 +89,9 @@ class CheckedPlan(Plan):
         batch = Batch(self.engine.memory)
         staged = {storage: batch.download(buffer, size, offset) for storage, (buffer, offset, size) in ranges.items()}
         self.engine.device.wait(batch.submit())
-        return {storage: lease.buffer.array[: ranges[storage].size].copy() for storage, lease in staged.items()}
+        return {
+            storage: allocation.buffer.array[: ranges[storage].size].copy() for storage, allocation in staged.items()
+        }
 
 
 def _agree(first: np.ndarray, second: np.ndarray, storage: Storage) -> bool:

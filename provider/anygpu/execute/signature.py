@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from anygpu.device.transfers import Memory, Tensor
+from anygpu.device.transfers import DeviceMemory, Tensor
 from anygpu_graph.errors import Error, reported_as
 from anygpu_graph.limits import MOST_ELEMENTS
 
@@ -95,7 +95,7 @@ class Input:
         self._dtype = value.dtype.numpy() if value.dtype and is_numeric else None
         self._accepted: tuple[int, ...] | None = None
 
-    def check(self, given: Any, memory: Memory | None) -> Any:
+    def check(self, given: Any, memory: DeviceMemory | None) -> Any:
         """Return what was given as an array or a tensor, or raise an error that says what is wrong with it."""
         dtype, name = self._dtype, self.argument.name
         if dtype is None:

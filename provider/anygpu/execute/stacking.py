@@ -83,7 +83,7 @@ class Stack:
     def _join(self, frame: Frame) -> None:
         program, axis = self.stacker.program, self._axis()
         pair = self.blocks[-2:][:: -1 if self.stacker.backwards else 1]
-        inner = Frame(dict(zip(program.graph.inputs, pair)), frame.outcomes)
+        inner = Frame(dict(zip(program.graph.inputs, pair)), frame.deferred_errors)
         before, after = ("before" if any(self.labels[:axis]) else None), ("after" if any(self.labels[axis:]) else None)
         inner.labels = {value: (before, value.name, after) for value in program.graph.inputs}
         program.run(inner)

@@ -120,8 +120,8 @@ _EP_API = {
 }
 
 # The structs that we fill. The first argument of each callback is its struct.
-Layout = Mapping[str, tuple[int, str]]
-FACTORY: Layout = {
+SlotTable = Mapping[str, tuple[int, str]]
+FACTORY: SlotTable = {
     "GetName": (1, "s p"),
     "GetVendor": (2, "s p"),
     "GetSupportedDevices": (3, "! p*p*p*"),
@@ -134,7 +134,7 @@ FACTORY: Layout = {
     "CreateDataTransfer": (11, "! p*"),
     "IsStreamAware": (12, "b p"),
 }
-PROVIDER: Layout = {
+PROVIDER: SlotTable = {
     "GetName": (1, "s p"),
     "GetCapability": (2, "! ppp"),
     "Compile": (3, "! p**p**"),
@@ -144,15 +144,15 @@ PROVIDER: Layout = {
     "OnSessionInitializationEnd": (22, "! p"),
     "GetDefaultMemoryDevice": (23, "! p*"),
 }
-COMPUTE_INFO: Layout = {"CreateState": (1, "! pp*"), "Compute": (2, "! ppp"), "ReleaseState": (3, "v pp")}
-ALLOCATOR: Layout = {
+COMPUTE_INFO: SlotTable = {"CreateState": (1, "! pp*"), "Compute": (2, "! ppp"), "ReleaseState": (3, "v pp")}
+ALLOCATOR: SlotTable = {
     "Alloc": (1, "p pp"),
     "Free": (2, "v pp"),
     "Info": (3, "p p"),
     "Reserve": (4, "p pp"),
     "Shrink": (7, "! p"),
 }
-DATA_TRANSFER: Layout = {"Release": (1, "v p"), "CanCopy": (2, "b ppp"), "CopyTensors": (3, "! p***p")}
+DATA_TRANSFER: SlotTable = {"Release": (1, "v p"), "CanCopy": (2, "b ppp"), "CopyTensors": (3, "! p***p")}
 STRUCT_SLOTS = 64  # More than any struct has. Those that we leave out are null.
 DROP_CONSTANTS = ffi.new("uint32_t[2]", [VERSION, True])  # OrtNodeFusionOptions
 
@@ -174,7 +174,7 @@ def _function_type(signature: str) -> str:
     return f"{_TYPES[signature[0]]}(*)({', '.join(_TYPES[letter] for letter in signature[2:])})"
 
 
-def _bind(table: int, layout: Layout) -> None:
+def _bind(table: int, layout: SlotTable) -> None:
     slots = ffi.cast("size_t*", table)
     vars(api).update({name: ffi.cast(_function_type(text), slots[slot]) for name, (slot, text) in layout.items()})
 
@@ -345,7 +345,7 @@ class Struct:
 
     do_nothing = 0  # The address of a C function.
 
-    def __init__(self, layout: Layout, **callbacks: Callable[..., Any] | None) -> None:
+    def __init__(self, layout: SlotTable, **callbacks: Callable[..., Any] | None) -> None:
         self._slots = immortal(ffi.new(WORDS, STRUCT_SLOTS))
         self._slots[0] = VERSION
         for name, body in callbacks.items():

@@ -11,7 +11,7 @@ from typing import Any
 
 from anygpu.device.discovery import open_device
 from anygpu.device.interface import DeviceInfo
-from anygpu.device.transfers import SMALLEST_LENT, Memory, memory_of
+from anygpu.device.transfers import SMALLEST_LENT, DeviceMemory, memory_of
 from anygpu_graph.errors import Error
 
 from . import abi
@@ -25,7 +25,7 @@ ALIGNMENT = 64
 # Its device's allocators, what is filed in it (onnxruntime may subdivide it), and whether a user asked for it.
 Block = tuple["Allocators", dict[int, Any], bool]
 blocks: dict[int, Block] = abi.immortal({})  # By the high bits of their addresses.
-host_blocks: dict[int, tuple[Memory | None, Any]] = abi.immortal({})  # A lease from that device, or plain memory.
+host_blocks: dict[int, tuple[DeviceMemory | None, Any]] = abi.immortal({})  # A lease from that device, or plain memory.
 by_device: dict[DeviceInfo, Allocators] = {}
 _numbers = itertools.count()
 
@@ -35,7 +35,7 @@ class Allocators:
 
     def __init__(self, info: DeviceInfo, number: int) -> None:
         self.info = info
-        self._memory: Memory | None = None
+        self._memory: DeviceMemory | None = None
         self.device_info = _memory_info("AnyGpu", abi.GPU, VENDOR_ID, number, abi.DEFAULT_MEMORY)
         self.pinned_info = _memory_info("AnyGpuPinned", abi.GPU, VENDOR_ID, number, abi.HOST_ACCESSIBLE)
         self.for_sessions = _allocator(self.device_info, self._new_block, self._new_block, _free_block)
@@ -46,7 +46,7 @@ class Allocators:
         self.for_results = _allocator(cpu_info, self._new_pinned, _new_plain, _free_host, Shrink=self._shrink)
 
     @property
-    def memory(self) -> Memory:
+    def memory(self) -> DeviceMemory:
         if self._memory is None or self._memory.device.problem:  # A lost device is opened again.
             self._memory = memory_of(open_device(self.info.id))
         return self._memory
@@ -61,9 +61,9 @@ class Allocators:
         if size >= SMALLEST_LENT:
             with contextlib.suppress(Error):
                 memory = self.memory
-                if memory.may_lend(lease := memory.pinned.take(size)):
-                    address = abi.address_of(abi.ffi.from_buffer(lease.buffer.array))
-                    host_blocks[address] = memory, lease
+                if memory.may_lend(allocation := memory.pinned.take(size)):
+                    address = abi.address_of(abi.ffi.from_buffer(allocation.buffer.array))
+                    host_blocks[address] = memory, allocation
                     return address
         return _new_plain(struct, size)
 

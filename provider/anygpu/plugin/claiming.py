@@ -8,7 +8,7 @@ from collections.abc import Container, Iterator, Sequence
 import onnx
 import onnx_ir as ir
 
-from anygpu.compile.partitioner import CpuNode, refusal, should_expand
+from anygpu.compile.partitioner import CpuNode, should_expand, unsupported_reason
 from anygpu_graph.nodes import name_of, subgraphs_of, values_read
 from anygpu_graph.passes.simplify import simplify
 from anygpu_shaders.language import Capabilities
@@ -18,7 +18,7 @@ from .reading import model_of
 
 def refusals(node: ir.Node, opsets: dict[str, int], capabilities: Capabilities) -> Iterator[CpuNode]:
     """What keeps a node from running wholly on the device: itself, or nodes inside its subgraphs."""
-    reason = refusal(node, capabilities)
+    reason = unsupported_reason(node, capabilities)
     if reason and not _definition_runs(node, opsets, capabilities):
         yield CpuNode(name_of(node), node.op_type, reason)
     for subgraph in subgraphs_of(node):
@@ -47,7 +47,7 @@ def _definition_runs(node: ir.Node, opsets: dict[str, int], capabilities: Capabi
         initializers=[value for value in twins.values() if value.const_value is not None],
     )
     simplify(model_of(graph, opsets), lambda each: should_expand(each, capabilities))
-    return not any(refusal(each, capabilities) for each in graph.all_nodes())
+    return not any(unsupported_reason(each, capabilities) for each in graph.all_nodes())
 
 
 def _twin(value: ir.Value) -> ir.Value:

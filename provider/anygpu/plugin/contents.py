@@ -14,9 +14,9 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from anygpu.device.interface import Copy, Range, Ticket
-from anygpu.device.pools import Lease
-from anygpu.device.transfers import SMALLEST_LENT, SMALLEST_SPLIT, Batch, Memory, Tensor, wait_for_downloads
+from anygpu.device.allocator import Allocation
+from anygpu.device.interface import Copy, Fence, Range
+from anygpu.device.transfers import SMALLEST_LENT, SMALLEST_SPLIT, Batch, DeviceMemory, Tensor, wait_for_downloads
 from anygpu_graph.errors import Error
 
 from . import abi
@@ -66,7 +66,7 @@ def is_bound(address: int) -> bool:
     return is_users or address in contents
 
 
-def read(value: int, memory: Memory) -> tuple[Tensor | None, np.ndarray | None]:
+def read(value: int, memory: DeviceMemory) -> tuple[Tensor | None, np.ndarray | None]:
     """An OrtValue as a tensor in this memory, as an array that is valid during this call, or as both."""
     element, shape, address = abi.describe_tensor(value)
     dtype = _dtype(element)
@@ -124,32 +124,32 @@ def write(address: int, size: int, stored: Stored, fetches: list[Fetch]) -> None
 
 def fetch(fetches: list[Fetch]) -> None:
     """Wait for tensors, raise the faults of their runs, and copy them out. Their downloads share a submission."""
-    batches: dict[Memory, Batch] = {}
-    tickets: dict[Ticket, Memory] = {}
-    staged: list[tuple[int, int, Lease]] = []
+    batches: dict[DeviceMemory, Batch] = {}
+    fences: dict[Fence, DeviceMemory] = {}
+    staged: list[tuple[int, int, Allocation]] = []
     for address, size, tensor in fetches:
         memory = tensor._memory
         if download := tensor._download:
-            tickets[download[0]] = memory
+            fences[download[0]] = memory
             staged.append((address, size, download[1]))
         elif size:
             memory.device.check()
             batch = batches.get(memory) or batches.setdefault(memory, Batch(memory))
-            owner, lease = host_blocks.get(address, (None, None))
+            owner, allocation = host_blocks.get(address, (None, None))
             if owner is memory:
-                batch.downloads.append(Copy(Range(tensor._lease.buffer, 0, size), lease.buffer))
-                batch.leases.append(lease)
+                batch.downloads.append(Copy(Range(tensor._allocation.buffer, 0, size), allocation.buffer))
+                batch.allocations.append(allocation)
             else:
-                staged.append((address, size, batch.download(tensor._lease.buffer, size)))
+                staged.append((address, size, batch.download(tensor._allocation.buffer, size)))
     for memory, batch in batches.items():
         memory.device.wait(batch.submit())
-    for ticket, memory in tickets.items():
-        wait_for_downloads(memory.device, ticket)
+    for fence, memory in fences.items():
+        wait_for_downloads(memory.device, fence)
     for _, _, tensor in fetches:
-        for outcome in tensor._outcomes:
-            outcome.check()
-    for address, size, lease in staged:
-        abi.write_bytes(address, lease.buffer.array, size)
+        for deferred in tensor._deferred_errors:
+            deferred.check()
+    for address, size, allocation in staged:
+        abi.write_bytes(address, allocation.buffer.array, size)
 
 
 def can_copy(struct: int, source: int, target: int) -> bool:

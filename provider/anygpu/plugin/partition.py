@@ -45,7 +45,9 @@ class Partition:
                 continue
             address, size = abi.output_address(context, number, result.shape), result.nbytes
             # A fault travels with the tensor to whoever reads it, unless that would be after the run has returned.
-            if frame.outcomes and (result._outcomes is not frame.outcomes or contents.is_bound(address)):
+            if frame.deferred_errors and (
+                result._deferred_errors is not frame.deferred_errors or contents.is_bound(address)
+            ):
                 frame.check()
             on_fetch = functools.partial(note_fetch, number, True) if size < SMALLEST_LENT else None
             contents.write(address, size, contents.Stored(size, result, None, on_fetch), fetches)

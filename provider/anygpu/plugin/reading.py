@@ -21,7 +21,7 @@ HANDLE, TAKEN = "onnxruntime.node", "onnxruntime.provider"  # Keys of a node's `
 PLACE = "onnxruntime.place"  # In the `meta` of a constant: its type, its shape and where its data is.
 IR_VERSION = 10
 
-Scope = ChainMap[str, ir.Value]
+Names = ChainMap[str, ir.Value]
 
 
 class Reader:
@@ -33,7 +33,7 @@ class Reader:
         check(api.Graph_GetOperatorSets(graph, domains, versions, count))
         self.opsets = dict(zip(map(text, domains), versions))
         self._graph = graph
-        self._scope: Scope = ChainMap()
+        self._scope: Names = ChainMap()
         self._constants: list[ir.Value] = []
 
     def nodes(self) -> list[ir.Node]:
@@ -47,7 +47,7 @@ class Reader:
         outputs = [self._use(info, self._scope) for info in get_all("Node", "Outputs", fused_node)]
         return model_of(ir.Graph(inputs, outputs, nodes=nodes, initializers=self._constants), self.opsets)
 
-    def node(self, handle: int, scope: Scope | None = None) -> ir.Node:
+    def node(self, handle: int, scope: Names | None = None) -> ir.Node:
         scope = self._scope if scope is None else scope
         domain, op_type = text(get(api.Node_GetDomain, handle)), text(get(api.Node_GetOperatorType, handle))
         name = text(get(api.Node_GetName, handle)) or f"{op_type}_{get(api.Node_GetId, handle)}"
@@ -73,7 +73,7 @@ class Reader:
         node.meta[HANDLE], node.meta[TAKEN] = handle, text(get(api.Node_GetEpName, handle))
         return node
 
-    def _subgraphs(self, node: int, outer: Scope) -> dict[str, ir.Graph]:
+    def _subgraphs(self, node: int, outer: Names) -> dict[str, ir.Graph]:
         count = get(api.Node_GetNumSubgraphs, node)
         if not count:
             return {}
@@ -84,7 +84,7 @@ class Reader:
         )
         return {text(name): self._subgraph(graph, outer.new_child()) for name, graph in zip(names, graphs)}
 
-    def _subgraph(self, graph: int, scope: Scope) -> ir.Graph:
+    def _subgraph(self, graph: int, scope: Names) -> ir.Graph:
         inputs = [self._define(info, scope) for info in get_all("Graph", "Inputs", graph)]
         constants = [
             _with_data(self._define(info, scope), info)
@@ -95,13 +95,13 @@ class Reader:
         outputs = [self._use(info, scope) for info in get_all("Graph", "Outputs", graph)]
         return ir.Graph(inputs, outputs, nodes=nodes, initializers=constants, name="body")
 
-    def _define(self, info: int, scope: Scope) -> ir.Value:
+    def _define(self, info: int, scope: Names) -> ir.Value:
         name = _name(info)
         value = scope[name] = ir.Value(name=name)
         value.type, value.shape = _type_and_shape(info)
         return value
 
-    def _use(self, info: int, scope: Scope) -> ir.Value:
+    def _use(self, info: int, scope: Names) -> ir.Value:
         if (value := scope.get(_name(info))) is None:
             value = self._define(info, self._scope)
             if get(api.ValueInfo_IsConstantInitializer, info):

@@ -21,7 +21,7 @@ from anygpu_shaders.ir.tree import Kernel
 
 
 @dataclass(eq=False)
-class Step:
+class ProfileRow:
     """A kernel, or neighbouring nodes on the CPU. Bytes and operations are those of one call."""
 
     number: int
@@ -43,8 +43,10 @@ class Step:
 
 @dataclass
 class Profile:
-    steps: list[Step] = field(default_factory=list)
-    timeline: list[tuple[Step, float]] = field(default_factory=list)  # Each call of the last run, and its seconds.
+    steps: list[ProfileRow] = field(default_factory=list)
+    timeline: list[tuple[ProfileRow, float]] = field(
+        default_factory=list
+    )  # Each call of the last run, and its seconds.
     memory: dict[str, int] = field(default_factory=dict)  # Bytes on the device.
     outputs: list[Any] = field(default_factory=list)
 
@@ -52,7 +54,7 @@ class Profile:
 def observe(session: InferenceSession, feeds: Mapping[str, Any], timed_runs: int = 0) -> Profile:
     """Run once, and then `timed_runs` more times with each kernel timed alone. A step's time is its median."""
     watcher = _Watcher(session)
-    samples: dict[Step, list[float]] = defaultdict(list)
+    samples: dict[ProfileRow, list[float]] = defaultdict(list)
     for number in range(1 + timed_runs):
         profile = watcher.run(feeds, timed=number > 0)
         totals = dict.fromkeys(watcher.steps.values(), 0.0)
@@ -71,11 +73,11 @@ def observe(session: InferenceSession, feeds: Mapping[str, Any], timed_runs: int
 class _Watcher:
     def __init__(self, session: InferenceSession) -> None:
         self.session, self.engine = session, session._on_device()
-        self.steps: dict[Hashable, Step] = {}
+        self.steps: dict[Hashable, ProfileRow] = {}
         self.plans: set[Plan] = set()
 
     def run(self, feeds: Mapping[str, Any], timed: bool) -> Profile:
-        self.timeline: list[tuple[Step, float]] = []
+        self.timeline: list[tuple[ProfileRow, float]] = []
         self.timed, self.mark = timed, time.perf_counter()
         self.engine.observe = self._saw
         try:
@@ -87,7 +89,7 @@ class _Watcher:
     def _saw(self, part: Any, frame: Frame) -> None:
         if isinstance(part, CpuNodes):
             nodes = [Origin(name_of(node), node.op_type) for node in part.nodes]
-            step = self.steps.setdefault(part, Step(len(self.steps), nodes))
+            step = self.steps.setdefault(part, ProfileRow(len(self.steps), nodes))
             self.timeline.append((step, time.perf_counter() - self.mark))
         elif isinstance(part, Plan):
             self.plans.add(part)
@@ -95,7 +97,7 @@ class _Watcher:
             for dispatch, seconds in zip(dispatches, part.time_kernels() if self.timed else [0.0] * len(dispatches)):
                 if (key := (part, id(dispatch))) not in self.steps:
                     work = _traffic(dispatch), _now(dispatch.flops)
-                    self.steps[key] = Step(len(self.steps), dispatch.origins, dispatch.kernel, *work)
+                    self.steps[key] = ProfileRow(len(self.steps), dispatch.origins, dispatch.kernel, *work)
                 self.timeline.append((self.steps[key], seconds))
         self.mark = time.perf_counter()
 

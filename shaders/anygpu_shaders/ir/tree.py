@@ -51,7 +51,7 @@ class Region:
 @dataclass
 class Kernel:
     name: str
-    group_size: int
+    workgroup_size: int
     capabilities: Capabilities
     body: list[Op]
     regions: list[Region]
@@ -76,7 +76,7 @@ class Builder:
     """The kernel being written. Equal pure statements are shared while their block is open."""
 
     name: str
-    group_size: int
+    workgroup_size: int
     capabilities: Capabilities
     convert: Callable[[Any], Any] | None = None  # Turns a foreign number, such as a size, into a value.
     block: list[Op] = field(default_factory=list)
@@ -146,7 +146,7 @@ class Builder:
 
         body = prune(self.block)
         ordered = sorted(regions, key=regions.__getitem__)
-        return Kernel(self.name, self.group_size, self.capabilities, body, ordered, codes)
+        return Kernel(self.name, self.workgroup_size, self.capabilities, body, ordered, codes)
 
 
 _builder: ContextVar[Builder] = ContextVar("builder")

@@ -84,8 +84,8 @@ class Capabilities:
     is_gpu: bool = True
     compute_units: int = 8
     launch_cycles: int = 4000  # Roughly what one more kernel costs.
-    group_size: int = 128
-    group_count: int = 65_535
+    workgroup_size: int = 128
+    workgroup_count: int = 65_535
     shared_bytes: int = 16 << 10
     bindings: int = 4
     binding_bytes: int = 128 << 20
@@ -98,4 +98,4 @@ class Capabilities:
     float64: bool = False
     preserves_special_floats: bool = False  # Can be told to keep NaN, infinity and -0.
     rounds_halves: bool = False  # Packing float16 rounds to nearest even, where others truncate.
-    loop_turns: int = 0  # If not 0, loops end silently once a thread has made this many turns in all of them.
+    loop_limit: int = 0  # If not 0, loops end silently once a thread has made this many turns in all of them.

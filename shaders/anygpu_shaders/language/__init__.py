@@ -20,15 +20,51 @@ from anygpu_shaders.ir.types import (
 )
 
 from .collectives import combine_across
-from .control import Array, Variable, active, barrier, break_if, group_id, loop, masked, paced, thread_id, when
+from .control import Array, Variable, active, barrier, break_if, loop, masked, paced, thread_id, when, workgroup_id
 from .conversions import cast
 from .index import Index, as_index, ravel, unravel
 from .memory import Memory, shared
 from .values import Value, as_value, constant, fma, where
 
 __all__ = [
-    "BF16", "BOOL", "F16", "F32", "F64", "I8", "I16", "I32", "I64", "SCALARS", "U8", "U16", "U32", "U64",
-    "Array", "Capabilities", "Index", "Memory", "Scalar", "Value", "Variable",
-    "active", "as_index", "as_value", "barrier", "break_if", "cast", "combine_across", "constant", "fma",
-    "group_id", "loop", "masked", "paced", "ravel", "shared", "thread_id", "unravel", "when", "where",
+    "BF16",
+    "BOOL",
+    "F16",
+    "F32",
+    "F64",
+    "I8",
+    "I16",
+    "I32",
+    "I64",
+    "SCALARS",
+    "U8",
+    "U16",
+    "U32",
+    "U64",
+    "Array",
+    "Capabilities",
+    "Index",
+    "Memory",
+    "Scalar",
+    "Value",
+    "Variable",
+    "active",
+    "as_index",
+    "as_value",
+    "barrier",
+    "break_if",
+    "cast",
+    "combine_across",
+    "constant",
+    "fma",
+    "loop",
+    "masked",
+    "paced",
+    "ravel",
+    "shared",
+    "thread_id",
+    "unravel",
+    "when",
+    "where",
+    "workgroup_id",
 ]  # fmt: skip

@@ -25,7 +25,7 @@ def combine_across(
     """
     builder, results = current(), list(values)
     width = builder.capabilities.subgroup_size
-    while team > 1 and spacing < width and builder.group_size % width == 0:
+    while team > 1 and spacing < width and builder.workgroup_size % width == 0:
         results = [combine(value, _shuffle(value, spacing)) for value in results]
         team, spacing = team // 2, spacing * 2
     while team > 1:
@@ -44,7 +44,7 @@ def _combine_in_shared_memory(
     values: list[Value], combine: Callable[[Value, Value], Value], radix: int, spacing: int
 ) -> list[Value]:
     builder, thread, type = current(), thread_id(), values[0].type
-    threads, stored = builder.group_size, U32 if type is BOOL else type
+    threads, stored = builder.workgroup_size, U32 if type is BOOL else type
     rows = max(1, min(len(values), builder.capabilities.shared_bytes // 4 // (threads * stored.bytes)))
     memory = scratch("combine", stored, rows * threads)
     first = thread // (spacing * radix) * (spacing * radix) + thread % spacing

@@ -16,11 +16,11 @@ from .values import Value, as_value, constant
 def thread_id() -> Index:
     """This thread's number in its group."""
     builder = current()
-    return Index.of(Value(builder.pure("thread_id", I32)), 0, builder.group_size - 1)
+    return Index.of(Value(builder.pure("thread_id", I32)), 0, builder.workgroup_size - 1)
 
 
-def group_id(axis: int = 0, count: int = LIMIT) -> Index:
-    return Index.of(Value(current().pure("group_id", I32, attr=axis)), 0, count - 1)
+def workgroup_id(axis: int = 0, count: int = LIMIT) -> Index:
+    return Index.of(Value(current().pure("workgroup_id", I32, attr=axis)), 0, count - 1)
 
 
 def barrier(subgroup: bool = False) -> None:
@@ -107,13 +107,13 @@ def _breaks(block: list[Op]) -> bool:
     return any(op.code == "break" or (op.code == "if" and _breaks(op.body or [])) for op in block)
 
 
-def most_turns(block: list[Op]) -> int:
+def most_iterations(block: list[Op]) -> int:
     """A bound on how often one thread goes round the loops of a block, counting each final test."""
     total = 0
     for op in block:
         if op.body is not None:
             count = op.args[0].attr if op.args[0].code == "constant" else LIMIT
-            total += (count + 1) * (most_turns(op.body) + 1) if op.code == "loop" else most_turns(op.body)
+            total += (count + 1) * (most_iterations(op.body) + 1) if op.code == "loop" else most_iterations(op.body)
     return total
 
 

@@ -107,7 +107,7 @@ def _exchange(use: Use) -> tuple[Memory, Index]:
     """Shared memory for one tile of each subgroup, for devices that hide which lane holds what."""
     builder = current()
     width = builder.capabilities.subgroup_size
-    memory, subgroup = scratch("tile", F32, builder.group_size // width * EXCHANGE_BYTES // 4), thread_id() // width
+    memory, subgroup = scratch("tile", F32, builder.workgroup_size // width * EXCHANGE_BYTES // 4), thread_id() // width
     memory = memory.as_type(F32 if use == "c" else F16)
     return memory, subgroup * (EXCHANGE_BYTES // memory.type.bytes)
 

@@ -123,7 +123,7 @@ class _Printer:
         if kernel.codes & {"pack_halves", "unpack_half"}:
             prelude.append(PTX_HALVES if has_ptx else PORTABLE_HALVES)
         prelude += [PTX_SHUFFLE] * ("shuffle" in kernel.codes) + [PTX_TILES] * kernel.uses_tiles
-        attribute = f"__attribute__((reqd_work_group_size({kernel.group_size}, 1, 1)))"
+        attribute = f"__attribute__((reqd_work_group_size({kernel.workgroup_size}, 1, 1)))"
         head = f"__kernel {attribute}\nvoid anygpu_{kernel.name}({', '.join(arguments)}) {{"
         return "\n".join(["".join(prelude), head, *self.lines, "}\n"])
 
@@ -196,7 +196,7 @@ class _Printer:
                 return f"unpack_half({args[0]}, {op.attr})"
             case "thread_id":
                 return "get_local_id(0)"
-            case "group_id":
+            case "workgroup_id":
                 return f"get_group_id({op.attr})"
             case "read":
                 return f"{self.regions[op.attr[0]]}[{args[0]}]"

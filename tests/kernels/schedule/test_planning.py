@@ -66,7 +66,7 @@ def tunable(monkeypatch, tmp_path):
 
     def rigged(plan):
         assert all(seconds >= 0 for seconds in time_kernels(plan))
-        timed.append(threads := plan.trace.dispatches[0].kernel.group_size)
+        timed.append(threads := plan.trace.dispatches[0].kernel.workgroup_size)
         return [{128: 3.0, 64: 1.0, 32: 2.0}[threads]]
 
     monkeypatch.setattr(Plan, "time_kernels", rigged)
@@ -75,7 +75,7 @@ def tunable(monkeypatch, tmp_path):
 
 
 def threads_of(session):
-    return plans_of(session)[0].trace.dispatches[0].kernel.group_size
+    return plans_of(session)[0].trace.dispatches[0].kernel.workgroup_size
 
 
 def test_tuning_keeps_the_winner_on_disk(device, tunable):

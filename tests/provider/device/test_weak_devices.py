@@ -19,15 +19,15 @@ from anygpu_models import zoo
 from anygpu_shaders.language import I64, U64, Capabilities
 
 OPERATOR_TESTS = [
-    "test_attention.py::test_group_query_attention_packed_with_positions_and_a_bias",
-    "test_indexing.py::test_a_scattered_mean_survives_overflow",
-    "test_matrix.py::test_gemm_with_both_factors_fed",
-    "test_microsoft_fused.py::test_embeddings",
-    "test_normalizing.py::test_a_variance_neither_cancels_nor_overflows",
-    "test_quantizing.py::test_quantised_convolutions_pad_with_the_zero_point",
-    "test_quantizing.py::test_weights_of_a_few_bits",
-    "test_selection.py::test_non_max_suppression",
-    "test_sequences.py::test_a_long_sequence_takes_several_launches_and_serves_other_lengths",
+    "operators/test_attention.py::test_group_query_attention_packed_with_positions_and_a_bias",
+    "operators/test_indexing.py::test_a_scattered_mean_survives_overflow",
+    "gemm/test_matrix.py::test_gemm_with_both_factors_fed",
+    "operators/test_microsoft_fused.py::test_embeddings",
+    "operators/test_normalizing.py::test_a_variance_neither_cancels_nor_overflows",
+    "operators/test_quantizing.py::test_quantised_convolutions_pad_with_the_zero_point",
+    "operators/test_quantizing.py::test_weights_of_a_few_bits",
+    "operators/test_selection.py::test_non_max_suppression",
+    "operators/test_sequences.py::test_a_long_sequence_takes_several_launches_and_serves_other_lengths",
 ]
 
 
@@ -76,7 +76,8 @@ def test_a_random_graph(device, limit, seed):
 def test_operators(device):
     if compiles_slowly(device):
         pytest.skip("PoCL compiles slowly")
-    run_python("-m", "pytest", "-q", *OPERATOR_TESTS, ANYGPU_LIMITS="least", ANYGPU_TEST_DEVICES=device)
+    tests = [f"{Path(__file__).parents[2]}/kernels/{test}" for test in OPERATOR_TESTS]
+    run_python("-m", "pytest", "-q", *tests, ANYGPU_LIMITS="least", ANYGPU_TEST_DEVICES=device)
 
 
 @pytest.mark.parametrize("name", ["minilm", "silero_vad"])
@@ -218,5 +219,5 @@ def test_loops_that_the_driver_cuts_short_are_never_a_wrong_answer(device):
     try:
         assert (session.run(None, feeds(1_200_000))[0] == 1_200_000).all()
     except anygpu.Error as error:
-        assert open_device(device).capabilities.loop_turns and "MatMul node" in str(error) and "65,535" in str(error)
+        assert open_device(device).capabilities.loop_limit and "MatMul node" in str(error) and "65,535" in str(error)
     assert (session.run(None, feeds(100))[0] == 100).all()

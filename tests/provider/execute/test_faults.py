@@ -17,7 +17,7 @@ from support import assert_same, build, check, kernels_of, node, normal, on_onnx
 import anygpu
 from anygpu.compile import watchdog
 from anygpu.device import discovery
-from anygpu.device.interface import Ticket
+from anygpu.device.interface import Fence
 from anygpu.device.workers import Workers
 from anygpu.execute.frames import Frame
 
@@ -97,7 +97,7 @@ def test_a_failure_at_every_call(device, own_devices, lasts):
     assert seen == set(CALLS)
 
 
-class Failed(Ticket):
+class Failed(Fence):
     def __init__(self, real):
         self.real = real
 

@@ -100,7 +100,7 @@ def test_memory_goes_with_the_session(device, allocations, monkeypatch):
     assert on_host() is not None and allocations[0].now >= weight.nbytes + kept.nbytes
     del session
     assert on_host() is None
-    assert [each.now for each in allocations] == [kept._lease.buffer.size, 0]
+    assert [each.now for each in allocations] == [kept._allocation.buffer.size, 0]
     assert np.array_equal(kept.numpy(), feeds["x"] + weight)
 
 

@@ -91,8 +91,8 @@ def test_a_run_waits_once_and_after_its_group_has_returned(device, submissions, 
 
 def test_an_input_is_copied_once_on_the_host(device, submissions, monkeypatch):
     session, x, staged = plugin_session(halving(LARGE), device), normal(*LARGE), []
-    stage = transfers.Memory.stage
-    monkeypatch.setattr(transfers.Memory, "stage", lambda *given: staged.append(stage(*given)) or staged[-1])
+    stage = transfers.DeviceMemory.stage
+    monkeypatch.setattr(transfers.DeviceMemory, "stage", lambda *given: staged.append(stage(*given)) or staged[-1])
     assert_same(session.run(None, {"x": x}), [x / 2])
     (copy,) = [copy for uploads, _ in submissions for copy in uploads if copy.range.size == x.nbytes]
     assert np.shares_memory(copy.pinned.array, staged[0])

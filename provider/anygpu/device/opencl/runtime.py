@@ -16,7 +16,7 @@ import cffi
 import numpy as np
 import pyopencl as cl
 
-from anygpu.device.interface import Buffer, Command, Copy, Device, DeviceInfo, Pinned, Range, Resource, Ticket
+from anygpu.device.interface import Buffer, Command, Copy, Device, DeviceInfo, Fence, Pinned, Range, Resource
 from anygpu_graph.errors import Error
 from anygpu_shaders.ir.tree import Kernel
 from anygpu_shaders.language import Capabilities
@@ -66,10 +66,10 @@ def is_nvidia(device: Any) -> bool:
 
 
 @dataclass(eq=False)
-class Program:
+class BuiltKernel:
     built: Any
     name: bytes
-    group_size: Any
+    workgroup_size: Any
 
     def new_kernel(self) -> int:
         kernel = lib.clCreateKernel(self.built.int_ptr, self.name, status := ffi.new("int*"))
@@ -91,7 +91,7 @@ class Recording(Resource):
     parameters: np.ndarray | None = None
 
 
-class Submission(Ticket):
+class Submission(Fence):
     """Only copies get an event: the driver keeps alive what kernels use, and events cost device time."""
 
     def __init__(self, queue: Any, event: Any) -> None:
@@ -147,7 +147,7 @@ class OpenClDevice(Device):
     def emit(self, kernel: Kernel) -> bytes:
         return opencl.emit(kernel).encode()
 
-    def compile(self, kernel: Kernel, source: bytes, cached: bytes | None) -> tuple[Program, bytes]:
+    def compile(self, kernel: Kernel, source: bytes, cached: bytes | None) -> tuple[BuiltKernel, bytes]:
         try:
             built = cl._cl._Program(self._context, *([[self._device], [cached]] if cached else [source.decode()]))
             built._build(b"-w", None)
@@ -155,20 +155,20 @@ class OpenClDevice(Device):
             if cached:
                 return self.compile(kernel, source, None)
             raise Error(f"OpenCL could not compile a kernel: {' '.join(str(error).split())}") from None
-        program = Program(built, f"anygpu_{kernel.name}".encode(), ffi.new("size_t[2]", [kernel.group_size, 1]))
+        program = BuiltKernel(built, f"anygpu_{kernel.name}".encode(), ffi.new("size_t[2]", [kernel.workgroup_size, 1]))
         if not is_nvidia(self._device):  # Its driver answers 256 for kernels that run with more.
-            self._require_fit(program, kernel.group_size)
+            self._require_fit(program, kernel.workgroup_size)
         # PoCL compiles again for its binary, and has a cache of its own.
         return program, cached or (built.get_info(cl.program_info.BINARIES)[0] if self.info.is_gpu else b"")
 
-    def _require_fit(self, program: Program, threads: int) -> None:
+    def _require_fit(self, program: BuiltKernel, threads: int) -> None:
         """A kernel with many registers may get a smaller group than the device's limit."""
         kernel, most, name = program.new_kernel(), ffi.new("size_t*"), cl.kernel_work_group_info.WORK_GROUP_SIZE
         status = lib.clGetKernelWorkGroupInfo(kernel, self._device.int_ptr, name, ffi.sizeof("size_t"), most, NULL)
         lib.clReleaseKernel(kernel)
         _check(status, "compile a kernel")
         if most[0] < threads:
-            advice = ": set ANYGPU_LIMITS=group_size" if threads > Capabilities().group_size else ""
+            advice = ": set ANYGPU_LIMITS=group_size" if threads > Capabilities().workgroup_size else ""
             raise Error(f"{self.info.name} runs a kernel of {threads} threads with at most {most[0]}{advice}")
 
     def record(self, commands: Sequence[Command]) -> Recording:
@@ -176,8 +176,8 @@ class OpenClDevice(Device):
         recording.on_release(lambda launches: [lib.clReleaseKernel(each[0]) for each in launches], recording.handle)
         pointer, start = ffi.new("uintptr_t*"), ffi.new("unsigned*")
         for program, ranges, groups, _ in commands:
-            kernel, size, threads = program.new_kernel(), ffi.new("size_t[2]"), program.group_size[0]
-            recording.handle.append((kernel, size, program.group_size))
+            kernel, size, threads = program.new_kernel(), ffi.new("size_t[2]"), program.workgroup_size[0]
+            recording.handle.append((kernel, size, program.workgroup_size))
             for number, (buffer, offset, _) in enumerate(ranges):
                 pointer[0], start[0] = buffer.handle.int_ptr, offset // 16
                 _check(lib.clSetKernelArg(kernel, 2 * number, ffi.sizeof("uintptr_t"), pointer), "bind a buffer")
@@ -220,7 +220,7 @@ class OpenClDevice(Device):
 
     def _enqueue(
         self, uploads: Sequence[Copy], recording: Any, parameters: np.ndarray | None, downloads: Sequence[Copy]
-    ) -> Ticket:
+    ) -> Fence:
         queue, launch = self._queue.int_ptr, lib.clEnqueueNDRangeKernel
         out = ffi.new("uintptr_t*") if uploads or downloads else NULL
         launches = self._launches(recording, parameters) if recording else []

@@ -35,12 +35,12 @@ def _is_usable(device: Any) -> bool:
     """Kernels are OpenCL C 1.2 source, and take 64-bit and narrow elements from little-endian words."""
     is_old = device.version.startswith(("OpenCL 1.0", "OpenCL 1.1"))
     least = Capabilities()  # OpenCL allows less.
-    is_large_enough = _group_size(device) >= least.group_size and device.local_mem_size >= least.shared_bytes
+    is_large_enough = _workgroup_size(device) >= least.workgroup_size and device.local_mem_size >= least.shared_bytes
     is_ready = device.available and device.compiler_available
     return bool(is_ready and device.endian_little and is_large_enough and not is_old)
 
 
-def _group_size(device: Any) -> int:
+def _workgroup_size(device: Any) -> int:
     return 1 << min(device.max_work_group_size, device.max_work_item_sizes[0], 1024).bit_length() - 1
 
 
@@ -52,9 +52,9 @@ def _capabilities(info: DeviceInfo, device: Any) -> Capabilities:
     return Capabilities(
         is_gpu=info.is_gpu,
         compute_units=device.max_compute_units,
-        group_size=_group_size(device),
+        workgroup_size=_workgroup_size(device),
         launch_cycles=12_000,  # Each kernel is enqueued on its own, in every run.
-        group_count=2**31 - 1,
+        workgroup_count=2**31 - 1,
         shared_bytes=min(device.local_mem_size - 16 * has_ptx, 64 << 10),  # NVIDIA keeps a few bytes for itself.
         bindings=min(device.max_parameter_size // BINDING_BYTES - 1, 24),  # One more holds the sizes.
         binding_bytes=1 << 33,

@@ -20,7 +20,7 @@ UNIFORM, STORAGE = vk.VK_DESCRIPTOR_TYPE_UNIFORM_BUFFER, vk.VK_DESCRIPTOR_TYPE_S
 REQUIRE_FULL_SUBGROUPS = 2
 
 
-class Layout(NamedTuple):
+class PipelineLayout(NamedTuple):
     handle: Any
     of_set: Any
     descriptors: tuple[tuple[int, int], ...]  # A binding's number and its descriptor type.
@@ -29,7 +29,7 @@ class Layout(NamedTuple):
 
 @dataclass(eq=False)
 class Pipeline(Resource):
-    layout: Layout
+    layout: PipelineLayout
 
 
 class Pipelines:
@@ -37,7 +37,7 @@ class Pipelines:
         self._device, self._asks_for_size = device, asks_for_size
         self._create, self._layout = functools.partial(create, device), functools.cache(self._new_layout)
 
-    def _new_layout(self, spaces: tuple[str, ...], by_address: bool) -> Layout:
+    def _new_layout(self, spaces: tuple[str, ...], by_address: bool) -> PipelineLayout:
         kinds = {"parameters": UNIFORM} if by_address else {"parameters": UNIFORM, "buffer": STORAGE}
         descriptors = tuple((number, kinds[space]) for number, space in enumerate(spaces) if space in kinds)
         bindings = ffi.new("VkDescriptorSetLayoutBinding[]", [(*each, 1, STAGE) for each in descriptors])
@@ -52,7 +52,7 @@ class Pipelines:
             pushConstantRangeCount=min(addresses, 1),
             pPushConstantRanges=ffi.new("VkPushConstantRange*", (STAGE, 0, 8 * addresses)),
         )
-        return Layout(handle, of_set, descriptors, addresses)
+        return PipelineLayout(handle, of_set, descriptors, addresses)
 
     def compile(self, kernel: Kernel, source: bytes, cached: bytes | None) -> tuple[Pipeline, bytes]:
         device, capabilities = self._device, kernel.capabilities

@@ -15,7 +15,7 @@ import numpy as np
 import vulkan as vk
 from vulkan import ffi, lib
 
-from anygpu.device.interface import Buffer, Command, Copy, Device, DeviceInfo, Pinned, Range, Resource, Ticket
+from anygpu.device.interface import Buffer, Command, Copy, Device, DeviceInfo, Fence, Pinned, Range, Resource
 from anygpu.device.loans import Loans
 from anygpu_graph.errors import Error
 from anygpu_shaders.ir.tree import Kernel
@@ -58,7 +58,7 @@ class Recording(Resource):
     commands: Sequence[Command]
 
 
-class Submission(Ticket):
+class Submission(Fence):
     """It borrows a fence and two command buffers for copies, and gives them back when it is dropped."""
 
     def __init__(self, device: VulkanDevice) -> None:
@@ -206,7 +206,7 @@ class VulkanDevice(Device):
 
     def _enqueue(
         self, uploads: Sequence[Copy], recording: Any, parameters: np.ndarray | None, downloads: Sequence[Copy]
-    ) -> Ticket:
+    ) -> Fence:
         ticket, batch = Submission(self), []
         if uploads:
             batch.append(self._record_copies(ticket.copy_in, uploads, True))

@@ -104,7 +104,7 @@ class _Adapter:
             self.extensions.add(extension)
         return True
 
-    def group_size(self) -> int:
+    def workgroup_size(self) -> int:
         limits = self.properties.limits
         return 1 << min(limits.maxComputeWorkGroupInvocations, limits.maxComputeWorkGroupSize[0], 1024).bit_length() - 1
 
@@ -121,7 +121,7 @@ class _Adapter:
         control = self.query(vk.VkPhysicalDeviceSubgroupSizeControlProperties)
         if control.minSubgroupSize < control.maxSubgroupSize and control.requiredSubgroupSizeStages & compute:
             size = min(max(32, control.minSubgroupSize), control.maxSubgroupSize)
-            if size * control.maxComputeWorkgroupSubgroups >= self.group_size():
+            if size * control.maxComputeWorkgroupSubgroups >= self.workgroup_size():
                 return size, True
         return subgroups.subgroupSize, False
 
@@ -191,8 +191,8 @@ def _open(instance: Any, physical: Any, info: DeviceInfo) -> Device:
     capabilities = Capabilities(
         is_gpu=info.is_gpu,
         compute_units=adapter.compute_units(info),
-        group_size=adapter.group_size(),
-        group_count=min(limits.maxComputeWorkGroupCount[0], 2**31 - 1),
+        workgroup_size=adapter.workgroup_size(),
+        workgroup_count=min(limits.maxComputeWorkGroupCount[0], 2**31 - 1),
         shared_bytes=limits.maxComputeSharedMemorySize,
         bindings=min(limits.maxPerStageDescriptorStorageBuffers, addresses, MOST_BINDINGS),
         binding_bytes=1 << limits.maxStorageBufferRange.bit_length() - 1,

@@ -62,8 +62,8 @@ def compare(
     if not report.ok and reference == ONNXRUNTIME:
         try:
             _second_opinion(report, model, arrays, tolerances)
-        except Refusal as refusal:
-            report.notes.append(f"There is no second opinion: {refusal}.")
+        except Refusal as unsupported_reason:
+            report.notes.append(f"There is no second opinion: {unsupported_reason}.")
     return report
 
 

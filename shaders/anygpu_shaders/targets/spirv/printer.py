@@ -58,7 +58,7 @@ class Printer(Function):
         write(module.names, Code.Name, main, *text(kernel.name))
         entry: list[int] = []
         write(entry, Code.EntryPoint, GL_COMPUTE, main, *text("main"), *self.inputs.values())
-        write(entry, Code.ExecutionMode, main, LOCAL_SIZE, kernel.group_size, 1, 1)
+        write(entry, Code.ExecutionMode, main, LOCAL_SIZE, kernel.workgroup_size, 1, 1)
         for type in (F32, F64):
             if type in module.known and kernel.capabilities.preserves_special_floats:
                 module.capabilities.add(Capability.SignedZeroInfNanPreserve)
@@ -144,7 +144,7 @@ class Printer(Function):
         loaded = self.make(Code.Load, type, self.inputs[name])
         return self.make(Code.CompositeExtract, U32, loaded, *component) if component else loaded
 
-    def on_group_id(self, op: Op) -> int:
+    def on_workgroup_id(self, op: Op) -> int:
         return self.make(Code.Bitcast, I32, self.built_in("group", op.attr))
 
     def on_thread_id(self, op: Op) -> int:

@@ -24,7 +24,7 @@ def size_class(size: int, largest: int) -> int:
     return max(min(max(-(-size // step), 1) * step, largest), size)
 
 
-class Lease:
+class Allocation:
     """A buffer on loan. It goes back to its pool with its last reference."""
 
     __slots__ = ("__weakref__", "buffer")
@@ -38,7 +38,7 @@ class Watcher(Protocol):
         """Let go of whatever keeps these buffers alive."""
 
 
-class Pool:
+class CachingAllocator:
     """The oldest free buffer of a size is lent first, so that a loop meets the same buffers, and recordings, again.
 
     Threads share it without a lock: each change is one operation on a list or a dictionary.
@@ -51,7 +51,7 @@ class Pool:
         self._loans: Loans[tuple[int, Any]] = Loans()
         self._watchers: weakref.WeakValueDictionary[int, Watcher] = weakref.WeakValueDictionary()
 
-    def take(self, size: int) -> Lease:
+    def take(self, size: int) -> Allocation:
         size = size_class(size, self._largest)
         if self._loans.ended:
             self._collect()
@@ -59,8 +59,8 @@ class Pool:
             entry = heapq.heappop(self._free[size])
         except IndexError:
             entry = next(self._numbers), self.allocate(size)
-        self._loans.lend(lease := Lease(entry[1]), entry)
-        return lease
+        self._loans.lend(allocation := Allocation(entry[1]), entry)
+        return allocation
 
     def _collect(self) -> None:
         for entry in self._loans.take_back():
