@@ -15,20 +15,20 @@ from typing import Any
 from anygpu_graph.errors import Error, reported_as
 from anygpu_shaders.language import Capabilities
 
+from .advice import API_NAMES, describe_failure, driver_advice
 from .interface import Device, DeviceInfo, claim_drivers
 
 APIS = ("vulkan", "opencl")
 KINDS = ("discrete", "integrated", "virtual", "software")
-ADVICE = (
-    "install your GPU's Vulkan or OpenCL driver, or a software one "
-    "(Debian and Ubuntu: apt install libvulkan1 mesa-vulkan-drivers, or pocl-opencl-icd)"
-)
+# The names that leave the choice to us, each with the kinds of Vulkan device that it takes without asking OpenCL.
+AUTOMATIC = {"auto": ("discrete",), "gpu": ("discrete", "integrated")}
 LAVAPIPE_LOOP_TURNS = 65_535
 TRAITS = ("is_gpu", "compute_units", "launch_cycles", "loop_limit")  # The capabilities that are no limits.
 LIMIT_WORDS = {"workgroup_size": "group_size", "workgroup_count": "group_count"}  # Where ANYGPU_LIMITS differs.
 
 Found = dict[DeviceInfo, Callable[[], Device]]
 _opened: dict[tuple[DeviceInfo, str], Device] = {}
+_failures: dict[str, str] = {}
 _lock = threading.RLock()
 
 
@@ -36,11 +36,17 @@ class NoDevice(Error):
     """No driver offers the device that was asked for."""
 
 
+class _NotOpened(Error):
+    """A driver lists the device, but fails to open it."""
+
+
 @functools.cache
 def _discover(api: str) -> Found:
+    _failures.pop(api, None)
     try:
         return importlib.import_module(f"{__package__}.{api}.setup").discover()
     except Exception as error:  # A missing or broken driver must not hide the other API's devices.
+        _failures[api] = describe_failure(api, error)
         logging.getLogger("anygpu").info("%s offers no device: %r", api, error)
         return {}
 
@@ -55,38 +61,74 @@ def devices(api: str | None = None) -> list[DeviceInfo]:
     return sorted(found, key=lambda info: KINDS.index(info.kind))
 
 
-def find_device(name: str) -> DeviceInfo:
-    """Resolve "auto", an API's name, or a device's id."""
-    name = os.environ.get("ANYGPU_DEVICE") or name if name == "auto" else name
-    api = str(name).partition(":")[0]
+def driver_failures() -> dict[str, str]:
+    """For each API that offers no device, the reason."""
+    return {api: _failures.get(api, "no driver lists a usable device") for api in APIS if not devices(api)}
+
+
+def _resolved(name: str) -> str:
+    """ANYGPU_DEVICE decides wherever the caller leaves the choice open."""
+    if name in AUTOMATIC:
+        return os.environ.get("ANYGPU_DEVICE") or name
+    return name
+
+
+def is_automatic(name: str) -> bool:
+    """Whether nobody has named an API or a device, so that the CPU may stand in for a missing one."""
+    return _resolved(name) in AUTOMATIC
+
+
+def _candidates(name: str) -> list[DeviceInfo]:
+    """The devices that a resolved name may stand for, best first."""
     if name == "auto":
-        best = devices("vulkan")  # Nothing beats a discrete Vulkan device, so OpenCL need not be loaded.
-        matches = best if best and best[0].kind == KINDS[0] else devices()
-    elif api in APIS:
-        matches = [info for info in devices(api) if name in (api, info.id)]
-    else:
-        raise Error(f"there is no device {name!r}: use 'auto', 'vulkan', 'opencl', or an id such as 'vulkan:0'")
-    if not matches:
-        others = ", ".join(info.id for info in devices())
-        missing = "no Vulkan or OpenCL device was found" if name == "auto" else f"there is no device {name!r}"
-        raise NoDevice(f"{missing}{f' (there are {others})' if others else ''}: {ADVICE}")
-    return matches[0]
+        return devices()
+    if name == "gpu":
+        return [info for info in devices() if info.is_gpu]
+    api = str(name).partition(":")[0]
+    if api not in APIS:
+        raise Error(f"there is no device {name!r}: use 'auto', 'gpu', 'vulkan', 'opencl', or an id such as 'vulkan:0'")
+    return [info for info in devices(api) if name in (api, info.id)]
+
+
+def find_device(name: str) -> DeviceInfo:
+    """Resolve "auto", "gpu", an API's name, or a device's id."""
+    name = _resolved(name)
+    if name in AUTOMATIC:  # Loading OpenCL takes longer than all the rest, so a good Vulkan device ends the search.
+        for info in devices("vulkan"):
+            if info.kind in AUTOMATIC[name]:
+                return info
+    if matches := _candidates(name):
+        return matches[0]
+    raise NoDevice(_why_missing(name))
+
+
+def _why_missing(name: str) -> str:
+    automatic = {"auto": "no Vulkan or OpenCL device was found", "gpu": "no GPU was found"}
+    missing = automatic.get(name, f"there is no device {name!r}")
+    if others := ", ".join(info.id for info in devices()):
+        missing += f" (there are only software drivers: {others})" if name == "gpu" else f" (there are {others})"
+    failures = [f"{API_NAMES[api]}: {reason}" for api, reason in driver_failures().items()]
+    return ". ".join([f"{missing}: {driver_advice(software=name != 'gpu')}", *failures])
 
 
 def open_device(name: str) -> Device:
-    """The device that was asked for. If "auto" cannot open the best one, it takes the next."""
+    """The device that was asked for. If "auto" or "gpu" cannot open the best one, it takes the next."""
     claim_drivers()
+    name = _resolved(name)
     with _lock:
         best = find_device(name)
         try:
             return _open(best)
         except Error as error:
-            is_free = name == "auto" and os.environ.get("ANYGPU_DEVICE", "") in ("", "auto")
-            for info in devices() if is_free else ():
+            if name not in AUTOMATIC:
+                raise
+            for info in _candidates(name):
                 with contextlib.suppress(Error):
                     if info != best and (device := _open(info)):
                         logging.getLogger("anygpu").warning("anygpu is using %s, because %s", info.id, error)
                         return device
+            if name == "gpu" and isinstance(error, _NotOpened):
+                raise NoDevice(str(error)) from error
             raise
 
 
@@ -95,8 +137,11 @@ def _open(info: DeviceInfo) -> Device:
     api, limits = info.id.partition(":")[0], os.environ.get("ANYGPU_LIMITS", "")
     device = _opened.get((info, limits))
     if device is None or device.problem:
-        with reported_as(lambda: f"{info.name} could not be opened"):
-            device = _discover(api)[info]()
+        try:
+            with reported_as(lambda: f"{info.name} could not be opened"):
+                device = _discover(api)[info]()
+        except Error as error:
+            raise _NotOpened(str(error)) from error
         if "llvmpipe" in info.name:  # It is also behind Mesa's OpenCL driver for CPUs.
             device.capabilities = dataclasses.replace(device.capabilities, loop_limit=LAVAPIPE_LOOP_TURNS)
         device.capabilities = _shrunk(device.capabilities, limits)
