@@ -12,6 +12,10 @@ class Unsupported(Error):
     """The node is valid, but has no kernel for these types, shapes or attributes."""
 
 
+class TooLarge(Error):
+    """A tensor is beyond one of the limits. The CPU is not asked to try it."""
+
+
 @contextlib.contextmanager
 def reported_as(failure: Callable[[], str]) -> Iterator[None]:
     """The last net under code that reads a model: no check foresees every way in which one can be malformed."""

@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, TypeVar
 
 from anygpu_graph.symbolic.sizes import Dim
+from anygpu_graph.weights.buffers import Buffers
 from anygpu_shaders.language import Capabilities
 
 if TYPE_CHECKING:
@@ -30,6 +31,7 @@ class Context:
     capabilities: Capabilities
     choose: Callable[[str, int], int]  # Given a problem's key and how many candidates it has, picks one.
     run_number: Callable[[], Dim] = int  # Gives a size that is one larger on each run, for random numbers.
+    buffers: Buffers = field(default_factory=Buffers)  # Where the model's weights lie.
     halves: bool = False  # Whether the present node may keep float32 tensors as float16.
     origin: Origin = Origin("", "")
     choice: str | None = None  # The key of the choice that new steps are timed for.

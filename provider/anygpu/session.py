@@ -32,6 +32,7 @@ from anygpu_graph.importing.validation import check_node
 from anygpu_graph.importing.weights import weight_bytes
 from anygpu_graph.nodes import name_of, opset_of
 from anygpu_graph.passes.simplify import simplify
+from anygpu_graph.weights.model_file import ModelFile
 from anygpu_kernels.tensor.constants import scalar_type
 
 NO_NUMBERS = "only an array of numbers can be uploaded"
@@ -67,14 +68,14 @@ class InferenceSession:
     ) -> None:
         self._device_name = device
         self._options = Options(precision, fallback, tune, frozenset(names_in(keep_fp32, "keep_fp32")))
-        loaded = load(model)
+        loaded = load(file := ModelFile(model))
         self._signature = Signature(loaded.graph)
         self._source = _Source(model, bool(self._signature.defaults))
         self._weight_bytes = weight_bytes(loaded)
         self._overriding: dict[frozenset[str], tuple[Program, dict[str, Input]]] = {}
         self._unchecked: dict[DeferredError, None] = {}  # Oldest first.
         try:
-            self._engine: Engine | None = Engine(open_device(device), self._options)
+            self._engine: Engine | None = Engine(open_device(device), self._options, file.buffers)
         except NoDevice as problem:
             if not fallback or device != "auto" or os.environ.get("ANYGPU_DEVICE", "auto") not in ("", "auto"):
                 raise

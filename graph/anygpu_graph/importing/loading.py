@@ -2,58 +2,38 @@
 
 from __future__ import annotations
 
-import os
-from pathlib import Path
-from typing import TypeAlias
-
 import onnx
 import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
 from anygpu_graph.errors import Error, reported_as
-from anygpu_graph.limits import LARGEST_FILE
 from anygpu_graph.nodes import ORIGIN, describe
+from anygpu_graph.weights.model_file import ModelFile, ModelSource
 
+from .skeleton import skeleton_of
 from .validation import check_node, check_size, check_values
-from .weights import LFS_ADVICE, LFS_POINTER, read_weights
+from .weights import read_weights
 
-ModelSource: TypeAlias = "str | os.PathLike[str] | bytes | onnx.ModelProto"
+__all__ = ["ModelSource", "load", "read_skeleton"]
 
 
-def read_proto(source: ModelSource) -> onnx.ModelProto:
-    """Parse a model, leaving weights that are in external files where they are."""
-    if isinstance(source, onnx.ModelProto):
-        proto, label = source, "the ModelProto"
-    elif isinstance(source, (bytes, str, os.PathLike)):
-        label = "the data given" if isinstance(source, bytes) else repr(os.fspath(source))
-        data = source if isinstance(source, bytes) else _read_file(Path(source), label)
-        if not data or data.startswith(LFS_POINTER):
-            raise Error(f"{label} {LFS_ADVICE if data else 'is not an ONNX model: it is empty'}")
-        try:
-            proto = onnx.ModelProto.FromString(data)
-        except DecodeError:
-            raise Error(f"{label} is not an ONNX model, or is cut short, or is nested too deep") from None
-    else:
-        raise Error(f"a model is a path, bytes or an onnx.ModelProto, not {type(source).__name__}")
+def read_skeleton(file: ModelFile) -> onnx.ModelProto:
+    """Parse a model. Its large weights stay in the file's buffers, and appear as external data."""
+    try:
+        proto = file.oversized or onnx.ModelProto.FromString(skeleton_of(file.data))
+    except DecodeError:
+        raise Error(f"{file.label} is not an ONNX model, or is cut short, or is nested too deep") from None
     if not proto.graph.output or not proto.opset_import:
-        raise Error(f"{label} is not an ONNX model: it has no outputs, or no opset")
+        raise Error(f"{file.label} is not an ONNX model: it has no outputs, or no opset")
     return proto
 
 
-def _read_file(path: Path, label: str) -> bytes:
-    try:
-        if path.stat().st_size > LARGEST_FILE:
-            raise Error(f"{label} is not an ONNX model: above 2 GB, a model keeps its weights as external data")
-        return path.read_bytes()
-    except (OSError, ValueError) as error:
-        raise Error(f"cannot read {label}: {getattr(error, 'strerror', error)}") from None
-
-
-def load(source: ModelSource) -> ir.Model:
+def load(source: ModelSource | ModelFile) -> ir.Model:
     """Return the model with its nodes named and in order."""
     with reported_as(lambda: "the model is malformed"):
-        check_size(proto := read_proto(source))
-        model = read_weights(proto, Path(source).absolute() if isinstance(source, (str, os.PathLike)) else None)
+        file = source if isinstance(source, ModelFile) else ModelFile(source)
+        check_size(proto := read_skeleton(file))
+        model = read_weights(proto, file.buffers)
         opsets = model.opset_imports
         if "ai.onnx" in opsets:
             opsets[""] = opsets.pop("ai.onnx")

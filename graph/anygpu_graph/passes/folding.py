@@ -12,7 +12,6 @@ import itertools
 import math
 import operator
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -20,43 +19,14 @@ import onnx_ir as ir
 
 from anygpu_graph.nodes import attributes_of, defaults_of
 from anygpu_graph.symbolic import arithmetic, shapes
-from anygpu_graph.symbolic.sizes import derive, is_symbolic
+from anygpu_graph.symbolic.known import Known
+from anygpu_graph.symbolic.sizes import derive
 
 from .reference import by_reference
 
 HUGE_WEIGHT = 32 << 20  # Bytes.
 LARGEST_GENERATED = 1024  # Larger ranges and fills are cheaper to compute inside a kernel than to read.
 LARGEST_FOLDED = 1 << 26  # Beyond it, a result that outgrows its operands is left to the device, which may refuse it.
-
-
-@dataclass(frozen=True, eq=False)
-class Known:
-    """An array that is known while planning, and its element type."""
-
-    array: np.ndarray
-    dtype: np.dtype[Any]
-
-    @staticmethod
-    def of(items: Any, dtype: Any) -> Known:
-        array, dtype = np.asarray(items), np.dtype(dtype)
-        symbolic = array.dtype == object and any(map(is_symbolic, array.flat))
-        return Known(array if symbolic else array.astype(dtype, copy=False), dtype)
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self.array.shape
-
-    @property
-    def is_symbolic(self) -> bool:
-        return self.array.dtype != self.dtype
-
-    @property
-    def items(self) -> list[Any]:
-        return self.array.ravel().tolist()
-
-    @property
-    def ints(self) -> list[int]:
-        return [int(item) for item in self.items]
 
 
 Rule = Callable[..., "Known | list[Known] | None"]

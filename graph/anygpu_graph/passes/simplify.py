@@ -9,8 +9,9 @@ import onnx_ir as ir
 from onnx_ir.passes import common
 
 from anygpu_graph.nodes import constant_of, is_constant, subgraphs_of
+from anygpu_graph.symbolic.known import Known
 
-from .folding import Known, fold
+from .folding import fold
 from .inference import infer_types
 from .rewrites import rewrite
 

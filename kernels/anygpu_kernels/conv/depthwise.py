@@ -46,7 +46,8 @@ def depthwise(
     x, copies = x.stored(None if x.storage else channels_last(x)), int(shape[1]) // int(x.shape[1])
     weights = move_axis(weights, 0, -1)
     if weights.is_weight:
-        weights = packed(weights, "dense", list(map(int, weights.shape)), kept_type(weights), lambda array: array)
+        type = kept_type(weights)
+        weights = packed(weights, lambda weight: weight.astype(type.numpy))
     weights, taps = weights.cheap(), [window.taps for window in windows]
     order = channels_last(x) if x.layout.order[-1] == 1 else list(range(x.rank))
     result = blank(shape, dtype, order, result_width())

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from anygpu_graph.symbolic.sizes import Dim, product, same, typical
+from anygpu_graph.weights.recipe import Weight
 from anygpu_kernels.context import capabilities
 from anygpu_kernels.tensor.constants import packed
 from anygpu_kernels.tensor.lazy import LazyTensor, Tiling, computed
@@ -84,18 +85,16 @@ def fragments_of(x: LazyTensor, rows: Dim) -> Fragments | None:
         return None
     x, shape = reshape(x, (outer, depth)), (-(-outer // STRIP), padded_depth(depth) // SLICE, STRIP, 4, 8)
     if x.is_weight and not x.layout.is_broadcast and not is_huge(x):
-        return Fragments(packed(x, "fragments", shape, F16, lambda array: _rearranged(array, shape)), outer, depth)
+        return Fragments(packed(x, lambda weight: _rearranged(weight, shape)), outer, depth)
     return Fragments(_copied(x, shape), outer, depth) if typical(rows) >= FEWEST_ROWS_TO_COPY else None
 
 
-def _rearranged(array: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+def _rearranged(weight: Weight, shape: tuple[int, ...]) -> Weight:
     """What `_copied` does, on the host. Neighbours in depth stay in pairs, so they move as words."""
     strips, slices = shape[:2]
-    padded = np.zeros((strips * STRIP, slices * SLICE), np.float16)
-    with np.errstate(over="ignore"):
-        padded[: array.shape[0], : array.shape[1]] = array
-    pairs = padded.view(np.uint32).reshape(strips, 4, 4, 2, slices, 4, 4)
-    return np.ascontiguousarray(pairs.transpose(0, 4, 2, 1, 3, 6, 5)).view(np.float16)
+    padded = weight.astype(np.float16).resized((strips * STRIP, slices * SLICE))
+    pairs = padded.view(np.uint32).reshape((strips, 4, 4, 2, slices, 4, 4))
+    return pairs.transpose((0, 4, 2, 1, 3, 6, 5)).view(np.float16).reshape(shape)
 
 
 def _copied(x: LazyTensor, shape: tuple[int, ...]) -> LazyTensor:

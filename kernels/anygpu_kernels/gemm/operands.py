@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import itertools
 
-import numpy as np
-
 from anygpu_graph.passes.folding import HUGE_WEIGHT
 from anygpu_graph.symbolic.sizes import divides, same, typical
 from anygpu_kernels.context import capabilities, context
@@ -85,11 +83,5 @@ def _packed_weight(x: LazyTensor, type: Scalar) -> LazyTensor:
     """Row-major, with each row padded to whole vectors."""
     *others, length = map(int, x.shape)
     pitch = length + -length % (16 // type.bytes)
-
-    def pack(array: np.ndarray) -> np.ndarray:
-        rows = np.zeros((*others, pitch), type.numpy)
-        with np.errstate(over="ignore"):
-            rows[..., :length] = array
-        return rows
-
-    return narrow(packed(x, "rows", (*others, pitch), type, pack), x.rank - 1, 0, length)
+    rows = packed(x, lambda weight: weight.astype(type.numpy).resized((*others, pitch)))
+    return narrow(rows, x.rank - 1, 0, length)

@@ -13,7 +13,7 @@ from anygpu_graph.errors import Error
 from anygpu_graph.symbolic.sizes import ceil_div
 from anygpu_graph.symbolic.windows import Window, windows
 from anygpu_kernels.conv.convolution import convolve
-from anygpu_kernels.tensor.constants import packed
+from anygpu_kernels.tensor.constants import from_array
 from anygpu_kernels.tensor.lazy import LazyTensor, computed
 from anygpu_kernels.tensor.movement import narrow, permute, reshape
 from anygpu_kernels.tensor.pointwise import pointwise
@@ -140,8 +140,8 @@ def _phase_weights(
             value = weights[place]
         return where(exists, value, 0)
 
-    if weights.is_weight:
-        phased = packed(weights, ("phases", shape, tuple(dilations)), shape, weights.dtype, pack)
+    if (array := weights.array) is not None:
+        phased = from_array(pack(array), weights.dtype)
     else:
         phased = computed(shape, weights.dtype, element, [weights]).stored()
     return reshape(phased, (group * int(np.prod(strides)) * filters, channels, *taps))

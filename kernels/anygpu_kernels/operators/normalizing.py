@@ -12,7 +12,7 @@ from anygpu_graph.nodes import INTERNAL
 from anygpu_graph.symbolic import shapes
 from anygpu_graph.symbolic.sizes import Dim, product
 from anygpu_kernels.attention.flash import Softmax
-from anygpu_kernels.tensor.constants import packed
+from anygpu_kernels.tensor.constants import from_array
 from anygpu_kernels.tensor.lazy import LazyTensor
 from anygpu_kernels.tensor.movement import broadcast_to, narrow, reshape
 from anygpu_kernels.tensor.pointwise import convert, pointwise, widened
@@ -236,10 +236,9 @@ def batch_normalization(
 
 def _slope_and_intercept(parameters: Sequence[LazyTensor], epsilon: float, dtype: Scalar) -> list[LazyTensor]:
     """Fixed statistics as one multiplication and one addition, from one buffer."""
-    scale, bias, means, variances = arrays = [np.asarray(each.array, np.float64) for each in parameters]
+    scale, bias, means, variances = (np.asarray(each.array, np.float64) for each in parameters)
     with np.errstate(all="ignore"):
         slope = scale / np.sqrt(variances + epsilon)
         line = np.stack([slope, bias - means * slope])
-    key = ("batch normalization", epsilon, *(array.tobytes() for array in arrays))
-    both = packed(parameters[0], key, line.shape, dtype, lambda _: line)
+        both = from_array(line, dtype)
     return [narrow(both, 0, row, 1) for row in range(2)]

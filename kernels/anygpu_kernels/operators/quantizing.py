@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import operator as python
 from collections.abc import Sequence
 
@@ -14,7 +13,7 @@ from anygpu_graph.symbolic.sizes import ceil_div
 from anygpu_graph.symbolic.windows import windows
 from anygpu_kernels.conv.convolution import convolve
 from anygpu_kernels.matmul import matmul
-from anygpu_kernels.tensor.constants import from_array, packed
+from anygpu_kernels.tensor.constants import from_array
 from anygpu_kernels.tensor.lazy import LazyTensor, computed
 from anygpu_kernels.tensor.movement import broadcast_to, narrow, replaced, reshape
 from anygpu_kernels.tensor.pointwise import pointwise
@@ -116,10 +115,8 @@ def _centred(x: LazyTensor, zero: LazyTensor | None) -> LazyTensor:
     shift = zero.known().array if zero.known and zero.is_constant and not zero.known().is_symbolic else zero.array
     if shift is not None and not shift.any():
         return x
-    if shift is not None and x.is_weight:
-        key = "centred", shift.shape, shift.tobytes()
-        centred = packed(x, key, list(map(int, x.shape)), I16, lambda array: array.astype(np.int16) - shift)
-        return dataclasses.replace(centred, dtype=I16)
+    if shift is not None and (array := x.array) is not None:
+        return from_array(array.astype(np.int16) - shift, I16)
     return pointwise(lambda value, shift: value.to(I32) - shift.to(I32), x, spread, dtype=I16)
 
 

@@ -205,5 +205,5 @@ class Recurrence:
         """The weights transposed, so that neighbouring threads read neighbouring elements."""
         turned = permute(self.weights, (0, 2, 1))
         if turned.is_weight:
-            return packed(turned, "dense", list(map(int, turned.shape)), turned.storage_type, lambda array: array)
+            return packed(turned)
         return turned.stored(range(3))

@@ -2,22 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from anygpu_graph.errors import Unsupported
-from anygpu_graph.passes.folding import Known
-from anygpu_graph.symbolic.sizes import Size, derive, is_symbolic, key_of
+from anygpu_graph.symbolic.known import Known
+from anygpu_graph.symbolic.sizes import Size, derive, is_symbolic
+from anygpu_graph.weights.recipe import Weight
 from anygpu_kernels.context import context
 from anygpu_shaders.ir.types import U32
 from anygpu_shaders.language import F32, SCALARS, Index, Scalar, Value, as_index, cast, constant, ravel, where
 from anygpu_shaders.language.conversions import unpack
 
 from .layout import Layout
-from .lazy import LazyTensor, Width, computed
-from .storage import Storage, Weight
+from .lazy import LazyTensor, Width, computed, view_of
+from .storage import Storage, View
 
 LARGEST_HALF = 65_504
 
@@ -29,27 +30,31 @@ def scalar_type(dtype: Any) -> Scalar:
     return SCALARS[np.dtype(dtype)]
 
 
-def from_known(known: Known, weight: Weight | None = None) -> LazyTensor:
-    array, dtype = known.array, scalar_type(known.dtype)
-    if known.is_symbolic or array.size == 1:
+def from_known(known: Known) -> LazyTensor:
+    dtype, shape = scalar_type(known.dtype), known.shape
+    if known.is_symbolic or known.size == 1:
         items = known.items
 
         def element(*indices: Index) -> Value:
-            position, value = ravel(indices, array.shape), number(items[0], dtype)
+            position, value = ravel(indices, shape), number(items[0], dtype)
             for place, item in enumerate(items[1:], 1):
                 value = where(position == place, number(item, dtype), value)
             return value
 
-        tensor = computed(array.shape, dtype, element, cost=len(items) - 1)
+        tensor = computed(shape, dtype, element, cost=len(items) - 1)
     else:
-        tensor = LazyTensor(
-            dtype, Layout.dense(array.shape), Storage(dtype, array.size, weight or Weight(lambda: array))
-        )
+        tensor = from_weight(context().buffers.weight_of(known.unread))
     tensor.known, tensor.is_constant = lambda: known, True
     # Masks are small; scanning every large weight would only slow planning.
-    if context().halves and dtype is F32 and not known.is_symbolic and 0 < array.size <= 1 << 22:
-        tensor.width = Width.WHOLE if max(array.max(), -array.min()) > LARGEST_HALF else Width.EITHER
+    if context().halves and dtype is F32 and not known.is_symbolic and 0 < known.size <= 1 << 22:
+        tensor.width = Width.WHOLE if max(known.array.max(), -known.array.min()) > LARGEST_HALF else Width.EITHER
     return tensor
+
+
+def from_weight(weight: Weight, dtype: Scalar | None = None, width: Width = Width.EITHER) -> LazyTensor:
+    """A row-major tensor that holds the weight. `dtype` is what it stands for, if it is stored narrower."""
+    type = scalar_type(weight.dtype)
+    return view_of(View(Storage(type, weight.size, weight), Layout.dense(weight.shape)), dtype or type, width)
 
 
 def from_array(array: Any, dtype: Scalar | None = None) -> LazyTensor:
@@ -72,13 +77,8 @@ def number(item: Any, dtype: Scalar) -> Value:
     return unpack(words, Index(), type)
 
 
-def packed(
-    tensor: LazyTensor, key: Hashable, shape: Sequence[int], type: Scalar, pack: Callable[[np.ndarray], np.ndarray]
-) -> LazyTensor:
-    """A constant rearranged by `pack` and kept as `type`. It is computed once for all of a session's plans."""
-    load, layout, weight = tensor.loader(), tensor.layout, tensor.storage and tensor.storage.weight
-    assert weight
-    key = (key, type, key_of((*layout.shape, *layout.strides, layout.offset)))
-    form = weight.form(key, lambda: np.ascontiguousarray(pack(load()), type.numpy))
-    dtype = tensor.dtype if type.register is tensor.dtype.register else type
-    return LazyTensor(dtype, Layout.dense(tuple(shape)), Storage(type, int(np.prod(shape)), form), width=tensor.width)
+def packed(tensor: LazyTensor, pack: Callable[[Weight], Weight] = lambda weight: weight) -> LazyTensor:
+    """A weight, rearranged by the recipe that `pack` writes, and row-major. All of a session's plans share it."""
+    weight = pack(tensor.recipe)
+    keeps_type = scalar_type(weight.dtype).register is tensor.dtype.register
+    return from_weight(weight, tensor.dtype if keeps_type else None, tensor.width)

@@ -14,8 +14,9 @@ from typing import Any
 
 import numpy as np
 
-from anygpu_graph.passes.folding import Known
+from anygpu_graph.symbolic.known import Known
 from anygpu_graph.symbolic.sizes import Dim, Shape, is_symbolic, key_of, product, same, typical
+from anygpu_graph.weights.recipe import Weight
 from anygpu_kernels.context import Origin, capabilities, context
 from anygpu_shaders.ir.tree import current
 from anygpu_shaders.language import F16, F32, Index, Scalar, Value, as_index, constant
@@ -120,20 +121,14 @@ class LazyTensor:
 
     @property
     def array(self) -> np.ndarray | None:
-        """A weight's data."""
-        return self.loader()() if self.is_weight else None
+        """A weight's values. The executable then depends on them."""
+        return context().buffers.inspect(self.recipe) if self.is_weight else None
 
-    def loader(self) -> Callable[[], np.ndarray]:
-        """A function that gives a weight's data, and holds on to nothing else."""
+    @property
+    def recipe(self) -> Weight:
+        """A weight as this view sees it."""
         assert self.storage and self.storage.weight
-        load, shape, offset = self.storage.weight.load, list(map(int, self.shape)), int(self.layout.offset)
-        strides = [int(stride) * self.storage.type.bytes for stride in self.layout.strides]
-
-        def view() -> np.ndarray:
-            flat = np.ascontiguousarray(load()).reshape(-1)[offset:]
-            return np.lib.stride_tricks.as_strided(flat, shape, strides, writeable=False)
-
-        return view
+        return self.storage.weight.strided(self.shape, self.layout.strides, self.layout.offset)
 
     # Inside a kernel
 

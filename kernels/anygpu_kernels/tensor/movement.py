@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Sequence
 
-import numpy as np
-
 from anygpu_graph.errors import Error
 from anygpu_graph.symbolic.sizes import Dim, Shape, is_symbolic, product, same, same_shape, typical
 from anygpu_kernels.context import capabilities
@@ -53,7 +51,7 @@ def reshape(x: LazyTensor, shape: Sequence[Dim]) -> LazyTensor:
     if x.is_empty:
         return empty(wanted, x)
     if x.is_weight and not x.layout.is_broadcast and not x.layout.reshape(wanted) and not any(map(is_symbolic, wanted)):
-        return packed(x, "dense", list(map(int, wanted)), x.storage_type, lambda array: array)
+        return packed(x, lambda weight: weight.reshape(wanted))
     result = _moved(x, wanted, lambda layout: layout.reshape(wanted), lambda i: _regrouped(i, wanted, x.shape))
     if x.made_as and same_shape(x.shape[-2:], wanted[-2:]):
         result.made_as = x.made_as
@@ -122,8 +120,7 @@ def zero_padded(x: LazyTensor, axis: int, size: Dim) -> LazyTensor:
     if same(length, size):
         return x
     if x.is_weight and isinstance(size, int):
-        widths = replaced([(0, 0)] * x.rank, axis, (0, size - length))
-        return packed(x, ("padded", widths), shape, x.storage_type, lambda array: np.pad(array, widths))
+        return packed(x, lambda weight: weight.resized(shape))
 
     def element(*indices: Index) -> Value:
         with masked(indices[axis] < length):

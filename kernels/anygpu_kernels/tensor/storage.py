@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
-
-import numpy as np
+from typing import TYPE_CHECKING
 
 from anygpu_graph.symbolic.sizes import Dim
+from anygpu_graph.weights.recipe import Weight
 from anygpu_kernels.context import Origin, capabilities, context
 from anygpu_shaders.language import Scalar, Value
 
@@ -22,18 +21,6 @@ Writer = Callable[..., None]  # Takes a list of (indices, value); with an epilog
 
 
 @dataclass(eq=False)
-class Weight:
-    """Constant data. It is uploaded once, and the plans of a session share it and its packed forms."""
-
-    load: Callable[[], np.ndarray]
-    forms: dict[Hashable, Weight] = field(default_factory=dict)
-    on_device: Any = None
-
-    def form(self, key: Hashable, load: Callable[[], np.ndarray]) -> Weight:
-        return self.forms.setdefault(key, Weight(load))
-
-
-@dataclass(eq=False)
 class Storage:
     """A run of elements: a weight, an input, or the result of its writers."""
 
@@ -42,6 +29,7 @@ class Storage:
     weight: Weight | None = None
     writers: list[Step] = field(default_factory=list)
     is_output: bool = False
+    is_donated: bool = False  # An input whose memory the run may overwrite.
     factors: tuple[LazyTensor, LazyTensor] | None = None  # If it holds a row-major matrix product.
     age: int = field(default_factory=itertools.count().__next__)
 

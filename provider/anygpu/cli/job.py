@@ -22,7 +22,8 @@ from anygpu.execute.signature import Input
 from anygpu.session import InferenceSession
 from anygpu.tools.text import plain, printable, shape_text, some
 from anygpu_graph.errors import Error
-from anygpu_graph.importing.loading import ModelSource, load, read_proto
+from anygpu_graph.importing.loading import ModelSource, load, read_skeleton
+from anygpu_graph.weights.model_file import ModelFile
 from anygpu_models import BUILT_IN
 
 from . import files, generating
@@ -64,7 +65,7 @@ class Job:
 
     @functools.cached_property
     def _given_singly(self) -> dict[str, str]:
-        names = [each.name for each in read_proto(self.source).graph.input] if self.input else []
+        names = [each.name for each in read_skeleton(ModelFile(self.source)).graph.input] if self.input else []
         return _pairs(self.input, "--input NAME=FILE.npy", names)
 
     def will_write(self, *paths: Path | None) -> None:

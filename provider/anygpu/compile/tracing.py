@@ -17,7 +17,8 @@ import onnx_ir as ir
 from anygpu.execute.frames import Frame, Label
 from anygpu_graph.errors import Error, Unsupported
 from anygpu_graph.nodes import constant_of, describe, name_of
-from anygpu_graph.passes.folding import Known, fold
+from anygpu_graph.passes.folding import fold
+from anygpu_graph.symbolic.known import Known
 from anygpu_graph.symbolic.sizes import Scope, Shape, is_symbolic
 from anygpu_kernels import operators  # noqa: F401  (importing the operators registers them)
 from anygpu_kernels.codegen.generate import generate
@@ -27,7 +28,7 @@ from anygpu_kernels.operators import registry
 from anygpu_kernels.tensor.constants import from_known, scalar_type
 from anygpu_kernels.tensor.layout import Layout
 from anygpu_kernels.tensor.lazy import LazyTensor, NeedsValues, Width
-from anygpu_kernels.tensor.storage import Storage, Weight
+from anygpu_kernels.tensor.storage import Storage
 
 from .limits import refuse_if_too_large
 
@@ -69,7 +70,7 @@ class Tracer:
             self.trace.counts_runs = True
             return self.trace.scope.call(lambda: program.launches, [], 0)
 
-        self.context = Context(program.engine.device.capabilities, choose_among, run_number)
+        self.context = Context(program.engine.device.capabilities, choose_among, run_number, program.engine.buffers)
 
     def run(self, start: int) -> Iterator[Dispatch]:
         """Trace from node `start`, and yield each kernel as it is written."""
@@ -148,10 +149,7 @@ class Tracer:
         if isinstance(found, LazyTensor):
             return found
         if found not in self.tensors:
-            weight = None
-            if value.const_value is not None and value not in self.frame.values:
-                weight = self.program.engine.weights.setdefault(value, Weight(lambda: found.array))
-            self.tensors[found] = from_known(found, weight)
+            self.tensors[found] = from_known(found)
         return self.tensors[found]
 
     def _input(self, value: ir.Value) -> LazyTensor | Known:

@@ -16,7 +16,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from anygpu_graph.errors import Error
-from anygpu_shaders.ir.tree import Kernel
 from anygpu_shaders.language import Capabilities
 
 FORKED = "GPU drivers do not survive fork: use the 'spawn' start method, or fork before anygpu first looks for a device"
@@ -90,6 +89,18 @@ class Copy(NamedTuple):
     offset: int = 0
 
 
+@dataclass(frozen=True)
+class KernelCode:
+    """A kernel as a driver takes it: SPIR-V or OpenCL C, and how it is launched."""
+
+    name: str
+    code: bytes
+    workgroup_size: int
+    spaces: tuple[str, ...]  # "buffer" or "parameters", for each binding.
+    subgroup_size: int  # 0 if the kernel works with any.
+    by_address: bool  # It reaches buffers through addresses in push constants.
+
+
 class Command(NamedTuple):
     program: Any
     ranges: Sequence[Range]
@@ -116,6 +127,10 @@ class DeviceInfo:
     kind: str  # "discrete", "integrated", "virtual" or "software"
     driver: str
     vendor_id: int
+
+    @property
+    def api(self) -> str:
+        return self.id.partition(":")[0]
 
     @property
     def is_gpu(self) -> bool:
@@ -146,10 +161,7 @@ class Device(ABC):
     def allocate_pinned(self, size: int) -> Pinned: ...
 
     @abstractmethod
-    def emit(self, kernel: Kernel) -> bytes: ...
-
-    @abstractmethod
-    def compile(self, kernel: Kernel, source: bytes, cached: bytes | None) -> tuple[Any, bytes]:
+    def compile(self, kernel: KernelCode, cached: bytes | None) -> tuple[Any, bytes]:
         """Return the program, and the driver's binary, which makes the next compile quick. Thread-safe."""
 
     @abstractmethod

@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from anygpu.device.transfers import DeferredError, Tensor
 from anygpu_graph.nodes import constant_of
-from anygpu_graph.passes.folding import Known
+from anygpu_graph.symbolic.known import Known
 
 Label = Hashable  # Names a size that changes from run to run. None marks one that does not.
 

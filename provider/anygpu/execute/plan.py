@@ -19,7 +19,7 @@ from anygpu.device.interface import Buffer, Command, Range
 from anygpu.device.transfers import Batch, DeferredError, Tensor
 from anygpu_graph.errors import Error
 from anygpu_graph.limits import MOST_ELEMENTS
-from anygpu_graph.passes.folding import Known
+from anygpu_graph.symbolic.known import Known
 from anygpu_graph.symbolic.sizes import is_symbolic
 from anygpu_kernels.tensor.storage import Storage
 
@@ -204,7 +204,7 @@ class Plan:
         """Where every tensor lies, given these input and output buffers."""
         assert self._placement
         scratch = self.engine.reserve(self._placement.chunks)
-        ranges = {storage: storage.weight.on_device for storage in self.weights if storage.weight}
+        ranges = {storage: self.engine.weights[storage.weight] for storage in self.weights if storage.weight}
         ranges |= {s: Range(scratch[b.chunk], b.offset, b.size) for s, b in self._placement.blocks.items()}  # type: ignore[index, call-overload]
         return ranges | {s: Range(each, 0, each.size) for s, each in zip([*self.inputs, *self.trace.outputs], buffers)}
 

@@ -11,7 +11,7 @@ import onnx_ir as ir
 from anygpu.device.transfers import Tensor
 from anygpu_graph.errors import Error
 from anygpu_graph.nodes import describe
-from anygpu_graph.passes.folding import Known
+from anygpu_graph.symbolic.known import Known
 from anygpu_graph.symbolic.shapes import axis_of
 
 from .frames import Frame, Label

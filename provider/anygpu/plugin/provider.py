@@ -9,8 +9,6 @@ import logging
 import warnings
 from typing import Any
 
-import onnx_ir as ir
-
 from anygpu.compile.partitioner import CpuNode, FallbackWarning
 from anygpu.device.discovery import open_device
 from anygpu.execute.engine import Engine
@@ -19,7 +17,6 @@ from anygpu.session import build_program
 from anygpu_graph.errors import Error
 from anygpu_graph.importing.weights import weight_bytes
 from anygpu_graph.nodes import name_of
-from anygpu_kernels.tensor.storage import Weight
 
 from . import NAME, abi
 from .abi import api, check, get, get_all
@@ -27,7 +24,7 @@ from .allocators import Allocators, by_device, is_on_device
 from .claiming import groups_of, refusals
 from .options import read_options
 from .partition import Partition
-from .reading import HANDLE, PLACE, TAKEN, Reader
+from .reading import HANDLE, TAKEN, Reader
 
 # By the address of their struct, which they keep alive.
 _providers: dict[int, Provider] = abi.immortal({})
@@ -45,7 +42,6 @@ class Provider:
         self.allocators = allocators
         self._left: list[CpuNode] = []
         self._names: set[str] = set()
-        self._weights: dict[Any, Weight] = {}
         self.partitions: list[Partition] = []
         self.weight_bytes = 0
         self._struct = _provider_struct().copy()
@@ -96,18 +92,9 @@ class Provider:
             engine, options = copy.copy(self.engine), self.engine.options  # The copies share scratch and weights.
             engine.options = dataclasses.replace(options, keep_fp32=options.keep_fp32 & names)
             program = build_program(model, engine)
-            self._share_weights(model.graph)
             self.partitions.append(partition := Partition(program, _compute_struct().copy()))
             _partitions[partition.address] = partition
             infos[number] = partition.address
-
-    def _share_weights(self, graph: ir.Graph) -> None:
-        """A weight that several groups read goes to the device once."""
-        for value in graph.initializers.values():
-            if PLACE in value.meta and value.const_value is not None:
-                self.engine.weights[value] = self._weights.setdefault(
-                    value.meta[PLACE], Weight(value.const_value.numpy)
-                )
 
     def finish(self) -> None:
         if self.problem:

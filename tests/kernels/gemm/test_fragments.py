@@ -32,14 +32,9 @@ def patience(device):
 
 
 def weight_forms(session):
-    """The names of the packed weights that are on the device."""
-
-    def forms_of(weight):
-        for (name, *_), form in weight.forms.items():
-            yield from [name] * (form.on_device is not None)
-            yield from forms_of(form)
-
-    return [name for weight in session._engine.weights.values() for name in forms_of(weight)]
+    """How each weight on the device is packed. Only fragments move as words."""
+    distinct = {storage.weight for plan in plans_of(session) for storage in plan.weights}
+    return ["fragments" if "uint32" in {step.dtype for step in weight.steps} else "other" for weight in distinct]
 
 
 @pytest.mark.parametrize(("depth", "splits"), [(64, 1), (300, 2)])

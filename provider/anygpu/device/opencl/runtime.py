@@ -16,11 +16,20 @@ import cffi
 import numpy as np
 import pyopencl as cl
 
-from anygpu.device.interface import Buffer, Command, Copy, Device, DeviceInfo, Fence, Pinned, Range, Resource
+from anygpu.device.interface import (
+    Buffer,
+    Command,
+    Copy,
+    Device,
+    DeviceInfo,
+    Fence,
+    KernelCode,
+    Pinned,
+    Range,
+    Resource,
+)
 from anygpu_graph.errors import Error
-from anygpu_shaders.ir.tree import Kernel
 from anygpu_shaders.language import Capabilities
-from anygpu_shaders.targets import opencl
 
 ffi = cffi.FFI()
 ffi.cdef("""
@@ -144,16 +153,13 @@ class OpenClDevice(Device):
             array, _ = cl.enqueue_map_buffer(self._allocating, handle, access, 0, size, np.uint8)
         return Mapped(handle, size, array, array.ctypes.data)
 
-    def emit(self, kernel: Kernel) -> bytes:
-        return opencl.emit(kernel).encode()
-
-    def compile(self, kernel: Kernel, source: bytes, cached: bytes | None) -> tuple[BuiltKernel, bytes]:
+    def compile(self, kernel: KernelCode, cached: bytes | None) -> tuple[BuiltKernel, bytes]:
         try:
-            built = cl._cl._Program(self._context, *([[self._device], [cached]] if cached else [source.decode()]))
+            built = cl._cl._Program(self._context, *([[self._device], [cached]] if cached else [kernel.code.decode()]))
             built._build(b"-w", None)
         except cl.Error as error:
             if cached:
-                return self.compile(kernel, source, None)
+                return self.compile(kernel, None)
             raise Error(f"OpenCL could not compile a kernel: {' '.join(str(error).split())}") from None
         program = BuiltKernel(built, f"anygpu_{kernel.name}".encode(), ffi.new("size_t[2]", [kernel.workgroup_size, 1]))
         if not is_nvidia(self._device):  # Its driver answers 256 for kernels that run with more.

@@ -10,8 +10,7 @@ from typing import Any, NamedTuple
 import vulkan as vk
 from vulkan import ffi, lib
 
-from anygpu.device.interface import Command, Resource
-from anygpu_shaders.ir.tree import Kernel
+from anygpu.device.interface import Command, KernelCode, Resource
 
 from .calls import check, create
 
@@ -54,20 +53,20 @@ class Pipelines:
         )
         return PipelineLayout(handle, of_set, descriptors, addresses)
 
-    def compile(self, kernel: Kernel, source: bytes, cached: bytes | None) -> tuple[Pipeline, bytes]:
-        device, capabilities = self._device, kernel.capabilities
-        layout = self._layout(tuple(region.space for region in kernel.bindings), capabilities.buffer_addresses)
+    def compile(self, kernel: KernelCode, cached: bytes | None) -> tuple[Pipeline, bytes]:
+        device, source = self._device, kernel.code
+        layout = self._layout(kernel.spaces, kernel.by_address)
         code, data = ffi.from_buffer("uint32_t[]", source), ffi.from_buffer(cached) if cached else NULL
         structure = vk.VK_STRUCTURE_TYPE_SHADER_MODULE_CREATE_INFO
         module = self._create("ShaderModule", structure, codeSize=len(source), pCode=code)
         structure = vk.VK_STRUCTURE_TYPE_PIPELINE_CACHE_CREATE_INFO
         cache = self._create("PipelineCache", structure, initialDataSize=len(cached or b""), pInitialData=data)
         entry = ffi.new("char[]", b"main")
-        width = vk.VkPipelineShaderStageRequiredSubgroupSizeCreateInfo(requiredSubgroupSize=capabilities.subgroup_size)
+        width = vk.VkPipelineShaderStageRequiredSubgroupSizeCreateInfo(requiredSubgroupSize=kernel.subgroup_size)
         stage = {
             "sType": vk.VK_STRUCTURE_TYPE_PIPELINE_SHADER_STAGE_CREATE_INFO,
-            "pNext": ffi.addressof(width) if kernel.uses_subgroups and self._asks_for_size else NULL,
-            "flags": REQUIRE_FULL_SUBGROUPS * kernel.uses_subgroups,
+            "pNext": ffi.addressof(width) if kernel.subgroup_size and self._asks_for_size else NULL,
+            "flags": REQUIRE_FULL_SUBGROUPS if kernel.subgroup_size else 0,
             "stage": STAGE,
             "module": module,
             "pName": entry,

@@ -15,12 +15,21 @@ import numpy as np
 import vulkan as vk
 from vulkan import ffi, lib
 
-from anygpu.device.interface import Buffer, Command, Copy, Device, DeviceInfo, Fence, Pinned, Range, Resource
+from anygpu.device.interface import (
+    Buffer,
+    Command,
+    Copy,
+    Device,
+    DeviceInfo,
+    Fence,
+    KernelCode,
+    Pinned,
+    Range,
+    Resource,
+)
 from anygpu.device.loans import Loans
 from anygpu_graph.errors import Error
-from anygpu_shaders.ir.tree import Kernel
 from anygpu_shaders.language import Capabilities
-from anygpu_shaders.targets import spirv
 
 from .calls import check, create
 from .memory import Allocator
@@ -117,11 +126,8 @@ class VulkanDevice(Device):
     def allocate_pinned(self, size: int) -> Pinned:
         return self._allocator.pinned(size)
 
-    def emit(self, kernel: Kernel) -> bytes:
-        return spirv.emit(kernel)
-
-    def compile(self, kernel: Kernel, source: bytes, cached: bytes | None) -> tuple[Pipeline, bytes]:
-        return self._pipelines.compile(kernel, source, cached)
+    def compile(self, kernel: KernelCode, cached: bytes | None) -> tuple[Pipeline, bytes]:
+        return self._pipelines.compile(kernel, cached)
 
     # Recording
 

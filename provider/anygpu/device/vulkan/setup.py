@@ -9,6 +9,7 @@ from typing import Any
 import vulkan as vk
 from vulkan import ffi
 
+from anygpu.compile.emit import emit
 from anygpu.device.interface import Command, Copy, Device, DeviceInfo, Range
 from anygpu_shaders.ir.tree import Builder, Region, building
 from anygpu_shaders.language import I32, Capabilities, Memory, cooperative
@@ -227,6 +228,6 @@ def _tile_layout_holds(device: Device) -> bool:
         cooperative.layout_probe(Memory(I32, [region]))
     kernel, pinned = builder.finish(), device.allocate_pinned(4 * lanes)
     verdicts = Range(device.allocate(pinned.size), 0, pinned.size)
-    recording = device.record([Command(device.compile(kernel, device.emit(kernel), None)[0], [verdicts], (1, 1), True)])
+    recording = device.record([Command(device.compile(emit(kernel, "vulkan"), None)[0], [verdicts], (1, 1), True)])
     device.wait(device.submit(recording=recording, downloads=[Copy(verdicts, pinned)]))
     return bool(pinned.array.view("i4").all())

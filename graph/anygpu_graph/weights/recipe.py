@@ -1,0 +1,151 @@
+"""A weight as a recipe: a range of bytes, and the steps that pack it into the form that a kernel reads."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+import ml_dtypes  # noqa: F401  (numpy then knows bfloat16 and the other narrow types by name)
+import numpy as np
+
+
+class Extent(NamedTuple):
+    """A range of bytes in a named buffer."""
+
+    buffer: str
+    offset: int
+    size: int
+
+
+class PackStep(NamedTuple):
+    """One of `STEPS`, with its arguments."""
+
+    operation: str
+    numbers: tuple[int, ...]
+    dtype: str = ""
+
+
+@dataclass(frozen=True)
+class Weight:
+    """Constant data, by reference. Its methods mirror numpy's, but only record what to do.
+
+    Equal recipes give equal bytes, so plans share one copy on the device, and a stored executable packs its weights
+    again without the compiler.
+    """
+
+    extent: Extent
+    steps: tuple[PackStep, ...]
+    shape: tuple[int, ...]
+    dtype: str
+    data: np.ndarray | None = field(default=None, compare=False, repr=False)  # Bytes that the compiler computed.
+
+    @staticmethod
+    def of_bytes(extent: Extent, data: np.ndarray | None = None) -> Weight:
+        return Weight(extent, (), (extent.size,), "uint8", data)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * np.dtype(self.dtype).itemsize
+
+    def _then(self, operation: str, numbers: Sequence[int], shape: Sequence[int], dtype: str = "") -> Weight:
+        step = PackStep(operation, tuple(map(int, numbers)), dtype)
+        return replace(self, steps=(*self.steps, step), shape=tuple(map(int, shape)), dtype=dtype or self.dtype)
+
+    def reshape(self, shape: Sequence[Any]) -> Weight:
+        sizes = tuple(map(int, shape))
+        assert math.prod(sizes) == self.size, f"cannot reshape {self.shape} to {sizes}"
+        return self if sizes == self.shape else self._then("reshape", sizes, sizes)
+
+    def transpose(self, axes: Sequence[int]) -> Weight:
+        return self._then("transpose", axes, [self.shape[axis] for axis in axes])
+
+    def resized(self, shape: Sequence[Any]) -> Weight:
+        """Each axis cut to its new size, or padded to it with zeros."""
+        sizes = tuple(map(int, shape))
+        return self if sizes == self.shape else self._then("resize", sizes, sizes)
+
+    def strided(self, shape: Sequence[Any], strides: Sequence[Any], offset: Any = 0) -> Weight:
+        """A view of the row-major elements. Strides and offset count elements."""
+        sizes, steps = list(map(int, shape)), list(map(int, strides))
+        is_dense = all(size == 1 or steps[axis] == math.prod(sizes[axis + 1 :]) for axis, size in enumerate(sizes))
+        if is_dense and math.prod(sizes) == self.size:
+            return self.reshape(sizes)
+        return self._then("strided", [offset, *sizes, *steps], sizes)
+
+    def astype(self, dtype: Any) -> Weight:
+        name = np.dtype(dtype).name
+        return self if name == self.dtype else self._then("astype", (), self.shape, name)
+
+    def view(self, dtype: Any) -> Weight:
+        """The same bytes as another type, which changes the last axis."""
+        new = np.dtype(dtype)
+        last = self.shape[-1] * np.dtype(self.dtype).itemsize // new.itemsize
+        return self if new.name == self.dtype else self._then("view", (), (*self.shape[:-1], last), new.name)
+
+    def unpacked(self, bits: int) -> Weight:
+        """Each byte split into its fields of `bits`, lowest first, which lengthens the last axis."""
+        return self._then("unpack", [bits], (*self.shape[:-1], self.shape[-1] * (8 // bits)), "uint8")
+
+    def packed(self, bits: int) -> Weight:
+        """The inverse of `unpacked`: the low `bits` of neighbouring bytes, joined."""
+        return self._then("pack", [bits], (*self.shape[:-1], self.shape[-1] // (8 // bits)), "uint8")
+
+    def build(self, source: np.ndarray) -> np.ndarray:
+        """Follow the steps, from the bytes of the extent. The result may be a strided view."""
+        array = source
+        for operation, numbers, dtype in self.steps:
+            array = STEPS[operation](array, numbers, dtype)
+        if (array.shape, array.dtype.name) != (self.shape, self.dtype):
+            raise ValueError("a weight's steps do not give its shape and type")
+        return array
+
+
+def _strided(array: np.ndarray, numbers: tuple[int, ...], _: str) -> np.ndarray:
+    rank, item = len(numbers) // 2, array.itemsize
+    strides = [stride * item for stride in numbers[1 + rank :]]
+    flat = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+    return np.ndarray(numbers[1 : 1 + rank], array.dtype, flat, numbers[0] * item, strides)  # It checks the bounds.
+
+
+def _resize(array: np.ndarray, shape: tuple[int, ...], _: str) -> np.ndarray:
+    common = tuple(slice(min(pair)) for pair in zip(shape, array.shape, strict=True))
+    if array[common].shape == shape:
+        return array[common]
+    padded = np.zeros(shape, array.dtype)
+    padded[common] = array[common]
+    return padded
+
+
+def _astype(array: np.ndarray, _: tuple[int, ...], dtype: str) -> np.ndarray:
+    with np.errstate(over="ignore"):
+        return array.astype(dtype)
+
+
+def _unpack(array: np.ndarray, numbers: tuple[int, ...], _: str) -> np.ndarray:
+    (bits,) = numbers
+    fields = [array.view(np.uint8) >> shift & (1 << bits) - 1 for shift in range(0, 8, bits)]
+    return np.stack(fields, -1).reshape(*array.shape[:-1], -1)
+
+
+def _pack(array: np.ndarray, numbers: tuple[int, ...], _: str) -> np.ndarray:
+    (bits,) = numbers
+    fields = array.view(np.uint8) & (1 << bits) - 1
+    return sum((fields[..., n :: 8 // bits] << n * bits for n in range(1, 8 // bits)), fields[..., :: 8 // bits])
+
+
+STEPS: dict[str, Callable[[np.ndarray, tuple[int, ...], str], np.ndarray]] = {
+    "reshape": lambda array, shape, _: array.reshape(shape),
+    "transpose": lambda array, axes, _: array.transpose(axes),
+    "view": lambda array, _, dtype: np.ascontiguousarray(array).view(dtype),
+    "strided": _strided,
+    "resize": _resize,
+    "astype": _astype,
+    "unpack": _unpack,
+    "pack": _pack,
+}
