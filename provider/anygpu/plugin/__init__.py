@@ -35,6 +35,9 @@ def register() -> None:
     """Make the provider known to onnxruntime, unless it already is."""
     import onnxruntime
 
+    from .abi import check_version
+
+    check_version(onnxruntime.__version__)
     with _lock:
         if all(device.ep_name != NAME for device in onnxruntime.get_ep_devices()):
             onnxruntime.register_execution_provider_library(NAME, get_library_path())

@@ -17,7 +17,6 @@ from types import SimpleNamespace
 from typing import Any, TypeVar
 
 import _cffi_backend
-import cffi
 
 from anygpu_graph.errors import Error
 
@@ -25,6 +24,10 @@ T = TypeVar("T")
 ffi = _cffi_backend.FFI()  # The one that compiled modules use: cffi.FFI wraps each call in Python.
 
 VERSION = 28
+TOO_OLD = (
+    "the plugin needs onnxruntime 1.30 or later, but this is {}. Builds such as onnxruntime-directml and "
+    "onnxruntime-gpu install over onnxruntime's folder: uninstall them all, then install one that is new enough"
+)
 FAIL = 1  # With EP_FAIL, onnxruntime's Python wrapper would run the model again on the CPU.
 CPU, GPU = 0, 1
 DEFAULT_MEMORY, HOST_ACCESSIBLE = 0, 5
@@ -38,6 +41,7 @@ _TYPES = {
     "*": "size_t*",
     "#": "int64_t*",
     "i": "int",
+    "u": "uint32_t",
     "s": "char*",
     "b": "bool",
     "v": "void",
@@ -66,7 +70,7 @@ _API = {
     "ReleaseKeyValuePairs": (300, "v p"),
     "GetEpApi": (317, "p "),
     "GetTensorSizeInBytes": (318, "! p*"),
-    "CreateMemoryInfo_V2": (320, "! siiiipi*"),
+    "CreateMemoryInfo_V2": (320, "! siuiipi*"),
     "ValueInfo_GetInitializerValue": (326, "! p*"),
     "ValueInfo_GetExternalInitializerInfo": (327, "! p*"),
     "ValueInfo_IsConstantInitializer": (331, "! p*"),
@@ -114,9 +118,9 @@ _EP_API = {
     "MemoryInfo_GetMemoryDevice": (6, "p p"),
     "MemoryDevice_GetDeviceType": (9, "i p"),
     "MemoryDevice_GetMemoryType": (10, "i p"),
-    "MemoryDevice_GetVendorId": (11, "i p"),
-    "MemoryDevice_GetDeviceId": (12, "i p"),
-    "CreateHardwareDevice": (16, "! iiisp*"),
+    "MemoryDevice_GetVendorId": (11, "u p"),
+    "MemoryDevice_GetDeviceId": (12, "u p"),
+    "CreateHardwareDevice": (16, "! iuusp*"),
 }
 
 # The structs that we fill. The first argument of each callback is its struct.
@@ -127,7 +131,7 @@ FACTORY: SlotTable = {
     "GetSupportedDevices": (3, "! p*p*p*"),
     "CreateEp": (4, "! p**ppp*"),
     "ReleaseEp": (5, "v pp"),
-    "GetVendorId": (6, "i p"),
+    "GetVendorId": (6, "u p"),
     "GetVersion": (7, "s p"),
     "CreateAllocator": (9, "! ppp*"),
     "ReleaseAllocator": (10, "v pp"),
@@ -179,20 +183,29 @@ def _bind(table: int, layout: SlotTable) -> None:
     vars(api).update({name: ffi.cast(_function_type(text), slots[slot]) for name, (slot, text) in layout.items()})
 
 
+def check_version(release: str) -> None:
+    """onnxruntime 1.N has version N of the interface."""
+    major, minor = map(int, release.split(".")[:2])
+    if (major, minor) < (1, VERSION):
+        raise Error(TOO_OLD.format(release))
+
+
 def open_shim(path: str, create_factory: Callable[[], int]) -> None:
     """Have the library call `create_factory` whenever it is registered."""
 
     def create_factories(base: int, factories: Any, count: Any) -> None:
         get_api = ffi.cast("size_t(*)(uint32_t)", ffi.cast("size_t*", base)[0])
-        _bind(get_api(VERSION), _API)
+        _bind(get_api(1), {"CreateStatus": _API["CreateStatus"]})  # Enough to report a failure.
+        if not (table := get_api(VERSION)):
+            version = text(ffi.cast("size_t(*)()", ffi.cast("size_t*", base)[1])())
+            raise Error(TOO_OLD.format(version))
+        _bind(table, _API)
         _bind(api.GetEpApi(), _EP_API)
         factories[0], count[0] = create_factory(), 1
 
-    loader = cffi.FFI()
-    loader.cdef("extern void *anygpu_create_factories; void *anygpu_do_nothing(void);")
-    shim = immortal(loader.dlopen(path))
-    Struct.do_nothing = address_of(loader.addressof(shim, "anygpu_do_nothing"))
-    shim.anygpu_create_factories = _callback("! p**", create_factories)
+    shim = immortal(ctypes.CDLL(path))
+    Struct.do_nothing = ctypes.cast(shim.anygpu_do_nothing, ctypes.c_void_p).value or 0
+    ctypes.c_void_p.in_dll(shim, "anygpu_create_factories").value = address_of(_callback("! p**", create_factories))
 
 
 # Calling onnxruntime

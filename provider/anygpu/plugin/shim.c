@@ -1,5 +1,6 @@
 /* The symbols that onnxruntime looks up in a provider's library. All the rest is Python: see abi.py. */
 #include <stddef.h>
+#include <stdint.h>
 
 #ifdef _WIN32
 #define EXPORT __declspec(dllexport)
@@ -7,16 +8,25 @@
 #define EXPORT __attribute__((visibility("default")))
 #endif
 
+/* The first slots of OrtApiBase and OrtApi, which every version has. */
+typedef struct { void *(*CreateStatus)(int code, const char *message); } Api;
+typedef struct { const Api *(*GetApi)(uint32_t version); } ApiBase;
+enum { ORT_FAIL = 1 };
+
 /* Python sets this before it gives out the library's path. */
-EXPORT void *(*anygpu_create_factories)(const void *api, void **factories, size_t *count);
+EXPORT void *(*anygpu_create_factories)(const ApiBase *base, void **factories, size_t *count);
 
 /* Stands in for callbacks that onnxruntime may make after the interpreter has gone. */
 EXPORT void *anygpu_do_nothing(void) { return NULL; }
 
-EXPORT void *CreateEpFactories(const char *name, const void *api, const void *logger, void **factories, size_t most,
+EXPORT void *CreateEpFactories(const char *name, const ApiBase *base, const void *logger, void **factories, size_t most,
                                size_t *count) {
     *count = 0;
-    return anygpu_create_factories && most ? anygpu_create_factories(api, factories, count) : NULL;
+    if (!anygpu_create_factories)
+        return base->GetApi(1)->CreateStatus(
+            ORT_FAIL, "anygpu: this provider is written in Python, so its library works only in a Python process "
+                      "that has called anygpu.register() or anygpu.get_library_path()");
+    return most ? anygpu_create_factories(base, factories, count) : NULL;
 }
 
 EXPORT void *ReleaseEpFactory(void *factory) { return NULL; }
