@@ -15,6 +15,8 @@ import pytest
 from hypothesis import HealthCheck, settings
 from random_graphs import compiles_slowly
 
+from anygpu_shaders.ir.tree import Builder
+from anygpu_shaders.ir.verifier import verify
 from anygpu_shaders.targets import spirv
 
 SCRATCH = tempfile.TemporaryDirectory(prefix="anygpu-tests-")
@@ -101,6 +103,21 @@ def checkers():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(spirv, "emit", lambda *arguments: checkers.note(emit(*arguments)))
         yield checkers
+
+
+@pytest.fixture(autouse=True, scope="session")
+def verified_kernels():
+    """Every kernel goes through the IR's verifier as it is finished."""
+    finish = Builder.finish
+
+    def finish_and_verify(builder):
+        kernel = finish(builder)
+        verify(kernel)
+        return kernel
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Builder, "finish", finish_and_verify)
+        yield
 
 
 @pytest.fixture(autouse=True)

@@ -13,6 +13,7 @@ from anygpu_kernels.gemm.shared_tiles import Fetched, Operand, SharedTile, prefe
 from anygpu_kernels.tensor.lazy import LazyTensor
 from anygpu_kernels.tensor.storage import Storage, Writer
 from anygpu_shaders import maths
+from anygpu_shaders.ir.opcodes import Opcode
 from anygpu_shaders.language import (
     F16,
     F32,
@@ -116,7 +117,7 @@ class FlashAttention:
         """Return this block's softmax weights, and the factor by which each row's past shrinks."""
 
         def larger(a: Value, b: Value) -> Value:
-            return call("max", a, b)  # It may drop a NaN, which the weight then carries.
+            return call(Opcode.MAX, a, b)  # It may drop a NaN, which the weight then carries.
 
         tops = [old.value for old in maxima]
         for number, (_, scores) in enumerate(rows):

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import partial
 
 from anygpu_graph.symbolic.sizes import ceil_div, key_of, upper_bound
 from anygpu_kernels.context import tuned
 from anygpu_kernels.schedule.fusion import FusionGroup, schedule
 from anygpu_kernels.schedule.geometry import MOST_IN_REGISTERS, Geometry, Space
+from anygpu_kernels.schedule.text import format_schedule
 from anygpu_kernels.tensor.layout import Indices
 from anygpu_kernels.tensor.storage import Reduction, Storage, TemplateKernel, View
 from anygpu_shaders.language import (
@@ -33,10 +34,13 @@ LOOP_ELEMENTS = 16  # Elements that a thread loads together when its row is too 
 Element = tuple[Indices, Value | bool]
 
 
-def generate(outputs: Sequence[Storage]) -> Iterator[Dispatch]:
-    """The kernels that compute these storages, in order."""
+def generate(outputs: Sequence[Storage], dump: Callable[[str], object] | None = None) -> Iterator[Dispatch]:
+    """The kernels that compute these storages, in order. `dump` is given the fusion schedule, as text."""
+    groups = schedule(outputs)
+    if dump:
+        dump(format_schedule(groups))
     written: dict[Hashable, CachedKernel] = {}
-    for group in schedule(outputs):
+    for group in groups:
         if (template := group.template) and template.choice:
             shapes = [key_of(tensor.shape) for tensor in template.reads]
             yield reuse(written, group, (template.choice, *shapes), partial(_from_template, group, template))

@@ -8,11 +8,12 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeVar
 
+from .opcodes import SPECS, Opcode
 from .types import Capabilities, Type
 
 T = TypeVar("T")
 
-EFFECTS = frozenset({"store", "assign", "atomic", "barrier", "break", "tile_store"})
+EFFECTS = frozenset(code for code, spec in SPECS.items() if spec.has_effect)
 
 
 class Op:
@@ -20,7 +21,7 @@ class Op:
 
     __slots__ = ("args", "attr", "body", "code", "id", "type")
 
-    def __init__(self, id: int, code: str, type: Any, args: tuple[Op, ...], attr: Any) -> None:
+    def __init__(self, id: int, code: Opcode, type: Any, args: tuple[Op, ...], attr: Any) -> None:
         self.id, self.code, self.type, self.args, self.attr = id, code, type, args, attr
         self.body: list[Op] | None = None
 
@@ -55,7 +56,7 @@ class Kernel:
     capabilities: Capabilities
     body: list[Op]
     regions: list[Region]
-    codes: set[str]
+    codes: set[Opcode]
     printed: dict[str, Any] = field(default_factory=dict)  # By language: many launches may share a kernel.
 
     @property
@@ -64,11 +65,11 @@ class Kernel:
 
     @property
     def uses_tiles(self) -> bool:
-        return "tile_load" in self.codes
+        return Opcode.TILE_LOAD in self.codes
 
     @property
     def uses_subgroups(self) -> bool:
-        return "shuffle" in self.codes or self.uses_tiles
+        return Opcode.SHUFFLE in self.codes or self.uses_tiles
 
 
 @dataclass
@@ -87,13 +88,13 @@ class Builder:
     known: dict[Hashable, Any] = field(default_factory=dict)
     lasting: dict[Hashable, Any] = field(default_factory=dict)  # Constants and scratch: valid in any block.
 
-    def append(self, code: str, type: Type | None, *args: Op, attr: Any = None) -> Op:
+    def append(self, code: Opcode, type: Type | None, *args: Op, attr: Any = None) -> Op:
         self.count += 1
         op = Op(self.count, code, type, args, attr)
         self.block.append(op)
         return op
 
-    def pure(self, code: str, type: Type, *args: Op, attr: Hashable = None) -> Op:
+    def pure(self, code: Opcode, type: Type, *args: Op, attr: Hashable = None) -> Op:
         key = (code, type, args, attr)
         op = self.known.get(key)
         if op is None:
@@ -105,7 +106,7 @@ class Builder:
         op = self.lasting.get(key)
         if op is None:
             self.count += 1
-            op = self.lasting[key] = Op(self.count, "constant", type, (), number)
+            op = self.lasting[key] = Op(self.count, Opcode.CONSTANT, type, (), number)
         return op
 
     def remember(self, key: Hashable, make: Callable[[], T]) -> T:
@@ -118,10 +119,10 @@ class Builder:
     def inside(self, op: Op) -> Iterator[None]:
         outer, remembered = self.block, len(self.known)
         self.block = op.body = []
-        self.epoch += op.code == "loop"
+        self.epoch += op.code is Opcode.LOOP
         yield
         self.block = outer
-        self.epoch += op.code == "loop"
+        self.epoch += op.code is Opcode.LOOP
         while len(self.known) > remembered:
             self.known.popitem()
 
@@ -129,7 +130,7 @@ class Builder:
         """Drop the statements whose results nothing uses, and list the memory that remains."""
         needed: set[Op] = set()
         regions: dict[Region, int] = {}
-        codes: set[str] = set()
+        codes: set[Opcode] = set()
 
         def prune(block: list[Op]) -> list[Op]:
             kept = []

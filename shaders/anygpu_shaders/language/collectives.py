@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
+from anygpu_shaders.ir.opcodes import Opcode
 from anygpu_shaders.ir.tree import current
 from anygpu_shaders.ir.types import BOOL, U32
 
@@ -36,7 +37,7 @@ def combine_across(
 
 
 def _shuffle(value: Value, distance: int) -> Value:
-    words = [Value(current().append("shuffle", U32, word.op, attr=distance)) for word in pack([value], value.type)]
+    words = [Value(current().append(Opcode.SHUFFLE, U32, word.op, attr=distance)) for word in pack([value], value.type)]
     return unpack(words, Index(), value.type)
 
 

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+from anygpu_shaders.ir.opcodes import Opcode
 from anygpu_shaders.ir.tree import Op, Region, current
 from anygpu_shaders.ir.types import BOOL, I32, Scalar
 
@@ -16,11 +17,11 @@ from .values import Value, as_value, constant
 def thread_id() -> Index:
     """This thread's number in its group."""
     builder = current()
-    return Index.of(Value(builder.pure("thread_id", I32)), 0, builder.workgroup_size - 1)
+    return Index.of(Value(builder.pure(Opcode.THREAD_ID, I32)), 0, builder.workgroup_size - 1)
 
 
 def workgroup_id(axis: int = 0, count: int = LIMIT) -> Index:
-    return Index.of(Value(current().pure("workgroup_id", I32, attr=axis)), 0, count - 1)
+    return Index.of(Value(current().pure(Opcode.WORKGROUP_ID, I32, attr=axis)), 0, count - 1)
 
 
 def barrier(subgroup: bool = False) -> None:
@@ -29,7 +30,7 @@ def barrier(subgroup: bool = False) -> None:
     It does not order buffers: threads pass data to each other only through shared memory, or atomically.
     """
     builder = current()
-    builder.append("barrier", None, attr=subgroup)
+    builder.append(Opcode.BARRIER, None, attr=subgroup)
     builder.epoch += 1
 
 
@@ -49,7 +50,7 @@ def when(condition: Value | bool) -> Iterator[None]:
     if condition.number:
         yield
         return
-    with builder.inside(branch := builder.append("if", None, condition.op)):
+    with builder.inside(branch := builder.append(Opcode.IF, None, condition.op)):
         yield
     if condition.number is not None:
         branch.body = []
@@ -86,7 +87,7 @@ def loop(count: Any, unroll: bool = False) -> Iterator[Index]:
     if count.number is not None and count.number <= 1:
         yield from _single_turn() if count.number == 1 else ()
         return
-    counter = builder.append("loop", I32, count.op, attr=unroll and count.number is not None)
+    counter = builder.append(Opcode.LOOP, I32, count.op, attr=unroll and count.number is not None)
     with builder.inside(counter):
         yield Index.of(Value(counter), 0, max(min(count.bounds[1], LIMIT) - 1, 0))
 
@@ -98,13 +99,13 @@ def _single_turn() -> Iterator[Index]:
     yield Index()
     if _breaks(body := builder.block[start:]):
         del builder.block[start:]
-        builder.append("loop", I32, constant(1, I32).op, attr=False).body = body
+        builder.append(Opcode.LOOP, I32, constant(1, I32).op, attr=False).body = body
         while len(builder.known) > remembered:
             builder.known.popitem()
 
 
 def _breaks(block: list[Op]) -> bool:
-    return any(op.code == "break" or (op.code == "if" and _breaks(op.body or [])) for op in block)
+    return any(op.code is Opcode.BREAK or (op.code is Opcode.IF and _breaks(op.body or [])) for op in block)
 
 
 def most_iterations(block: list[Op]) -> int:
@@ -112,8 +113,10 @@ def most_iterations(block: list[Op]) -> int:
     total = 0
     for op in block:
         if op.body is not None:
-            count = op.args[0].attr if op.args[0].code == "constant" else LIMIT
-            total += (count + 1) * (most_iterations(op.body) + 1) if op.code == "loop" else most_iterations(op.body)
+            count = op.args[0].attr if op.args[0].code is Opcode.CONSTANT else LIMIT
+            total += (
+                (count + 1) * (most_iterations(op.body) + 1) if op.code is Opcode.LOOP else most_iterations(op.body)
+            )
     return total
 
 
@@ -127,7 +130,7 @@ def loops_still_run() -> Value:
 
 def break_if(condition: Value) -> None:
     with when(condition):
-        current().append("break", None)
+        current().append(Opcode.BREAK, None)
 
 
 class Array:
@@ -141,11 +144,11 @@ class Array:
                 self[index] = fill
 
     def __getitem__(self, index: Any) -> Value:
-        return Value(current().append("read", self.type, as_index(index).op, attr=(self.region,)))
+        return Value(current().append(Opcode.READ, self.type, as_index(index).op, attr=(self.region,)))
 
     def __setitem__(self, index: Any, value: Any) -> None:
         operands = as_index(index).op, as_value(value, self.type).op
-        current().append("assign", None, *operands, attr=(self.region,))
+        current().append(Opcode.ASSIGN, None, *operands, attr=(self.region,))
 
     def assign(self, values: Sequence[Value]) -> None:
         for index, value in enumerate(values):

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from anygpu_shaders.ir.opcodes import Opcode
 from anygpu_shaders.ir.tree import current
 from anygpu_shaders.ir.types import BF16, BOOL, F16, F32, I32, U32, Scalar
 
@@ -42,7 +43,7 @@ def _round_to_bfloat(value: Value) -> Value:
 
 
 def _round_to_half(value: Value) -> Value:
-    subnormal = call("round", value * 2.0**24) * 2.0**-24
+    subnormal = call(Opcode.ROUND, value * 2.0**24) * 2.0**-24
     finite = where(abs(value) < 2.0**-14, subnormal, _round_off(value, 13))
     return where(abs(value) < 65520.0, finite, value * np.inf)
 
@@ -50,7 +51,7 @@ def _round_to_half(value: Value) -> Value:
 def pack(values: Sequence[Value], type: Scalar) -> list[Value]:
     """Lay elements out as little-endian words. A last word that is not full ends in zeros."""
     if type.bits == 64:
-        return [Value(current().pure("word", U32, value.op, attr=half)) for value in values for half in (0, 1)]
+        return [Value(current().pure(Opcode.WORD, U32, value.op, attr=half)) for value in values for half in (0, 1)]
     if type.bits == 32:
         return [value.bitcast(U32) for value in values]
     each = 32 // type.bits
@@ -61,11 +62,11 @@ def _pack_word(values: Sequence[Value], type: Scalar) -> Value:
     builder = current()
     if type is F16:
         low, high = (value.op for value in [*values, constant(0, F32)][:2])
-        if low.code == high.code == "unpack_half" and low.args == high.args and (low.attr, high.attr) == (0, 1):
+        if low.code is high.code is Opcode.UNPACK_HALF and low.args == high.args and (low.attr, high.attr) == (0, 1):
             return Value(low.args[0])
         if not builder.capabilities.rounds_halves:
             low, high = _round_to_half(Value(low)).op, _round_to_half(Value(high)).op
-        return Value(builder.pure("pack_halves", U32, low, high))
+        return Value(builder.pure(Opcode.PACK_HALVES, U32, low, high))
     word = constant(0, U32)
     for position, value in enumerate(values):
         bits = _round_to_bfloat(value).bitcast(U32) >> 16 if type is BF16 else value.to(U32)
@@ -77,14 +78,14 @@ def unpack(words: Sequence[Value], position: Value, type: Scalar) -> Value:
     """Take an element out of its word, or its two words."""
     builder, word = current(), words[0]
     if type.bits == 64:
-        return Value(builder.pure("join", type, word.op, words[1].op))
+        return Value(builder.pure(Opcode.JOIN, type, word.op, words[1].op))
     if type.bits == 32:
         return word.bitcast(type)
     if type is F16 and position.number is not None:
-        return Value(builder.pure("unpack_half", F32, word.op, attr=position.number))
+        return Value(builder.pure(Opcode.UNPACK_HALF, F32, word.op, attr=position.number))
     word = word >> (position * type.bits).to(U32)
     if type is F16:
-        return Value(builder.pure("unpack_half", F32, word.op, attr=0))
+        return Value(builder.pure(Opcode.UNPACK_HALF, F32, word.op, attr=0))
     if type is BF16:
         return (word << 16).bitcast(F32)
     return (word & 0xFF) != 0 if type is BOOL else wrap(word.to(type), type)

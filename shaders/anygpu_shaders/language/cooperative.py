@@ -7,6 +7,7 @@ from functools import reduce
 from operator import and_
 from typing import Any, Literal
 
+from anygpu_shaders.ir.opcodes import Opcode
 from anygpu_shaders.ir.tree import Op, Region, current
 from anygpu_shaders.ir.types import F16, F32, I32, U32, TileType
 
@@ -50,25 +51,25 @@ def load_tile(use: Use, memory: Memory, start: Any, stride: int, by_columns: boo
     """Load from shared memory. `start` and `stride` count elements, and must be whole 16-byte vectors."""
     each = 16 // memory.type.bytes
     attr = (memory.regions[0], stride // each, by_columns)
-    return current().append("tile_load", tile_type(use), (as_index(start) // each).op, attr=attr)
+    return current().append(Opcode.TILE_LOAD, tile_type(use), (as_index(start) // each).op, attr=attr)
 
 
 def multiply_tiles(a: Op, b: Op, c: Op) -> Op:
-    return current().append("tile_multiply", c.type, a, b, c)
+    return current().append(Opcode.TILE_MULTIPLY, c.type, a, b, c)
 
 
 def zero_tile() -> Op:
-    return current().pure("tile_zero", tile_type("c"))
+    return current().pure(Opcode.TILE_ZERO, tile_type("c"))
 
 
 def elements_of(tile: Op) -> list[Value]:
     """This thread's elements of a sum, in the order of `positions`."""
     builder, places = current(), positions()
     if builder.capabilities.tile_layout_known:
-        return [Value(builder.pure("tile_element", F32, tile, attr=i)) for i in range(len(places))]
+        return [Value(builder.pure(Opcode.TILE_ELEMENT, F32, tile, attr=i)) for i in range(len(places))]
     memory, start = _exchange("c")
     barrier(subgroup=True)
-    builder.append("tile_store", None, (start // 4).op, tile, attr=(memory.regions[0], tile.type.columns // 4))
+    builder.append(Opcode.TILE_STORE, None, (start // 4).op, tile, attr=(memory.regions[0], tile.type.columns // 4))
     barrier(subgroup=True)
     return [memory[start + row * tile.type.columns + column] for row, column in places]
 
@@ -78,7 +79,7 @@ def tile_of(use: Use, elements: Sequence[Value]) -> Op:
     builder = current()
     if not builder.capabilities.tile_layout_known:
         return _through_memory(use, elements)
-    code, parts = ("tile_make", elements) if use == "c" else ("tile_pack", pack(elements, F16))
+    code, parts = (Opcode.TILE_MAKE, elements) if use == "c" else (Opcode.TILE_PACK, pack(elements, F16))
     return builder.pure(code, tile_type(use), *(part.op for part in parts))
 
 
@@ -98,7 +99,7 @@ def gather_neighbours(values: Sequence[Value]) -> list[Value]:
         for low in (position for position in range(8) if not position & 2 * distance):
             high = low + 2 * distance
             sent = where(is_upper, values[low], values[high]).bitcast(U32)
-            received = Value(current().append("shuffle", U32, sent.op, attr=distance)).bitcast(F32)
+            received = Value(current().append(Opcode.SHUFFLE, U32, sent.op, attr=distance)).bitcast(F32)
             values[low], values[high] = where(is_upper, received, values[low]), where(is_upper, values[high], received)
     return values
 
@@ -135,7 +136,7 @@ class TileArray:
         self.region = Region("private", length, self.type)
 
     def __getitem__(self, index: Any) -> Op:
-        return current().append("read", self.type, as_index(index).op, attr=(self.region,))
+        return current().append(Opcode.READ, self.type, as_index(index).op, attr=(self.region,))
 
     def __setitem__(self, index: Any, tile: Op) -> None:
-        current().append("assign", None, as_index(index).op, tile, attr=(self.region,))
+        current().append(Opcode.ASSIGN, None, as_index(index).op, tile, attr=(self.region,))

@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from anygpu_shaders.ir.opcodes import Opcode
 from anygpu_shaders.ir.tree import Op, current
 from anygpu_shaders.ir.types import BOOL, I32, U32, Scalar
 
@@ -86,7 +87,7 @@ class Index(Value):
         if not self.terms:
             return constant(self.offset, I32).op
         base = builder.remember(self.terms, self._sum_terms)
-        return builder.pure("index_add", I32, base, constant(self.offset, I32).op) if self.offset else base
+        return builder.pure(Opcode.INDEX_ADD, I32, base, constant(self.offset, I32).op) if self.offset else base
 
     def _sum_terms(self) -> Op:
         builder, total = current(), None
@@ -94,9 +95,9 @@ class Index(Value):
             product = None if coefficient == 1 else constant(coefficient, I32).op
             for id in reversed(monomial):
                 factor = _atom(id).op
-                product = factor if product is None else builder.pure("index_mul", I32, factor, product)
+                product = factor if product is None else builder.pure(Opcode.INDEX_MUL, I32, factor, product)
             assert product is not None
-            total = product if total is None else builder.pure("index_add", I32, total, product)
+            total = product if total is None else builder.pure(Opcode.INDEX_ADD, I32, total, product)
         assert total is not None
         return total
 
@@ -122,7 +123,7 @@ class Index(Value):
             return Index(self.terms, self.offset + other)
         index = other if type(other) is Index else _operand(other)
         if index is None:
-            return binary("add", self, other)
+            return binary(Opcode.ADD, self, other)
         if not self.terms or not index.terms:
             return Index(self.terms or index.terms, self.offset + index.offset)
         total = _once(_sum_rejoined, self.terms, index.terms)
@@ -137,7 +138,7 @@ class Index(Value):
             return Index(tuple([(monomial, factor * other) for monomial, factor in self.terms]), self.offset * other)
         index = _operand(other)
         if index is None:
-            return binary("mul", self, other)
+            return binary(Opcode.MUL, self, other)
         if not index.terms or not self.terms:
             return self * int(index.offset) if self.terms else index * int(self.offset)
         products: dict[Monomial, int] = {}
@@ -171,16 +172,16 @@ class Index(Value):
         return divmod(self, other)[1]
 
     def __lt__(self, other: Any) -> Value:
-        return binary("lt", self, other) if _operand(other) is None else _is_negative(self - other)
+        return binary(Opcode.LT, self, other) if _operand(other) is None else _is_negative(self - other)
 
     def __le__(self, other: Any) -> Value:
-        return binary("le", self, other) if _operand(other) is None else _is_negative(self - other - 1)
+        return binary(Opcode.LE, self, other) if _operand(other) is None else _is_negative(self - other - 1)
 
     def __gt__(self, other: Any) -> Value:
-        return binary("lt", other, self) if _operand(other) is None else _is_negative(other - self)
+        return binary(Opcode.LT, other, self) if _operand(other) is None else _is_negative(other - self)
 
     def __ge__(self, other: Any) -> Value:
-        return binary("le", other, self) if _operand(other) is None else _is_negative(other - self - 1)
+        return binary(Opcode.LE, other, self) if _operand(other) is None else _is_negative(other - self - 1)
 
     def within(self, size: Any) -> Value:
         return (self >= 0) & (self < size)
@@ -325,7 +326,7 @@ def _test_sign(terms: Terms, offset: int, emit: bool) -> Value:
     # Dividing out the step gives all the lanes of a vector the same test.
     step = index.step
     reduced = Index(tuple((monomial, coefficient // step) for monomial, coefficient in index.terms))
-    return binary("lt", Value(reduced.op), -(index.offset // step))
+    return binary(Opcode.LT, Value(reduced.op), -(index.offset // step))
 
 
 def unravel(position: Index, sizes: Sequence[Any]) -> tuple[Index, ...]:

@@ -10,6 +10,7 @@ import math
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
+from anygpu_shaders.ir.opcodes import Opcode
 from anygpu_shaders.ir.tree import Op, Region, current
 from anygpu_shaders.ir.types import U32, Scalar, Words
 
@@ -99,11 +100,11 @@ class Memory:
             region.loaded, region.paced = True, region.paced or builder.paced
             with masked(here):
                 mask = [] if builder.mask is None else [builder.mask]
-            if mask and mask[0].code == "constant":
+            if mask and mask[0].code is Opcode.CONSTANT:
                 words = [constant(0, U32)] * (size // 4)
             else:
                 attr = (region, builder.epoch if region.written else 0)
-                words = _words(builder.pure("load", _word_type(size), place.op, *mask, attr=attr))
+                words = _words(builder.pure(Opcode.LOAD, _word_type(size), place.op, *mask, attr=attr))
             found = words if found is None else [a | b for a, b in zip(found, words)]
         assert found is not None
         return found
@@ -115,7 +116,7 @@ class Memory:
             region.store_sizes.add(size)
             with when(active() & here):
                 if size >= 4 or (builder.capabilities.narrow_stores and region.space == "buffer"):
-                    builder.append("store", None, place.op, *(word.op for word in words), attr=(region, size))
+                    builder.append(Opcode.STORE, None, place.op, *(word.op for word in words), attr=(region, size))
                 else:
                     word, part = divmod(place, 4 // size)
                     shift = (part * (8 * size)).to(U32)
@@ -128,7 +129,7 @@ class Memory:
         region.written = region.loaded = True
         current().epoch += 1
         arguments = (operand.op for operand in operands)
-        return Value(current().append("atomic", U32, word.op, *arguments, attr=(region, operation)))
+        return Value(current().append(Opcode.ATOMIC, U32, word.op, *arguments, attr=(region, operation)))
 
 
 def _word_type(size: int) -> Scalar | Words:
@@ -138,7 +139,7 @@ def _word_type(size: int) -> Scalar | Words:
 def _words(loaded: Op) -> list[Value]:
     if loaded.type is U32:
         return [Value(loaded)]
-    return [Value(current().pure("lane", U32, loaded, attr=lane)) for lane in range(loaded.type.count)]
+    return [Value(current().pure(Opcode.LANE, U32, loaded, attr=lane)) for lane in range(loaded.type.count)]
 
 
 def shared(type: Scalar, length: int) -> Memory:

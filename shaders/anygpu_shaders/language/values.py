@@ -9,30 +9,40 @@ from typing import Any
 
 import numpy as np
 
+from anygpu_shaders.ir.opcodes import Opcode
 from anygpu_shaders.ir.tree import Op, current
 from anygpu_shaders.ir.types import BOOL, I32, Scalar
 
-FOLDS: dict[str, Callable[[Any, Any], Any]] = {
-    "add": operator.add,
-    "sub": operator.sub,
-    "mul": operator.mul,
-    "and": operator.and_,
-    "or": operator.or_,
-    "xor": operator.xor,
-    "lt": operator.lt,
-    "le": operator.le,
-    "eq": operator.eq,
-    "ne": operator.ne,
+FOLDS: dict[Opcode, Callable[[Any, Any], Any]] = {
+    Opcode.ADD: operator.add,
+    Opcode.SUB: operator.sub,
+    Opcode.MUL: operator.mul,
+    Opcode.AND: operator.and_,
+    Opcode.OR: operator.or_,
+    Opcode.XOR: operator.xor,
+    Opcode.LT: operator.lt,
+    Opcode.LE: operator.le,
+    Opcode.EQ: operator.eq,
+    Opcode.NE: operator.ne,
 }
-COMPARISONS = frozenset({"lt", "le", "eq", "ne"})
-RIGHT_IDENTITY = {"add": 0, "sub": 0, "or": 0, "xor": 0, "shl": 0, "shr": 0, "mul": 1, "div": 1}
+COMPARISONS = frozenset({Opcode.LT, Opcode.LE, Opcode.EQ, Opcode.NE})
+RIGHT_IDENTITY = {
+    Opcode.ADD: 0,
+    Opcode.SUB: 0,
+    Opcode.OR: 0,
+    Opcode.XOR: 0,
+    Opcode.SHL: 0,
+    Opcode.SHR: 0,
+    Opcode.MUL: 1,
+    Opcode.DIV: 1,
+}
 
 
-def _forward(code: str) -> Callable[[Value, Any], Value]:
+def _forward(code: Opcode) -> Callable[[Value, Any], Value]:
     return lambda a, b: binary(code, a, b)
 
 
-def _backward(code: str) -> Callable[[Value, Any], Value]:
+def _backward(code: Opcode) -> Callable[[Value, Any], Value]:
     return lambda a, b: binary(code, b, a)
 
 
@@ -64,7 +74,7 @@ class Value:
     @property
     def number(self) -> Any:
         """The Python number, if this is a constant, else None."""
-        return self._op.attr if self._op.code == "constant" else None
+        return self._op.attr if self._op.code is Opcode.CONSTANT else None
 
     def __bool__(self) -> bool:
         raise TypeError("a kernel value has no truth value while the kernel is built: use where() or when()")
@@ -81,11 +91,11 @@ class Value:
         if self.type is BOOL:
             return where(self, constant(1, type), 0)
         op = self.op
-        if op.code == "convert" and op.args[0].type is type and type.is_integer and op.type.bits == 64:
+        if op.code is Opcode.CONVERT and op.args[0].type is type and type.is_integer and op.type.bits == 64:
             return Value(op.args[0])
         if type.is_integer and self.type.is_integer and type.bits == self.type.bits:
             return self.bitcast(type)
-        return Value(current().pure("convert", type, op))
+        return Value(current().pure(Opcode.CONVERT, type, op))
 
     def bitcast(self, type: Scalar) -> Value:
         if type is self.type:
@@ -93,38 +103,38 @@ class Value:
         if self.number is not None:
             return constant(np.array(self.number, self.type.numpy).view(type.numpy).item(), type)
         op = self.op
-        if op.code == "bitcast":
+        if op.code is Opcode.BITCAST:
             return Value(op.args[0]).bitcast(type)
-        return Value(current().pure("bitcast", type, op))
+        return Value(current().pure(Opcode.BITCAST, type, op))
 
     def __neg__(self) -> Value:
-        return call("neg", self) if self.type.is_float else 0 - self
+        return call(Opcode.NEG, self) if self.type.is_float else 0 - self
 
     def __invert__(self) -> Value:
         return self ^ (True if self.type is BOOL else -1)
 
     def __abs__(self) -> Value:
         if self.type.is_float:
-            return call("abs", self)
+            return call(Opcode.ABS, self)
         return where(self < 0, -self, self) if self.type.kind == "int" else self
 
     def __eq__(self, other: Any) -> Value:  # type: ignore[override]
-        return binary("eq", self, other)
+        return binary(Opcode.EQ, self, other)
 
     def __ne__(self, other: Any) -> Value:  # type: ignore[override]
-        return binary("ne", self, other)
+        return binary(Opcode.NE, self, other)
 
-    __add__, __radd__ = _forward("add"), _backward("add")
-    __sub__, __rsub__ = _forward("sub"), _backward("sub")
-    __mul__, __rmul__ = _forward("mul"), _backward("mul")
-    __truediv__, __rtruediv__ = _forward("div"), _backward("div")
-    __and__, __rand__ = _forward("and"), _forward("and")
-    __or__, __ror__ = _forward("or"), _forward("or")
-    __xor__, __rxor__ = _forward("xor"), _forward("xor")
-    __lshift__, __rlshift__ = _forward("shl"), _backward("shl")
-    __rshift__, __rrshift__ = _forward("shr"), _backward("shr")
-    __lt__, __gt__ = _forward("lt"), _backward("lt")
-    __le__, __ge__ = _forward("le"), _backward("le")
+    __add__, __radd__ = _forward(Opcode.ADD), _backward(Opcode.ADD)
+    __sub__, __rsub__ = _forward(Opcode.SUB), _backward(Opcode.SUB)
+    __mul__, __rmul__ = _forward(Opcode.MUL), _backward(Opcode.MUL)
+    __truediv__, __rtruediv__ = _forward(Opcode.DIV), _backward(Opcode.DIV)
+    __and__, __rand__ = _forward(Opcode.AND), _forward(Opcode.AND)
+    __or__, __ror__ = _forward(Opcode.OR), _forward(Opcode.OR)
+    __xor__, __rxor__ = _forward(Opcode.XOR), _forward(Opcode.XOR)
+    __lshift__, __rlshift__ = _forward(Opcode.SHL), _backward(Opcode.SHL)
+    __rshift__, __rrshift__ = _forward(Opcode.SHR), _backward(Opcode.SHR)
+    __lt__, __gt__ = _forward(Opcode.LT), _backward(Opcode.LT)
+    __le__, __ge__ = _forward(Opcode.LE), _backward(Opcode.LE)
 
 
 @functools.lru_cache(1024)
@@ -168,26 +178,26 @@ def alike(*items: Any) -> list[Value]:
     return [as_value(item, type) for item in items]
 
 
-def binary(code: str, left: Any, right: Any) -> Value:
+def binary(code: Opcode, left: Any, right: Any) -> Value:
     type = left.type if isinstance(left, Value) else right.type
     a, b = as_value(left, type), as_value(right, type)
     result = BOOL if code in COMPARISONS else type
     x, y = a.number, b.number
     if x is not None and y is not None and code in FOLDS:
         return constant(FOLDS[code](x, y), result)
-    if x is not None and code in ("add", "mul", "and", "or", "xor"):
+    if x is not None and code in (Opcode.ADD, Opcode.MUL, Opcode.AND, Opcode.OR, Opcode.XOR):
         a, b, y = b, a, x
     if y is not None:
         if y == RIGHT_IDENTITY.get(code) and not (type.is_float and y == 0):
             return a
-        if type is BOOL and code in ("and", "or"):
-            return a if y == (code == "and") else b
-    elif code in ("and", "or") and a.op is b.op:
+        if type is BOOL and code in (Opcode.AND, Opcode.OR):
+            return a if y == (code is Opcode.AND) else b
+    elif code in (Opcode.AND, Opcode.OR) and a.op is b.op:
         return a
     return Value(current().pure(code, result, a.op, b.op))
 
 
-def call(code: str, *items: Any) -> Value:
+def call(code: Opcode, *items: Any) -> Value:
     """Apply one of the driver's own functions. Most are wrong somewhere: prefer `maths`."""
     values = alike(*items)
     return Value(current().pure(code, values[0].type, *(value.op for value in values)))
@@ -196,7 +206,7 @@ def call(code: str, *items: Any) -> Value:
 def fma(a: Any, b: Any, c: Any) -> Value:
     """Return a * b + c, with one rounding where the device can."""
     a, b, c = alike(a, b, c)
-    return call("fma", a, b, c) if a.type.is_float else a * b + c
+    return call(Opcode.FMA, a, b, c) if a.type.is_float else a * b + c
 
 
 def where(condition: Value | bool, if_true: Any, if_false: Any) -> Value:
@@ -206,4 +216,4 @@ def where(condition: Value | bool, if_true: Any, if_false: Any) -> Value:
         return a if condition.number else b
     if a.op is b.op:
         return a
-    return Value(current().pure("select", a.type, condition.op, a.op, b.op))
+    return Value(current().pure(Opcode.SELECT, a.type, condition.op, a.op, b.op))

@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from anygpu_shaders.ir.opcodes import Opcode
 from anygpu_shaders.ir.tree import current
 from anygpu_shaders.ir.types import BOOL, F32, F64, I32, U32
 from anygpu_shaders.language.control import Variable, break_if, loop
@@ -24,20 +25,20 @@ def is_finite(x: Value) -> Value:
 
 
 def floor(x: Value) -> Value:
-    return call("floor", x)
+    return call(Opcode.FLOOR, x)
 
 
 def ceil(x: Value) -> Value:
-    return call("ceil", x)
+    return call(Opcode.CEIL, x)
 
 
 def truncate(x: Value) -> Value:
-    return call("trunc", x)
+    return call(Opcode.TRUNC, x)
 
 
 def round_even(x: Value) -> Value:
     if x.type is F32:
-        return call("round", x)
+        return call(Opcode.ROUND, x)
     # lavapipe leaves a float64 above 2**24 as it is, so an addition does the rounding.
     return where(abs(x) < 2.0**52, copy_sign(abs(x) + 2.0**52 - 2.0**52, x), x)
 
@@ -70,7 +71,7 @@ def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
 
 
 def _top_word(x: Value) -> Value:
-    return x.bitcast(U32) if x.type is F32 else Value(current().pure("word", U32, x.op, attr=1))
+    return x.bitcast(U32) if x.type is F32 else Value(current().pure(Opcode.WORD, U32, x.op, attr=1))
 
 
 def sign_bit(x: Value) -> Value:
@@ -91,7 +92,7 @@ def power_of_two(exponent: Value, like: Value) -> Value:
     """2 ** exponent in the type of `like`, for an int32 exponent in the normal range."""
     if like.type is F32:
         return ((exponent + 127) << 23).bitcast(F32)
-    return Value(current().pure("join", F64, constant(0, U32).op, ((exponent + 1023) << 20).to(U32).op))
+    return Value(current().pure(Opcode.JOIN, F64, constant(0, U32).op, ((exponent + 1023) << 20).to(U32).op))
 
 
 def divide(a: Any, b: Any) -> Value:
@@ -140,7 +141,7 @@ def modulo(a: Value, b: Value) -> Value:
 
 
 def sqrt(x: Value) -> Value:
-    root = call("sqrt", x)
+    root = call(Opcode.SQRT, x)
     if x.type is F32 and current().capabilities.is_gpu:
         refined = fma(fma(-root, root, x), 0.5 / root, root)  # Makes the roots of squares exact.
         root = where(is_finite(refined), refined, root)
@@ -149,14 +150,14 @@ def sqrt(x: Value) -> Value:
 
 def rsqrt(x: Value) -> Value:
     """1 / sqrt(x), which is minus infinity at -0."""
-    inverse = call("rsqrt", x) if x.type is F32 else 1 / call("sqrt", x)
+    inverse = call(Opcode.RSQRT, x) if x.type is F32 else 1 / call(Opcode.SQRT, x)
     return where(x < 0, NAN, where(x == 0, copy_sign(constant(INF, x.type), x), where(x == INF, 0, inverse)))
 
 
 def exp_nonpositive(x: Value) -> Value:
     """exp(x) for x <= 0 or NaN, accurate beside 1 rather than to its own last bits. For softmax."""
     if x.type is F32 and current().capabilities.is_gpu:
-        return call("exp2", x * (1 / LN2))
+        return call(Opcode.EXP2, x * (1 / LN2))
     return exp(x)
 
 
@@ -175,7 +176,7 @@ def _expm1_near_zero(r: Value) -> Value:
 
 def exp(x: Value) -> Value:
     limit = 110.0 if x.type is F32 else 750.0
-    k, r = _reduce_by_ln2(call("min", call("max", x, -limit), limit))
+    k, r = _reduce_by_ln2(call(Opcode.MIN, call(Opcode.MAX, x, -limit), limit))
     whole = k.to(I32)
     half = whole >> 1  # Scaling in two steps overflows and underflows where it should.
     result = (_expm1_near_zero(r) + 1) * power_of_two(half, x) * power_of_two(whole - half, x)

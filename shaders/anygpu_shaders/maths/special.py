@@ -7,6 +7,7 @@ import math
 
 import numpy as np
 
+from anygpu_shaders.ir.opcodes import Opcode
 from anygpu_shaders.ir.tree import current
 from anygpu_shaders.ir.types import F64
 from anygpu_shaders.language.control import Variable, loop
@@ -29,7 +30,7 @@ def _tail_coefficients() -> list[float]:
 def _tail(x: Value) -> Value:
     """erfc(x) for float32 x >= 0, accurate beside 1: eight multiplications and one exp2."""
     exponent = polynomial(x, _tail_coefficients())
-    decayed = call("exp2", exponent) if current().capabilities.is_gpu else exp(exponent * math.log(2))
+    decayed = call(Opcode.EXP2, exponent) if current().capabilities.is_gpu else exp(exponent * math.log(2))
     return where(x > LAST_TAIL, 0, decayed)
 
 

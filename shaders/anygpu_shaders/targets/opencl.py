@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
+from anygpu_shaders.ir.opcodes import Opcode
 from anygpu_shaders.ir.tree import Kernel, Op, Region
 from anygpu_shaders.ir.types import BOOL, F32, F64, I32, I64, U32, U64, Scalar, TileType, Words
 
@@ -12,14 +13,38 @@ NAMES = {BOOL: "bool", I32: "int", U32: "uint", I64: "long", U64: "ulong", F32: 
 # Bytes may alias anything in C, and vectors their own elements, so one buffer can be accessed in all of these.
 UNITS = {1: "uchar", 2: "uchar2", 4: "uint", 8: "uint2", 16: "uint4"}
 INFIX = {
-    "add": "+", "sub": "-", "mul": "*", "div": "/", "and": "&", "or": "|", "xor": "^", "shl": "<<",
-    "shr": ">>", "lt": "<", "le": "<=", "eq": "==", "ne": "!=", "index_add": "+", "index_mul": "*",
-}  # fmt: skip
+    Opcode.ADD: "+",
+    Opcode.SUB: "-",
+    Opcode.MUL: "*",
+    Opcode.DIV: "/",
+    Opcode.AND: "&",
+    Opcode.OR: "|",
+    Opcode.XOR: "^",
+    Opcode.SHL: "<<",
+    Opcode.SHR: ">>",
+    Opcode.LT: "<",
+    Opcode.LE: "<=",
+    Opcode.EQ: "==",
+    Opcode.NE: "!=",
+    Opcode.INDEX_ADD: "+",
+    Opcode.INDEX_MUL: "*",
+}
 FUNCTIONS = {
-    "neg": "-", "abs": "fabs", "floor": "floor", "ceil": "ceil", "trunc": "trunc", "round": "rint",
-    "sqrt": "sqrt", "rsqrt": "rsqrt", "exp2": "exp2", "min": "fmin", "max": "fmax", "fma": "fma",
-    "pack_halves": "pack_halves", "tile_multiply": "tile_multiply",
-}  # fmt: skip
+    Opcode.NEG: "-",
+    Opcode.ABS: "fabs",
+    Opcode.FLOOR: "floor",
+    Opcode.CEIL: "ceil",
+    Opcode.TRUNC: "trunc",
+    Opcode.ROUND: "rint",
+    Opcode.SQRT: "sqrt",
+    Opcode.RSQRT: "rsqrt",
+    Opcode.EXP2: "exp2",
+    Opcode.MIN: "fmin",
+    Opcode.MAX: "fmax",
+    Opcode.FMA: "fma",
+    Opcode.PACK_HALVES: "pack_halves",
+    Opcode.TILE_MULTIPLY: "tile_multiply",
+}
 ATOMICS = {
     "and": "atomic_and",
     "or": "atomic_or",
@@ -118,11 +143,11 @@ class _Printer:
         prelude = ["#pragma OPENCL FP_CONTRACT OFF\n"]
         if kernel.capabilities.float64:
             prelude.append("#pragma OPENCL EXTENSION cl_khr_fp64 : enable\n")
-        if not kernel.capabilities.is_gpu and kernel.codes & {"round", "floor", "ceil", "trunc"}:
+        if not kernel.capabilities.is_gpu and kernel.codes & {Opcode.ROUND, Opcode.FLOOR, Opcode.CEIL, Opcode.TRUNC}:
             prelude.append(NATIVE_ROUNDING)
-        if kernel.codes & {"pack_halves", "unpack_half"}:
+        if kernel.codes & {Opcode.PACK_HALVES, Opcode.UNPACK_HALF}:
             prelude.append(PTX_HALVES if has_ptx else PORTABLE_HALVES)
-        prelude += [PTX_SHUFFLE] * ("shuffle" in kernel.codes) + [PTX_TILES] * kernel.uses_tiles
+        prelude += [PTX_SHUFFLE] * (Opcode.SHUFFLE in kernel.codes) + [PTX_TILES] * kernel.uses_tiles
         attribute = f"__attribute__((reqd_work_group_size({kernel.workgroup_size}, 1, 1)))"
         head = f"__kernel {attribute}\nvoid anygpu_{kernel.name}({', '.join(arguments)}) {{"
         return "\n".join(["".join(prelude), head, *self.lines, "}\n"])
@@ -137,13 +162,13 @@ class _Printer:
 
     def block(self, block: list[Op], indent: str) -> None:
         for op in block:
-            args = [_literal(arg.attr, arg.type) if arg.code == "constant" else self.names[arg] for arg in op.args]
+            args = [_literal(arg.attr, arg.type) if arg.code is Opcode.CONSTANT else self.names[arg] for arg in op.args]
             name = self.names[op] = f"v{len(self.names)}"
             if op.body is None:
                 line = self.statement(op, args) if op.type is None else self.definition(op, name, args)
                 self.lines.append(f"{indent}{line};")
                 continue
-            if op.code == "if":
+            if op.code is Opcode.IF:
                 self.lines.append(f"{indent}if ({args[0]}) {{")
             else:
                 self.lines.append(f"{indent}#pragma unroll{'' if op.attr and self.on_gpu else ' 1'}")
@@ -153,15 +178,15 @@ class _Printer:
 
     def statement(self, op: Op, args: list[str]) -> str:
         match op.code:
-            case "store":
+            case Opcode.STORE:
                 region, size = op.attr
                 value = f"as_uchar2((ushort){args[1]})" if size == 2 else f"({UNITS[size]})({', '.join(args[1:])})"
                 return f"{self.place(region, size, args[0])} = {value}"
-            case "assign":
+            case Opcode.ASSIGN:
                 return f"{self.regions[op.attr[0]]}[{args[0]}] = {args[1]}"
-            case "barrier":
+            case Opcode.BARRIER:
                 return "barrier(CLK_LOCAL_MEM_FENCE)"
-            case "break":
+            case Opcode.BREAK:
                 return "break"
         raise NotImplementedError(op.code)
 
@@ -170,9 +195,10 @@ class _Printer:
 
     def expression(self, op: Op, args: list[str]) -> str:
         code, type = op.code, _type(op.type)
-        if code in ("add", "sub", "mul", "shl") and op.type.kind == "int":  # Signed overflow is undefined in C.
+        if code in (Opcode.ADD, Opcode.SUB, Opcode.MUL, Opcode.SHL) and op.type.kind == "int":
+            # Signed overflow is undefined in C.
             return f"({type})((u{type}){args[0]} {INFIX[code]} (u{type}){args[1]})"
-        if self.on_nvidia and op.type is F32 and code in ("exp2", "rsqrt", "sqrt", "div"):
+        if self.on_nvidia and op.type is F32 and code in (Opcode.EXP2, Opcode.RSQRT, Opcode.SQRT, Opcode.DIV):
             # Several times faster. The spec promises no accuracy, but NVIDIA's is Vulkan's, which is enough.
             return f"native_{'divide' if code == 'div' else code}({', '.join(args)})"
         if code in INFIX:
@@ -180,40 +206,40 @@ class _Printer:
         if code in FUNCTIONS:
             return f"{FUNCTIONS[code]}({', '.join(args)})"
         match code:
-            case "select":
+            case Opcode.SELECT:
                 return f"{args[0]} ? {args[1]} : {args[2]}"
-            case "convert":
+            case Opcode.CONVERT:
                 return f"({type}){args[0]}"
-            case "bitcast":
+            case Opcode.BITCAST:
                 return f"as_{type}({args[0]})"
-            case "word":
+            case Opcode.WORD:
                 return f"as_uint2({args[0]}).s{op.attr}"
-            case "join":
+            case Opcode.JOIN:
                 return f"as_{type}((uint2)({args[0]}, {args[1]}))"
-            case "lane" | "tile_element":
+            case Opcode.LANE | Opcode.TILE_ELEMENT:
                 return f"{args[0]}.s{op.attr}"
-            case "unpack_half":
+            case Opcode.UNPACK_HALF:
                 return f"unpack_half({args[0]}, {op.attr})"
-            case "thread_id":
+            case Opcode.THREAD_ID:
                 return "get_local_id(0)"
-            case "workgroup_id":
+            case Opcode.WORKGROUP_ID:
                 return f"get_group_id({op.attr})"
-            case "read":
+            case Opcode.READ:
                 return f"{self.regions[op.attr[0]]}[{args[0]}]"
-            case "load":
+            case Opcode.LOAD:
                 place = self.place(op.attr[0], 4 * getattr(op.type, "count", 1), args[0])
                 return f"{args[1]} ? {place} : ({type})(0)" if len(args) > 1 else place
-            case "atomic":
+            case Opcode.ATOMIC:
                 return f"{ATOMICS[op.attr[1]]}(&{self.place(op.attr[0], 4, args[0])}, {', '.join(args[1:])})"
-            case "shuffle":
+            case Opcode.SHUFFLE:
                 return f"shuffle_xor({args[0]}, {op.attr})"
-            case "tile_zero":
+            case Opcode.TILE_ZERO:
                 return "(float8)(0.0f)"
-            case "tile_make":
+            case Opcode.TILE_MAKE:
                 return f"(float8)({', '.join(args)})"
-            case "tile_pack":  # PTX takes the left factor's 8 x 8 blocks down first, and the right one's across.
+            case Opcode.TILE_PACK:  # PTX takes the left factor's 8 x 8 blocks down first, and the right one's across.
                 return f"(uint4)({', '.join(args[n] for n in ((0, 2, 1, 3) if op.type.use == 'a' else range(4)))})"
-            case "tile_load":
+            case Opcode.TILE_LOAD:
                 return self.tile_load(op, args[0])
         raise NotImplementedError(code)
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from anygpu_shaders.ir.opcodes import Opcode
 from anygpu_shaders.ir.tree import Builder, Op, Region, current
 from anygpu_shaders.ir.types import F32, F64, I32, I64, U32, U64, Scalar
 from anygpu_shaders.language.control import Variable, loop
@@ -48,38 +49,40 @@ class _Splitter:
                     self.block(body)
 
     def operand(self, op: Op) -> Pair | Value:
-        if op.code == "constant" and op.type in (I64, U64):
+        if op.code is Opcode.CONSTANT and op.type in (I64, U64):
             return Pair(constant(op.attr, U32), constant(op.attr >> 32, U32))
         return self.results[op] if op in self.results else Value(op)
 
     def rewrite(self, op: Op, args: list[Any]) -> Any:
         builder, is_signed = current(), op.args[0].type is I64
         match op.code:
-            case "and" | "or" | "xor":
+            case Opcode.AND | Opcode.OR | Opcode.XOR:
                 return Pair(*(binary(op.code, a, b) for a, b in zip(*args)))
-            case "lt":
+            case Opcode.LT:
                 return _less(args[0], args[1], is_signed)
-            case "le":
+            case Opcode.LE:
                 return ~_less(args[1], args[0], is_signed)
-            case "shr":
+            case Opcode.SHR:
                 return _shift_right(args[0], args[1].low, is_signed)
-            case "div":
+            case Opcode.DIV:
                 return _divide_signed(*args) if is_signed else _divide(*args)
-            case "word":
+            case Opcode.WORD:
                 return args[0][op.attr]
-            case "bitcast" if op.type is F64:
-                return Value(builder.pure("join", F64, *(word.op for word in args[0])))
-            case "bitcast" if op.args[0].type is F64:
-                return Pair(*(Value(builder.pure("word", U32, args[0].op, attr=half)) for half in (0, 1)))
-            case "convert" if isinstance(args[0], Value):
+            case Opcode.BITCAST if op.type is F64:
+                return Value(builder.pure(Opcode.JOIN, F64, *(word.op for word in args[0])))
+            case Opcode.BITCAST if op.args[0].type is F64:
+                return Pair(*(Value(builder.pure(Opcode.WORD, U32, args[0].op, attr=half)) for half in (0, 1)))
+            case Opcode.CONVERT if isinstance(args[0], Value):
                 return _widen(args[0])
-            case "convert":
+            case Opcode.CONVERT:
                 return _to_float(args[0], op.type, is_signed) if op.type.is_float else args[0].low.to(op.type)
-            case "read":
-                return Pair(*(Value(builder.append("read", U32, args[0].op, attr=(each,))) for each in self.halves(op)))
-            case "assign":
+            case Opcode.READ:
+                return Pair(
+                    *(Value(builder.append(Opcode.READ, U32, args[0].op, attr=(each,))) for each in self.halves(op))
+                )
+            case Opcode.ASSIGN:
                 for region, word in zip(self.halves(op), args[1]):
-                    builder.append("assign", None, args[0].op, word.op, attr=(region,))
+                    builder.append(Opcode.ASSIGN, None, args[0].op, word.op, attr=(region,))
                 return None
         return WITHOUT_SIGN[op.code](*args)
 
@@ -171,14 +174,14 @@ def _to_float(a: Pair, type: Scalar, is_signed: bool) -> Value:
     return where(a.high == 0, a.low.to(F32), rounded * power_of_two(dropped.to(I32), rounded))
 
 
-WITHOUT_SIGN: dict[str, Callable[..., Pair | Value]] = {
-    "add": _add,
-    "sub": _subtract,
-    "mul": _multiply,
-    "shl": lambda a, count: _shift_left(a, count.low),
-    "eq": lambda a, b: (a.low == b.low) & (a.high == b.high),
-    "ne": lambda a, b: (a.low != b.low) | (a.high != b.high),
-    "select": _choose,
-    "join": Pair,
-    "bitcast": lambda a: a,
+WITHOUT_SIGN: dict[Opcode, Callable[..., Pair | Value]] = {
+    Opcode.ADD: _add,
+    Opcode.SUB: _subtract,
+    Opcode.MUL: _multiply,
+    Opcode.SHL: lambda a, count: _shift_left(a, count.low),
+    Opcode.EQ: lambda a, b: (a.low == b.low) & (a.high == b.high),
+    Opcode.NE: lambda a, b: (a.low != b.low) | (a.high != b.high),
+    Opcode.SELECT: _choose,
+    Opcode.JOIN: Pair,
+    Opcode.BITCAST: lambda a: a,
 }

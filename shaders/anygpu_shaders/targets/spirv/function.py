@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from anygpu_shaders.ir.opcodes import Opcode
 from anygpu_shaders.ir.tree import Op
 from anygpu_shaders.ir.types import U32
 
@@ -19,7 +20,7 @@ class Function:
         self.label = self._first_label = self.module.new_id()
 
     def id_of(self, op: Op) -> int:
-        return self.module.constant(op.type, op.attr) if op.code == "constant" else self.ids[op]
+        return self.module.constant(op.type, op.attr) if op.code is Opcode.CONSTANT else self.ids[op]
 
     def uint(self, number: int) -> int:
         return self.module.constant(U32, int(number))

@@ -6,6 +6,7 @@ from collections.abc import Hashable
 from functools import cached_property
 from typing import Any
 
+from anygpu_shaders.ir.opcodes import Opcode
 from anygpu_shaders.ir.tree import Kernel, Op, Region
 from anygpu_shaders.ir.types import I64, U8, U16, U32, Words
 
@@ -92,8 +93,8 @@ class Pointers:
     def _by_address(self, region: Region, size: int, slot: Op) -> int:
         """A slot's constant part is added in 64 bits, so that neighbouring accesses share one address register."""
         module, function, make, offset = self.module, self.function, self.function.make, 0
-        last = slot.args[-1] if slot.code == "index_add" and size >= 4 else None
-        if last and last.code == "constant" and abs(last.attr) < FARTHEST_OFFSET:
+        last = slot.args[-1] if slot.code is Opcode.INDEX_ADD and size >= 4 else None
+        if last and last.code is Opcode.CONSTANT and abs(last.attr) < FARTHEST_OFFSET:
             slot, offset = slot.args[0], last.attr
         zero, binding = function.uint(0), function.uint(self.kernel.bindings.index(region))
         start = make(Code.Load, I64, self._chain(Storage.PushConstant, I64, self._addresses, zero, binding))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from anygpu_shaders.ir.opcodes import Opcode
 from anygpu_shaders.ir.tree import Kernel, Op
 from anygpu_shaders.ir.types import BOOL, F16, F32, F64, I32, U32, U64, Scalar, Words
 
@@ -11,27 +12,38 @@ from .module import Capability, Code, Decoration, Scope, Storage, text, write
 
 KINDS = ("float", "int", "uint", "bool")
 BINARY = {
-    "add": (Code.FAdd, Code.IAdd, Code.IAdd),
-    "sub": (Code.FSub, Code.ISub, Code.ISub),
-    "mul": (Code.FMul, Code.IMul, Code.IMul),
-    "div": (Code.FDiv, Code.SDiv, Code.UDiv),
-    "index_add": (None, Code.IAdd),
-    "index_mul": (None, Code.IMul),
-    "neg": (Code.FNegate,),
-    "and": (None, Code.BitwiseAnd, Code.BitwiseAnd, Code.LogicalAnd),
-    "or": (None, Code.BitwiseOr, Code.BitwiseOr, Code.LogicalOr),
-    "xor": (None, Code.BitwiseXor, Code.BitwiseXor, Code.LogicalNotEqual),
-    "shl": (None, Code.ShiftLeftLogical, Code.ShiftLeftLogical),
-    "shr": (None, Code.ShiftRightArithmetic, Code.ShiftRightLogical),
-    "lt": (Code.FOrdLessThan, Code.SLessThan, Code.ULessThan),
-    "le": (Code.FOrdLessThanEqual, Code.SLessThanEqual, Code.ULessThanEqual),
-    "eq": (Code.FOrdEqual, Code.IEqual, Code.IEqual, Code.LogicalEqual),
-    "ne": (Code.FUnordNotEqual, Code.INotEqual, Code.INotEqual, Code.LogicalNotEqual),
+    Opcode.ADD: (Code.FAdd, Code.IAdd, Code.IAdd),
+    Opcode.SUB: (Code.FSub, Code.ISub, Code.ISub),
+    Opcode.MUL: (Code.FMul, Code.IMul, Code.IMul),
+    Opcode.DIV: (Code.FDiv, Code.SDiv, Code.UDiv),
+    Opcode.INDEX_ADD: (None, Code.IAdd),
+    Opcode.INDEX_MUL: (None, Code.IMul),
+    Opcode.NEG: (Code.FNegate,),
+    Opcode.AND: (None, Code.BitwiseAnd, Code.BitwiseAnd, Code.LogicalAnd),
+    Opcode.OR: (None, Code.BitwiseOr, Code.BitwiseOr, Code.LogicalOr),
+    Opcode.XOR: (None, Code.BitwiseXor, Code.BitwiseXor, Code.LogicalNotEqual),
+    Opcode.SHL: (None, Code.ShiftLeftLogical, Code.ShiftLeftLogical),
+    Opcode.SHR: (None, Code.ShiftRightArithmetic, Code.ShiftRightLogical),
+    Opcode.LT: (Code.FOrdLessThan, Code.SLessThan, Code.ULessThan),
+    Opcode.LE: (Code.FOrdLessThanEqual, Code.SLessThanEqual, Code.ULessThanEqual),
+    Opcode.EQ: (Code.FOrdEqual, Code.IEqual, Code.IEqual, Code.LogicalEqual),
+    Opcode.NE: (Code.FUnordNotEqual, Code.INotEqual, Code.INotEqual, Code.LogicalNotEqual),
 }
 GLSL = {
-    "round": 2, "trunc": 3, "abs": 4, "floor": 8, "ceil": 9, "exp2": 29, "sqrt": 31, "rsqrt": 32,
-    "fma": 50, "pack_halves": 58, "unpack_half": 62, "min": 79, "max": 80,
-}  # fmt: skip
+    Opcode.ROUND: 2,
+    Opcode.TRUNC: 3,
+    Opcode.ABS: 4,
+    Opcode.FLOOR: 8,
+    Opcode.CEIL: 9,
+    Opcode.EXP2: 29,
+    Opcode.SQRT: 31,
+    Opcode.RSQRT: 32,
+    Opcode.FMA: 50,
+    Opcode.PACK_HALVES: 58,
+    Opcode.UNPACK_HALF: 62,
+    Opcode.MIN: 79,
+    Opcode.MAX: 80,
+}
 ATOMICS = {
     "and": Code.AtomicAnd, "or": Code.AtomicOr, "max": Code.AtomicUMax,
     "exchange": Code.AtomicExchange, "exchange_if": Code.AtomicCompareExchange,
@@ -80,25 +92,25 @@ class Printer(Function):
         if op.code in BINARY:
             code = BINARY[op.code][KINDS.index(op.args[0].type.kind)]
             assert code is not None, f"{op.code} does not take {op.args[0].type}"
-            zeros = [arg.code == "constant" and repr(arg.attr) == "0.0" for arg in op.args]
-            if op.code in ("mul", "div") and any(zeros) and not self.kernel.capabilities.is_gpu:
+            zeros = [arg.code is Opcode.CONSTANT and repr(arg.attr) == "0.0" for arg in op.args]
+            if op.code in (Opcode.MUL, Opcode.DIV) and any(zeros) and not self.kernel.capabilities.is_gpu:
                 # lavapipe takes x * 0 for 0 and x / 0 for undefined, whatever x is, but does not recognise -0.
                 args[zeros.index(True)] = self.module.constant(op.type, -0.0)
                 id = self.make(code, op.type, *args)
                 self.module.decorate(id, Decoration.NoContraction)
                 return self.make(Code.FNegate, op.type, id)
             id = self.make(code, op.type, *args)
-        elif op.code in ("pack_halves", "unpack_half"):
+        elif op.code in (Opcode.PACK_HALVES, Opcode.UNPACK_HALF):
             return self.halves(op, args)
         else:
             id = self.make(Code.ExtInst, op.type, self.module.glsl, GLSL[op.code], *args)
-        if op.type.is_float and op.code in ("add", "sub", "mul", "div", "fma"):
+        if op.type.is_float and op.code in (Opcode.ADD, Opcode.SUB, Opcode.MUL, Opcode.DIV, Opcode.FMA):
             self.module.decorate(id, Decoration.NoContraction)
         return id
 
     def halves(self, op: Op, args: list[int]) -> int:
         pair, function = self.module.pair(F32), (self.module.glsl, GLSL[op.code])
-        if op.code == "pack_halves":
+        if op.code is Opcode.PACK_HALVES:
             return self.make(Code.ExtInst, U32, *function, self.make(Code.CompositeConstruct, pair, *args))
         return self.make(Code.CompositeExtract, F32, self.make(Code.ExtInst, pair, *function, *args), op.attr)
 
@@ -153,7 +165,7 @@ class Printer(Function):
         # Vulkan does not promise that a subgroup's invocations have neighbouring local indices.
         self.module.capabilities.add(Capability.GroupNonUniform)
         first = self.make(Code.IMul, U32, self.built_in("subgroup"), self.uint(self.kernel.capabilities.subgroup_size))
-        return self.make(Code.IAdd, I32, first, self.built_in("lane"))
+        return self.make(Code.IAdd, I32, first, self.built_in(Opcode.LANE))
 
     def on_shuffle(self, op: Op, word: int) -> int:
         self.module.capabilities.add(Capability.GroupNonUniformShuffle)
