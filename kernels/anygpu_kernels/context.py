@@ -6,14 +6,11 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, TypeVar
+from typing import TypeVar
 
 from anygpu_graph.symbolic.sizes import Dim
 from anygpu_graph.weights.buffers import Buffers
 from anygpu_shaders.language import Capabilities
-
-if TYPE_CHECKING:
-    from anygpu_kernels.codegen.writer import KernelWriter
 
 T = TypeVar("T")
 
@@ -35,7 +32,6 @@ class Context:
     halves: bool = False  # Whether the present node may keep float32 tensors as float16.
     origin: Origin = Origin("", "")
     choice: str | None = None  # The key of the choice that new steps are timed for.
-    launch: KernelWriter | None = None  # The kernel being written, if any.
 
 
 _context: ContextVar[Context] = ContextVar("context")

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from itertools import chain
 
 from anygpu_graph.symbolic.sizes import ceil_div, product
-from anygpu_kernels.context import context
 from anygpu_kernels.gemm.main_loop import write_rows
 from anygpu_kernels.gemm.multipliers import Registers, Row, Tiles, TileSums
 from anygpu_kernels.gemm.shared_tiles import Fetched, Operand, SharedTile, prefetching
+from anygpu_kernels.tensor.access import current_kernel
 from anygpu_kernels.tensor.lazy import LazyTensor
 from anygpu_kernels.tensor.storage import Storage, Writer
 from anygpu_shaders import maths
@@ -101,8 +101,7 @@ class FlashAttention:
 
     def scores(self, row: Row, batch: Index, top: Index, left: Index) -> Row:
         """Evaluate the model's own scaling and masking on products that are still in registers."""
-        scores, writing, results = self.softmax.scores, context().launch, []
-        assert writing
+        scores, writing, results = self.softmax.scores, current_kernel(), []
         for column, value in row[1]:
             writing.supplied[self.product], exists = value, left + column < self.keys.outer
             with masked(exists & (top + row[0] < self.queries.outer)):

@@ -12,7 +12,8 @@ from anygpu_kernels.schedule.fusion import FusionGroup, schedule
 from anygpu_kernels.schedule.geometry import MOST_IN_REGISTERS, Geometry, Space
 from anygpu_kernels.schedule.text import format_schedule
 from anygpu_kernels.tensor.layout import Indices
-from anygpu_kernels.tensor.storage import Reduction, Storage, TemplateKernel, View
+from anygpu_kernels.tensor.steps import Reduction, TemplateKernel
+from anygpu_kernels.tensor.storage import Storage, View
 from anygpu_shaders.language import (
     Index,
     Value,

@@ -14,7 +14,7 @@ from typing import NamedTuple
 from anygpu_graph.symbolic.sizes import key_of
 from anygpu_kernels.schedule.fusion import FusionGroup
 from anygpu_kernels.tensor.layout import Indices
-from anygpu_kernels.tensor.storage import Reduction, TemplateKernel
+from anygpu_kernels.tensor.steps import Reduction, TemplateKernel
 from anygpu_shaders.ir.tree import Op, Region
 from anygpu_shaders.language import BOOL, I32, Index, Scalar, Value, shared
 from anygpu_shaders.language.index import LIMIT

@@ -8,10 +8,12 @@ from typing import Any, Literal
 
 from anygpu_graph.errors import Error
 from anygpu_graph.symbolic.sizes import Dim, Size, ceil_div, derive
-from anygpu_kernels.context import Origin, capabilities, context
+from anygpu_kernels.context import Origin, capabilities
 from anygpu_kernels.schedule.fusion import FusionGroup, Stage
+from anygpu_kernels.tensor.access import current_kernel, writing
 from anygpu_kernels.tensor.layout import Indices
-from anygpu_kernels.tensor.storage import Fill, Storage
+from anygpu_kernels.tensor.lazy import Fill
+from anygpu_kernels.tensor.storage import Storage
 from anygpu_shaders.ir.tree import Builder, Kernel, Region, building
 from anygpu_shaders.language import (
     I32,
@@ -59,9 +61,7 @@ def check(condition: Value, origin: Origin, problem: str) -> None:
 
     A lazy tensor that calls this must be made with `checks=True`.
     """
-    launch = context().launch
-    assert launch
-    launch.check(condition, _blame(origin, problem))
+    current_kernel().check(condition, origin, problem)
 
 
 def _blame(origin: Origin, problem: str) -> str:
@@ -86,25 +86,21 @@ class KernelWriter:
 
     def build(self, count: Dim, body: Callable[[Index], None], choice: str | None) -> Dispatch:
         """Write the kernel. `body` is given the number of its group, out of `count`."""
-        state, limit = context(), capabilities().workgroup_count
+        limit = capabilities().workgroup_count
         folded = limit < LIMIT and (isinstance(count, Size) or count > limit)
         row = min(GROUP_ROW, limit)
-        state.launch = self
-        try:
-            with building(self.builder):
-                if any(stage.footprint.checks for stage in self.group.stages):
-                    self._fault = Variable(constant(0, I32))
-                if folded:
-                    number = workgroup_id(1, LIMIT // row) * row + workgroup_id(0, row)
-                    with when(number < count):
-                        body(number)
-                else:
-                    body(workgroup_id(0, LIMIT if isinstance(count, Size) else count))
-                if not state.capabilities.int64:
-                    split_wide_integers(self.builder)
-                self._report_faults()
-        finally:
-            state.launch = None
+        with writing(self), building(self.builder):
+            if any(stage.footprint.checks for stage in self.group.stages):
+                self._fault = Variable(constant(0, I32))
+            if folded:
+                number = workgroup_id(1, LIMIT // row) * row + workgroup_id(0, row)
+                with when(number < count):
+                    body(number)
+            else:
+                body(workgroup_id(0, LIMIT if isinstance(count, Size) else count))
+            if not capabilities().int64:
+                split_wide_integers(self.builder)
+            self._report_faults()
         groups = (derive(min, count, row), ceil_div(count, row)) if folded else (count, 1)
         return self._dispatch(groups, choice)
 
@@ -113,7 +109,7 @@ class KernelWriter:
         if most and most_iterations(self.builder.block) >= most:
             self._fault = self._fault or Variable(constant(0, I32))
             problem = f"it is too large for this driver, which ends a thread's loops after {most:,} turns"
-            self.check(loops_still_run(), _blame(self.group.stages[0].step.origin, problem))
+            self.check(loops_still_run(), self.group.stages[0].step.origin, problem)
         if self._fault and self._faults:
             with when((fault := self._fault.value) != 0):
                 self._status.exchange(0, fault, if_larger=True)
@@ -166,9 +162,9 @@ class KernelWriter:
             total += term
         return total
 
-    def check(self, condition: Value, message: str) -> None:
+    def check(self, condition: Value, origin: Origin, problem: str) -> None:
         assert self._fault, "a tensor that reports faults must be made with checks=True"
-        code = self._faults.setdefault(message, len(self._faults) + 1)
+        code = self._faults.setdefault(_blame(origin, problem), len(self._faults) + 1)
         self._fault.value = where(active() & ~condition, code, self._fault.value)
 
     def memory(self, storage: Storage) -> Memory:

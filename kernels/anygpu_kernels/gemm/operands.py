@@ -57,7 +57,7 @@ def is_huge(weight: LazyTensor) -> bool:
 
 
 def is_movement(x: LazyTensor) -> bool:
-    return bool(x.store and x.move)
+    return bool(x.expression and x.expression.store and x.expression.move)
 
 
 def _reads_vectors(x: LazyTensor, type: Scalar) -> bool:
@@ -72,9 +72,9 @@ def _reads_vectors(x: LazyTensor, type: Scalar) -> bool:
     if base.stored().layout.order != lazily_seen:
         return False
     for moved, source in itertools.pairwise(chain):
-        assert moved.move
+        assert moved.expression and moved.expression.move
         inner_is_last = source.layout.order[-1:] == (source.rank - 1,) and divides(8, source.shape[-1])
-        if moved.move(source.layout) is None and not (inner_is_last and divides(8, moved.shape[-1])):
+        if moved.expression.move(source.layout) is None and not (inner_is_last and divides(8, moved.shape[-1])):
             return False
     return True
 

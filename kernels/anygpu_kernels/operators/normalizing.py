@@ -17,7 +17,7 @@ from anygpu_kernels.tensor.lazy import LazyTensor
 from anygpu_kernels.tensor.movement import broadcast_to, narrow, reshape
 from anygpu_kernels.tensor.pointwise import convert, pointwise, widened
 from anygpu_kernels.tensor.reduction import MAXIMUM, reduce
-from anygpu_kernels.tensor.storage import Reducer
+from anygpu_kernels.tensor.steps import Reducer
 from anygpu_shaders import maths
 from anygpu_shaders.language import Scalar, Value, fma, where
 

@@ -12,7 +12,7 @@ from anygpu_kernels.tensor.lazy import LazyTensor, computed
 from anygpu_kernels.tensor.movement import reshape
 from anygpu_kernels.tensor.pointwise import COSTLY, convert, pointwise, widened
 from anygpu_kernels.tensor.reduction import MAXIMUM, MINIMUM, SUM, reduce
-from anygpu_kernels.tensor.storage import Reducer
+from anygpu_kernels.tensor.steps import Reducer
 from anygpu_shaders import maths
 from anygpu_shaders.language import BOOL, I32, I64, Index, Scalar, Value, constant, masked, ravel, unravel, where
 

@@ -13,7 +13,7 @@ from anygpu_kernels.tensor.lazy import LazyTensor, computed
 from anygpu_kernels.tensor.movement import reshape
 from anygpu_kernels.tensor.pointwise import COSTLY, convert, pointwise, widened
 from anygpu_kernels.tensor.reduction import MAXIMUM, MINIMUM, PRODUCT, SUM, reduce
-from anygpu_kernels.tensor.storage import Reducer
+from anygpu_kernels.tensor.steps import Reducer
 from anygpu_shaders import maths
 from anygpu_shaders.language import F32, F64, I32, I64, U32, U64, Scalar, Value, where
 

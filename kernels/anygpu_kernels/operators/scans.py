@@ -11,7 +11,8 @@ from anygpu_kernels.tensor.lazy import LazyTensor, computed
 from anygpu_kernels.tensor.movement import replaced, reshape
 from anygpu_kernels.tensor.pointwise import convert, widened
 from anygpu_kernels.tensor.reduction import PRODUCT, SUM, reduce
-from anygpu_kernels.tensor.storage import Reducer, Writer
+from anygpu_kernels.tensor.steps import Reducer
+from anygpu_kernels.tensor.storage import Writer
 from anygpu_kernels.tensor.templates import blank, launch
 from anygpu_shaders.language import Index, Value, barrier, constant, masked, shared, thread_id, unravel, where
 

@@ -21,7 +21,8 @@ from anygpu_kernels.tensor.lazy import LazyTensor, computed
 from anygpu_kernels.tensor.movement import broadcast_to, replaced, reshape
 from anygpu_kernels.tensor.pointwise import COSTLY, pointwise
 from anygpu_kernels.tensor.reduction import MAXIMUM, MINIMUM, PRODUCT, SUM, reduce
-from anygpu_kernels.tensor.storage import Reducer, Writer
+from anygpu_kernels.tensor.steps import Reducer
+from anygpu_kernels.tensor.storage import Writer
 from anygpu_kernels.tensor.templates import exchange, for_each, writable_copy
 from anygpu_shaders import maths
 from anygpu_shaders.language import (

@@ -6,10 +6,12 @@ from collections.abc import Collection
 from functools import partial
 
 from anygpu_graph.symbolic.sizes import Dim, ceil_div, typical
-from anygpu_kernels.context import Origin, capabilities, context
+from anygpu_kernels.context import Origin, capabilities
+from anygpu_kernels.tensor.access import current_kernel
 from anygpu_kernels.tensor.layout import Layout
 from anygpu_kernels.tensor.lazy import view_of
-from anygpu_kernels.tensor.storage import Storage, TemplateKernel, View, Writer
+from anygpu_kernels.tensor.steps import TemplateKernel
+from anygpu_kernels.tensor.storage import Storage, View, Writer
 from anygpu_shaders.language import U32, Index, Memory, thread_id, when
 
 THREADS = 64
@@ -33,13 +35,12 @@ def bundle(storages: Collection[Storage], excess: int, origin: Origin) -> Places
         vectors, source = ceil_div(storage.bytes, 16), View(storage, Layout.dense((storage.count,)))
         target, body = View(whole, Layout.dense((whole.count,))), partial(_copy, storage, start, vectors)
         reads, groups = [view_of(source, storage.type)], ceil_div(vectors, THREADS)
-        TemplateKernel(reads, [target], "bundle", groups, THREADS, body, takes_epilogue=False, origin=origin)
+        TemplateKernel(reads, "bundle", groups, THREADS, body, takes_epilogue=False, targets=[target], origin=origin)
     return {storage: (whole, start) for storage, start in starts.items()}
 
 
 def _copy(storage: Storage, start: Dim, vectors: Dim, group: Index, write: Writer) -> None:
-    launch, vector = context().launch, group * THREADS + thread_id()
-    assert launch
-    words: Memory = launch.memory(storage).as_type(U32)
+    vector = group * THREADS + thread_id()
+    words: Memory = current_kernel().memory(storage).as_type(U32)
     with when(vector < vectors):
         write([(((vector + start) * 4 + lane,), words[vector * 4 + lane]) for lane in range(4)])

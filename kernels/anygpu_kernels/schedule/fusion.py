@@ -12,8 +12,9 @@ from dataclasses import dataclass, field
 from anygpu_graph.symbolic.sizes import Shape, same, same_shape
 from anygpu_kernels.context import Origin, capabilities
 from anygpu_kernels.tensor.layout import Indices, Layout
-from anygpu_kernels.tensor.lazy import LazyTensor
-from anygpu_kernels.tensor.storage import Fill, Reduction, Step, Storage, TemplateKernel
+from anygpu_kernels.tensor.lazy import Fill, LazyTensor, Step
+from anygpu_kernels.tensor.steps import Reduction, TemplateKernel, steps_writing
+from anygpu_kernels.tensor.storage import Storage
 from anygpu_shaders.language import Index
 
 from .bundling import Places, bundle
@@ -42,13 +43,15 @@ class Footprint:
 
 def footprint(tensor: LazyTensor, known: dict[LazyTensor, Footprint]) -> Footprint:
     if tensor not in known:
-        result = Footprint(checks=tensor.checks)
-        if tensor.storage and not tensor.is_empty:
+        result = Footprint()
+        if expression := tensor.expression:
+            result.checks = expression.checks
+            for operand in expression.operands:
+                result.add(footprint(operand, known), expression.move)
+            if not tensor.is_constant:
+                result.origins[tensor.origin] = None
+        elif tensor.storage and not tensor.is_empty:
             result.reads[tensor.storage] = tensor.layout
-        for operand in tensor.operands:
-            result.add(footprint(operand, known), tensor.move)
-        if tensor.element and not tensor.is_constant:
-            result.origins[tensor.origin] = None
         known[tensor] = result
     return known[tensor]
 
@@ -114,15 +117,15 @@ class _Scheduler:
         self.readers: dict[Storage, set[Step]] = {}
         self.group_of: dict[Step, FusionGroup] = {}
         self.awaited: dict[Storage, list[Step]] = {}  # The writers that still matter after a storage's first reader.
-        self.steps = self._order([writer for storage in outputs for writer in storage.writers])
+        self.steps = self._order([writer for storage in outputs for writer in steps_writing(storage)])
 
     def _needs(self, step: Step) -> Iterator[Step]:
         """The steps that must run first: those that write what it reads, or fill what it amends."""
         amended = [view.storage for view in step.targets] if isinstance(step, TemplateKernel) else []
         for storage in sorted(self.footprints[step].reads, key=lambda storage: storage.age):
-            yield from self.awaited.get(storage, storage.writers)
+            yield from self.awaited.get(storage, steps_writing(storage))
         for storage in amended:
-            yield from storage.writers[: storage.writers.index(step)]
+            yield from steps_writing(storage)[: storage.writers.index(step)]
 
     def _order(self, last: list[Step]) -> list[Step]:
         ordered: list[Step] = []
@@ -148,6 +151,7 @@ class _Scheduler:
         for part in parts:
             total.add(part, None if isinstance(step, TemplateKernel) else lambda layout: layout)
         total.origins[step.origin] = None
+        total.checks |= isinstance(step, TemplateKernel) and step.checks
         supplied = step.supplies if isinstance(step, TemplateKernel) else None
         if supplied and supplied in total.reads and not any(supplied in part.reads for part in parts[:-1]):
             del total.reads[supplied]
@@ -181,7 +185,7 @@ class _Scheduler:
                 source.has_readers |= source is not home
             for storage in self.footprints[step].reads:
                 if len(storage.writers) > 1 and storage not in self.awaited:
-                    self.awaited[storage] = [max(storage.writers, key=lambda each: self.group_of[each].position)]
+                    self.awaited[storage] = [max(steps_writing(storage), key=lambda each: self.group_of[each].position)]
         for group in groups:
             group.kept = self._kept(group.stages)
         return sorted(groups, key=lambda group: group.position)

@@ -22,7 +22,7 @@ from anygpu_graph.symbolic.sizes import (
 from anygpu_kernels.context import capabilities
 from anygpu_kernels.tensor.layout import Indices, Layout
 from anygpu_kernels.tensor.lazy import Tiling
-from anygpu_kernels.tensor.storage import Reduction
+from anygpu_kernels.tensor.steps import Reduction
 from anygpu_shaders.language import Index, Value, unravel
 
 from .fusion import FusionGroup

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from anygpu_graph.symbolic.sizes import Shape, value_of
-from anygpu_kernels.tensor.storage import Reduction, Storage, TemplateKernel
+from anygpu_kernels.tensor.steps import Reduction, TemplateKernel
+from anygpu_kernels.tensor.storage import Storage
 
 from .fusion import FusionGroup, Stage
 

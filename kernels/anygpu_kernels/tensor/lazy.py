@@ -21,8 +21,9 @@ from anygpu_kernels.context import Origin, capabilities, context
 from anygpu_shaders.ir.tree import current
 from anygpu_shaders.language import F16, F32, Index, Scalar, Value, as_index, constant
 
+from .access import current_kernel
 from .layout import Indices, Layout
-from .storage import Fill, Storage, View
+from .storage import Producer, Storage, View
 
 CHEAP = 12  # Up to this many operations, computing an element again beats a trip through memory.
 DEEPEST = 24  # Longer chains of lazy tensors are cut, which bounds recursion and the size of kernels.
@@ -49,31 +50,65 @@ class Tiling:
 
 
 @dataclass(eq=False)
-class LazyTensor:
-    dtype: Scalar
-    layout: Layout  # For a lazy tensor, the layout that it would like.
-    storage: Storage | None = None
-    element: Callable[..., Value] | None = None
+class Expression:
+    """How a tensor that is not in memory computes an element from its operands."""
+
+    element: Callable[..., Value]
     operands: Sequence[LazyTensor] = ()
+    cost: int = 0  # Roughly the operations for one element, with those of its operands.
+    tilings: Sequence[Tiling] = ()
+    checks: bool = False  # It may report bad data.
     # How an operand's layout looks through this tensor; None if it reads its operands in some other way.
     move: Callable[[Layout], Layout | None] | None = None
     store: Callable[[Sequence[int] | None], View | None] | None = None  # A better way than one Fill.
-    cost: int = 0
-    tilings: Sequence[Tiling] = ()
-    checks: bool = False  # It may report bad data.
-    stays_lazy: bool = False  # A matrix product computes it as it goes, to keep packed weights packed.
+
+    def __post_init__(self) -> None:
+        self.depth: int = max([operand.depth + 1 for operand in self.operands], default=0)
+        self.leaves: frozenset[Storage] = frozenset().union(*[operand.leaves for operand in self.operands])
+
+
+@dataclass(eq=False)
+class LazyTensor:
+    """A view of a `storage`, or an `expression`. Storing an expression turns the tensor into a view, in place."""
+
+    dtype: Scalar
+    layout: Layout  # For an expression, the layout that it would like.
+    storage: Storage | None = None
+    expression: Expression | None = None
     width: Width = Width.EITHER
+    stays_lazy: bool = False  # A GEMM computes it as it goes, to keep packed weights packed.
     known: Callable[[], Known] | None = None  # Its values, if planning can see them.
     is_constant: bool = False  # They are constants or sizes, not an input's data.
     made_as: Any = None  # A record of how it was made, for operators that recognise a pattern.
     origin: Origin = field(default_factory=lambda: context().origin)
-    copies: dict[Hashable, LazyTensor] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        self.depth: int = max((operand.depth + 1 for operand in self.operands), default=0)
-        own = [self.storage] if self.storage else []
-        self.leaves: frozenset[Storage] = frozenset(own).union(*(operand.leaves for operand in self.operands))
         self.may_halve = context().halves
+        self._copies: dict[Hashable, LazyTensor] = {}
+
+    @property
+    def operands(self) -> Sequence[LazyTensor]:
+        return self.expression.operands if self.expression else ()
+
+    @property
+    def cost(self) -> int:
+        return self.expression.cost if self.expression else 0
+
+    @property
+    def tilings(self) -> Sequence[Tiling]:
+        return self.expression.tilings if self.expression else ()
+
+    @property
+    def depth(self) -> int:
+        """The longest chain of expressions beneath it."""
+        return self.expression.depth if self.expression else 0
+
+    @property
+    def leaves(self) -> frozenset[Storage]:
+        """The storages that it read when it was made."""
+        if self.expression:
+            return self.expression.leaves
+        return frozenset([self.storage] if self.storage else [])
 
     @property
     def shape(self) -> Shape:
@@ -143,19 +178,20 @@ class LazyTensor:
         assert len(indices) == self.rank, f"{len(indices)} indices for a tensor of rank {self.rank}"
         if self.is_empty:
             return constant(0, self.dtype)
-        if self.element:
-            return self.element(*[Index() if type(n) is int and n == 1 else i for i, n in zip(indices, self.shape)])
-        launch = context().launch
-        assert launch and self.storage
-        return launch.read(self.storage, lambda: self.layout.address(indices))
+        if self.expression:
+            reduced = [Index() if type(n) is int and n == 1 else i for i, n in zip(indices, self.shape)]
+            return self.expression.element(*reduced)
+        assert self.storage
+        return current_kernel().read(self.storage, lambda: self.layout.address(indices))
 
     # Storing
 
     def stored(self, order: Sequence[int] | None = None, type: Scalar | None = None) -> LazyTensor:
         """This tensor in memory: as `type`, and with the last axis of `order` contiguous, if given."""
         natural = type is None or type is self.storage_type
-        if not self.storage and natural:
-            self._become(self.store(order) if self.store else None, order)
+        if self.expression and natural:
+            store = self.expression.store
+            self._become(store(order) if store else None, order)
         inner = [axis for axis in order or () if not same(self.shape[axis], 1)][-1:]
         if self.storage and type in (None, self.storage.type) and all(map(self.layout.is_contiguous_along, inner)):
             return self
@@ -165,24 +201,22 @@ class LazyTensor:
         """A dense copy. Asking twice gives the same one."""
         layout = Layout.dense(self.shape, order)
         key = (key_of(layout.strides), type)
-        if key not in self.copies:
+        if key not in self._copies:
             view = View(Storage(type, self.count), layout)
             self.write_to(view)
-            self.copies[key] = view_of(view, self.dtype, self.width)
-        return self.copies[key]
+            self._copies[key] = view_of(view, self.dtype, self.width)
+        return self._copies[key]
 
     def write_to(self, target: View) -> None:
         if not self.is_empty:
-            Fill([self], [target], origin=self.origin)
+            Fill([self], targets=[target], origin=self.origin)
 
     def _become(self, view: View | None, order: Sequence[int] | None) -> None:
         if view is None:
             layout = Layout.dense(self.shape, self.layout.order if order is None else order)
             view = View(Storage(self.storage_type, self.count), layout)
             copy.copy(self).write_to(view)
-        self.storage, self.layout, self.leaves = view.storage, view.layout, frozenset([view.storage])
-        self.element = self.move = self.store = None
-        self.operands, self.tilings, self.cost, self.depth, self.checks = (), (), 0, 0, False
+        self.storage, self.layout, self.expression = view.storage, view.layout, None
 
     def cheap(self) -> LazyTensor:
         """This tensor, fit to have each element read many times."""
@@ -205,6 +239,17 @@ class LazyTensor:
             self.write_to(View(storage, layout))
         storage.is_output = True
         return storage
+
+
+@dataclass(eq=False)
+class Step(Producer):
+    """Work that writes `targets`, and may evaluate `reads`. Fusion joins steps into kernels."""
+
+    reads: Sequence[LazyTensor]
+
+
+class Fill(Step):
+    """Evaluate one lazy tensor into one target."""
 
 
 def view_of(view: View, dtype: Scalar, width: Width = Width.EITHER) -> LazyTensor:
@@ -236,14 +281,17 @@ def computed(
     *,
     cost: int = 1,
     order: Sequence[int] | None = None,
+    width: Width | None = None,
     **fields: Any,
 ) -> LazyTensor:
     """A lazy tensor whose element at (i, j, ...) is element(i, j, ...), which may index `reads`.
 
     `cost` is roughly the operations for one element. `order` lists the axes as they would best lie in memory.
+    `fields` are the rest of its Expression.
     """
     operands = [tensor for tensor in reads if tensor is not None]
     fit(operands)
-    fields.setdefault("width", width_of(operands))
     cost += sum(operand.cost for operand in dict.fromkeys(operands))
-    return LazyTensor(dtype, Layout.dense(tuple(shape), order), element=element, operands=operands, cost=cost, **fields)
+    expression = Expression(element, operands, cost, **fields)
+    width = width_of(operands) if width is None else width
+    return LazyTensor(dtype, Layout.dense(tuple(shape), order), expression=expression, width=width)

@@ -12,7 +12,7 @@ from anygpu_shaders.language import Index, Value, constant, masked, ravel, unrav
 
 from .constants import packed
 from .layout import Indices, Layout
-from .lazy import CHEAP, LazyTensor, computed, view_of, width_of
+from .lazy import CHEAP, Expression, LazyTensor, computed, view_of, width_of
 from .storage import Storage, View
 
 MOST_LAZY_PARTS = 4
@@ -178,10 +178,14 @@ def concat(tensors: Sequence[LazyTensor], axis: int) -> LazyTensor:
     small = typical(product(shape)) < SMALL
     fits = len(parts) <= MOST_LAZY_PARTS * (4 if small else 1) and len(leaves) <= capabilities().bindings - 2
     if not fits:
-        result = LazyTensor(first.dtype, Layout.dense(shape), store=store, width=width_of(parts))
+        result = LazyTensor(
+            first.dtype, Layout.dense(shape), None, Expression(element, store=store), width=width_of(parts)
+        )
         return result.stored()
     interleaved = axis == len(shape) - 1 and all(same(part.shape[axis], 1) for part in parts)
     result = computed(shape, first.dtype, element, parts, cost=len(parts), order=natural)
     if not (small or interleaved) or any(part.tilings for part in parts):
-        result.store, result.cost = store, result.cost + CHEAP
+        assert result.expression
+        result.expression.store = store
+        result.expression.cost += CHEAP
     return result

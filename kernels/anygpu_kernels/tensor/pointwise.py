@@ -57,5 +57,5 @@ def widened(x: LazyTensor) -> LazyTensor:
     if not x.dtype.is_float or x.dtype.bits >= 32:
         return x
     if x.storage:
-        return dataclasses.replace(x, dtype=x.dtype.register, copies={})
+        return dataclasses.replace(x, dtype=x.dtype.register)
     return pointwise(lambda value: value, x, dtype=x.dtype.register, cost=0)

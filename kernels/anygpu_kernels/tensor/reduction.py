@@ -12,7 +12,8 @@ from anygpu_shaders.language import Index, Scalar, Value, constant, masked, unra
 
 from .layout import Layout
 from .lazy import LazyTensor, Width, computed, view_of
-from .storage import Reducer, Reduction, Storage, View
+from .steps import Reducer, Reduction
+from .storage import Storage, View
 
 SUM = Reducer("sum", lambda type: 0, operator.add)
 PRODUCT = Reducer("product", lambda type: 1, operator.mul)
@@ -44,7 +45,7 @@ def reduce(x: LazyTensor, axes: Sequence[int], reducer: Reducer, dtype: Scalar |
 def _reduce(x: LazyTensor, axes: tuple[int, ...], reducer: Reducer, dtype: Scalar) -> LazyTensor:
     shape = tuple(1 if axis in axes else size for axis, size in enumerate(x.shape))
     target = View(Storage(dtype, product(shape)), Layout.dense(shape, x.layout.order))
-    Reduction([x], [target], axes, reducer)
+    Reduction([x], axes, reducer, targets=[target])
     return view_of(target, dtype, Width.WHOLE if x.width is Width.WHOLE else Width.EITHER)
 
 

@@ -5,17 +5,14 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import Any
 
 from anygpu_graph.symbolic.sizes import Dim
 from anygpu_graph.weights.recipe import Weight
 from anygpu_kernels.context import Origin, capabilities, context
-from anygpu_shaders.language import Scalar, Value
+from anygpu_shaders.language import Scalar
 
 from .layout import Layout
-
-if TYPE_CHECKING:
-    from .lazy import LazyTensor
 
 Writer = Callable[..., None]  # Takes a list of (indices, value); with an epilogue, also a mask for each.
 
@@ -27,10 +24,10 @@ class Storage:
     type: Scalar
     count: Dim
     weight: Weight | None = None
-    writers: list[Step] = field(default_factory=list)
+    writers: list[Producer] = field(default_factory=list)
     is_output: bool = False
     is_donated: bool = False  # An input whose memory the run may overwrite.
-    factors: tuple[LazyTensor, LazyTensor] | None = None  # If it holds a row-major matrix product.
+    factors: tuple[Any, Any] | None = None  # If it holds a row-major GEMM result, the two lazy operands.
     age: int = field(default_factory=itertools.count().__next__)
 
     @property
@@ -56,46 +53,13 @@ class View:
 
 
 @dataclass(eq=False)
-class Step:
-    """Work that writes `targets`, and may evaluate `reads`. Fusion joins steps into kernels."""
+class Producer:
+    """Work that writes `targets`. Creating one records it in their storages."""
 
-    reads: Sequence[LazyTensor]
-    targets: Sequence[View]
+    targets: Sequence[View] = field(kw_only=True)
     origin: Origin = field(default_factory=lambda: context().origin, kw_only=True)
     choice: str | None = field(default_factory=lambda: context().choice, kw_only=True)
 
     def __post_init__(self) -> None:
         for target in self.targets:
             target.storage.writers.append(self)
-
-
-class Fill(Step):
-    """Evaluate one lazy tensor into one target."""
-
-
-@dataclass(frozen=True)
-class Reducer:
-    name: str
-    identity: Callable[[Scalar], float]
-    combine: Callable[[Value, Value], Value]
-
-
-@dataclass(eq=False)
-class Reduction(Step):
-    """Reduce one tensor along `axes`, which have the size one in the target."""
-
-    axes: tuple[int, ...]
-    reducer: Reducer
-
-
-@dataclass(eq=False)
-class TemplateKernel(Step):
-    """A kernel with threads of its own. Its body is given one Writer for each target."""
-
-    name: str
-    groups: Dim
-    workgroup_size: int
-    body: Callable[..., None]
-    takes_epilogue: bool = True  # It writes each element of its one target exactly once.
-    flops: Dim = 0
-    supplies: Storage | None = None  # Its body computes this storage's values for the last of `reads`.

@@ -5,12 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from anygpu_graph.symbolic.sizes import Dim, ceil_div, product
-from anygpu_kernels.context import capabilities, context
+from anygpu_kernels.context import capabilities
 from anygpu_shaders.language import Index, Scalar, Value, as_index, thread_id, unravel, when
 
+from .access import current_kernel
 from .layout import Indices, Layout
 from .lazy import LazyTensor, Width, fit, view_of
-from .storage import Storage, TemplateKernel, View, Writer
+from .steps import TemplateKernel
+from .storage import Storage, View, Writer
 
 
 def blank(
@@ -45,17 +47,14 @@ def launch(
     """Add a kernel that runs body(group number, *writers), with a Writer for each target.
 
     With `takes_epilogue`, the body must write every element of its one target exactly once.
-    With `checks`, it may call `launch.check`.
+    With `checks`, it may call `check`.
     """
     operands = [tensor for tensor in reads if tensor is not None]
     if groups == 0 or all(target.is_empty for target in targets):
         return
     fit(operands[:-1] if supplies else operands, len(targets))
-    if checks:
-        operands.insert(0, LazyTensor(targets[0].dtype, Layout.dense(()), checks=True))
-    TemplateKernel(
-        operands, list(map(_view, targets)), name, groups, workgroup_size, body, takes_epilogue, flops, supplies
-    )
+    views = list(map(_view, targets))
+    TemplateKernel(operands, name, groups, workgroup_size, body, takes_epilogue, flops, supplies, checks, targets=views)
 
 
 def for_each(
@@ -80,17 +79,17 @@ def for_each(
 
 def update(target: LazyTensor, indices: Indices, change: Callable[[Value], Value]) -> None:
     """Inside a kernel, atomically replace an element of one of its targets by change(element)."""
-    writing = context().launch
-    assert writing and target.storage
-    writing.memory(target.storage).update(target.layout.address(tuple(map(as_index, indices))), change)
+    assert target.storage
+    current_kernel().memory(target.storage).update(target.layout.address(tuple(map(as_index, indices))), change)
 
 
 def exchange(target: LazyTensor, indices: Indices, value: Value, if_larger: bool = False) -> Value:
     """Inside a kernel, atomically replace a 32-bit element of one of its targets, and return the old one."""
-    writing = context().launch
-    assert writing and target.storage
-    return writing.memory(target.storage).exchange(
-        target.layout.address(tuple(map(as_index, indices))), value, if_larger
+    assert target.storage
+    return (
+        current_kernel()
+        .memory(target.storage)
+        .exchange(target.layout.address(tuple(map(as_index, indices))), value, if_larger)
     )
 
 

@@ -1,0 +1,41 @@
+"""The kernel that is being written, as tensors and template kernels see it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Protocol
+
+from anygpu_kernels.context import Origin
+from anygpu_shaders.language import Index, Memory, Value
+
+from .storage import Storage
+
+
+class KernelAccess(Protocol):
+    """What a kernel's body may ask of its writer."""
+
+    supplied: dict[Storage, Value]  # Values that a template kernel has put in place of storages.
+
+    def read(self, storage: Storage, address: Callable[[], Index]) -> Value:
+        """One element: from registers if this kernel computes it, or else from memory."""
+
+    def memory(self, storage: Storage) -> Memory:
+        """The storage's buffer."""
+
+    def check(self, condition: Value, origin: Origin, problem: str) -> None:
+        """Report a fault where the condition is false."""
+
+
+_kernel: ContextVar[KernelAccess] = ContextVar("kernel")
+current_kernel = _kernel.get
+
+
+@contextmanager
+def writing(kernel: KernelAccess) -> Iterator[None]:
+    token = _kernel.set(kernel)
+    try:
+        yield
+    finally:
+        _kernel.reset(token)

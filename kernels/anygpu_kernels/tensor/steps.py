@@ -1,0 +1,49 @@
+"""The steps that are more than a Fill: reductions, and template kernels."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import cast
+
+from anygpu_graph.symbolic.sizes import Dim
+from anygpu_shaders.language import Scalar, Value
+
+from .lazy import Step
+from .storage import Storage
+
+
+@dataclass(frozen=True)
+class Reducer:
+    """An associative operation, and its identity in each type."""
+
+    name: str
+    identity: Callable[[Scalar], float]
+    combine: Callable[[Value, Value], Value]
+
+
+@dataclass(eq=False)
+class Reduction(Step):
+    """Reduce one tensor along `axes`, which have the size one in the target."""
+
+    axes: tuple[int, ...]
+    reducer: Reducer
+
+
+@dataclass(eq=False)
+class TemplateKernel(Step):
+    """A kernel that arranges its own threads. Its body takes a workgroup's number, and a Writer for each target."""
+
+    name: str
+    groups: Dim
+    workgroup_size: int
+    body: Callable[..., None]
+    takes_epilogue: bool = True  # It writes each element of its one target exactly once.
+    flops: Dim = 0
+    supplies: Storage | None = None  # Its body computes this storage's values for the last of `reads`.
+    checks: bool = False  # Its body may report bad data.
+
+
+def steps_writing(storage: Storage) -> list[Step]:
+    """A storage's producers, all of which are steps."""
+    return cast("list[Step]", storage.writers)
