@@ -7,7 +7,7 @@ from anygpu_graph.symbolic import shapes
 from anygpu_graph.symbolic.sizes import product, same
 from anygpu_kernels.attention.selection import attend
 from anygpu_kernels.gemm.operands import prepared, swapped
-from anygpu_kernels.gemm.selection import contract, right_factor, sum_type
+from anygpu_kernels.gemm.selection import contract, right_operand, sum_type
 from anygpu_kernels.gemm.shared_tiles import Operand
 from anygpu_kernels.tensor.lazy import LazyTensor, computed
 from anygpu_kernels.tensor.movement import broadcast_to, reshape
@@ -17,7 +17,7 @@ from anygpu_shaders.language import constant
 def matmul(a: LazyTensor, b: LazyTensor, *, wide: bool = False) -> LazyTensor:
     """numpy's matmul. Integers narrower than 32 bits give int32.
 
-    `wide` keeps the sums out of 16 bits, where a product that is yet to be scaled may overflow.
+    `wide` keeps the sums out of 16 bits, where a GEMM that is yet to be scaled may overflow.
     """
     if min(a.rank, b.rank) == 0 or a.shape[-1] != b.shape[-min(b.rank, 2)]:
         raise Error(f"cannot multiply matrices of shapes {list(a.shape)} and {list(b.shape)}")
@@ -29,12 +29,12 @@ def matmul(a: LazyTensor, b: LazyTensor, *, wide: bool = False) -> LazyTensor:
         return computed(shape, sum_type(a), lambda *_: constant(0, sum_type(a)))
     if b.rank > 1 and (fused := attend(left, right, batch)):
         return reshape(fused, shape)
-    if same(product(right.shape[:-2]), 1):  # One right factor for all: the batch is just more rows.
+    if same(product(right.shape[:-2]), 1):  # One right operand for all: the batch is just more rows.
         left = reshape(left, [product(left.shape[:-1]), left.shape[-1]])
         right, batch = reshape(right, right.shape[-2:]), ()
     left = broadcast_to(prepared(left, is_right=False), (*batch, *left.shape[-2:]))
-    factor = right_factor(right, batch, left.shape[-2])
-    result = contract(Operand(left), factor, wide=wide)
+    operand = right_operand(right, batch, left.shape[-2])
+    result = contract(Operand(left), operand, wide=wide)
     if result.storage:
-        result.storage.factors = left, factor.tensor if isinstance(factor, Operand) else right
+        result.storage.factors = left, operand.tensor if isinstance(operand, Operand) else right
     return reshape(result, shape)

@@ -7,7 +7,7 @@ from itertools import chain
 
 from anygpu_graph.symbolic.sizes import ceil_div, product
 from anygpu_kernels.gemm.main_loop import write_rows
-from anygpu_kernels.gemm.multipliers import Registers, Row, Tiles, TileSums
+from anygpu_kernels.gemm.multipliers import MmaAccumulator, Row, ScalarAccumulator, SharedMmaAccumulator
 from anygpu_kernels.gemm.shared_tiles import Fetched, Operand, SharedTile, prefetching
 from anygpu_kernels.tensor.access import current_kernel
 from anygpu_kernels.tensor.lazy import LazyTensor
@@ -31,7 +31,7 @@ from anygpu_shaders.language import (
 from anygpu_shaders.language.cooperative import tile_of
 from anygpu_shaders.language.values import call
 
-TEAM = 8  # Threads across a block, without tensor cores.
+THREADS_ACROSS = 8  # Threads across a block, without tensor cores.
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ class Blocks:
 
 @dataclass
 class FlashAttention:
-    """Each group takes a block of queries through all the keys, and rescales its sums as the maximum grows."""
+    """Each workgroup takes a block of queries through all the keys, and rescales its sums as the maximum grows."""
 
     softmax: Softmax
     product: Storage
@@ -61,18 +61,22 @@ class FlashAttention:
     result: LazyTensor
     type: Scalar
     blocks: Blocks
-    depth: int
+    head_size: int
     width: int
 
     def body(self, number: Index, write: Writer) -> None:
         type, blocks, tiled = self.type, self.blocks, self.type is F16
         batch, block = unravel(number, [product(self.result.shape[:-2]), ceil_div(self.queries.outer, blocks.queries)])
         top = block * blocks.queries
-        q = SharedTile(type, blocks.queries, self.depth, self.queries.along_depth or not tiled)
-        k = SharedTile(type, blocks.keys, self.depth, self.keys.along_depth)
-        v = SharedTile(type, self.width, blocks.keys, self.values.along_depth and tiled)
-        products = Tiles(q, k, blocks.down, 1, may_shuffle=False) if tiled else Registers(q, k, blocks.down, TEAM)
-        output = (_OutputOnTiles if tiled else _OutputInRegisters)(blocks, v)
+        q = SharedTile(type, blocks.queries, self.head_size, self.queries.k_major or not tiled)
+        k = SharedTile(type, blocks.keys, self.head_size, self.keys.k_major)
+        v = SharedTile(type, self.width, blocks.keys, self.values.k_major and tiled)
+        products = (
+            SharedMmaAccumulator(q, k, blocks.down, 1, may_shuffle=False)
+            if tiled
+            else ScalarAccumulator(q, k, blocks.down, THREADS_ACROSS)
+        )
+        output = (_MmaOutput if tiled else _ScalarOutput)(blocks, v)
         output.clear()
         count = len(output.rows())
         maxima = [Variable(constant(-maths.INF, F32)) for _ in range(count)]
@@ -87,10 +91,10 @@ class FlashAttention:
             products.clear()
             products.accumulate()
             rows = [self.scores(row, batch, top, iteration * blocks.keys) for row in products.rows()]
-            weights, factors = self.weigh(rows, maxima, totals, products.team)
+            weights, factors = self.weigh(rows, maxima, totals, products.sharers)
             output.scale_rows(factors)
             output.add_weighted(weights)
-        sums = combine_across([total.value for total in totals], Value.__add__, products.team)
+        sums = combine_across([total.value for total in totals], Value.__add__, products.sharers)
         for (row, elements), total in zip(output.rows(), sums):
             scaled = [(column, value * (1 / total)) for column, value in elements]
             if self.softmax.zeroes_nan:
@@ -111,7 +115,7 @@ class FlashAttention:
 
     @staticmethod
     def weigh(
-        rows: list[Row], maxima: list[Variable], totals: list[Variable], team: int
+        rows: list[Row], maxima: list[Variable], totals: list[Variable], sharers: int
     ) -> tuple[list[Row], list[Value]]:
         """Return this block's softmax weights, and the factor by which each row's past shrinks."""
 
@@ -123,7 +127,7 @@ class FlashAttention:
             for _, score in scores:
                 tops[number] = larger(tops[number], score)
         weighted, factors = [], []
-        for (row, scores), old, total, top in zip(rows, maxima, totals, combine_across(tops, larger, team)):
+        for (row, scores), old, total, top in zip(rows, maxima, totals, combine_across(tops, larger, sharers)):
             shift = where(top == -maths.INF, 0, top)
             factors.append(maths.exp_nonpositive(old.value - shift))
             weights = [(column, maths.exp_nonpositive(score - shift)) for column, score in scores]
@@ -132,11 +136,13 @@ class FlashAttention:
         return weighted, factors
 
 
-class _OutputInRegisters(Registers):
-    """A thread needs the weights of its whole team, so they pass through shared memory."""
+class _ScalarOutput(ScalarAccumulator):
+    """A thread needs the weights of its whole rows, so they pass through shared memory."""
 
     def __init__(self, blocks: Blocks, values: SharedTile) -> None:
-        super().__init__(SharedTile(values.type, blocks.queries, blocks.keys, True), values, blocks.down, TEAM)
+        super().__init__(
+            SharedTile(values.type, blocks.queries, blocks.keys, True), values, blocks.down, THREADS_ACROSS
+        )
 
     def add_weighted(self, weights: list[Row]) -> None:
         self.a.memory.store((self.a.position(row, key), weight) for row, each in weights for key, weight in each)
@@ -144,16 +150,16 @@ class _OutputInRegisters(Registers):
         self.accumulate()
 
 
-class _OutputOnTiles(TileSums):
-    """A lane holds the same elements of a sum as of a left factor, so the weights stay where they were computed."""
+class _MmaOutput(MmaAccumulator):
+    """A lane holds the same elements of a sum as of a left operand, so the weights stay where they were computed."""
 
     def __init__(self, blocks: Blocks, values: SharedTile) -> None:
         super().__init__(blocks.queries, values.outer, blocks.down, 1, may_shuffle=False)
         self.values = values
 
     def add_weighted(self, weights: list[Row]) -> None:
-        rows, held = len(weights) // self.height, self.k // self.team  # Of one tile, in one lane.
-        for step in range(self.values.depth // self.k):
+        rows, held = len(weights) // self.height, self.k // self.sharers  # Of one tile, in one lane.
+        for step in range(self.values.k // self.k):
             elements = [[weight for _, weight in each[step * held :][:held]] for _, each in weights]
             left = [tile_of("a", [*chain(*elements[i * rows :][:rows])]) for i in range(self.height)]
-            self.add(left, list(self.values.tiles("b", self.left, self.width, step * self.k)))
+            self.add(left, list(self.values.matrices("b", self.left, self.width, step * self.k)))

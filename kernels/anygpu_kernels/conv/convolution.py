@@ -1,4 +1,4 @@
-"""Convolution: an implicit matrix product over channels-last data."""
+"""Convolution: an implicit GEMM over channels-last data."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from anygpu_graph.symbolic.sizes import product
 from anygpu_graph.symbolic.windows import Window
 from anygpu_kernels.gemm.operands import kept_type
-from anygpu_kernels.gemm.selection import contract, right_factor
+from anygpu_kernels.gemm.selection import contract, right_operand
 from anygpu_kernels.gemm.shared_tiles import Operand
 from anygpu_kernels.tensor.lazy import LazyTensor, computed
 from anygpu_kernels.tensor.movement import move_axis, permute, reshape, zero_padded
@@ -34,12 +34,12 @@ def convolve(x: LazyTensor, weights: LazyTensor, windows: Sequence[Window], grou
     x = x.stored(channels_last(x), kept_type(x))
     pixels = (shape[0], *shape[2:])
 
-    def patch(part: Index, pixel: Index, depth: Index) -> Value:
-        (image, *place), (*tap, channel) = unravel(pixel, pixels), unravel(depth, [*taps, channels])
+    def patch(part: Index, pixel: Index, k: Index) -> Value:
+        (image, *place), (*tap, channel) = unravel(pixel, pixels), unravel(k, [*taps, channels])
         return window_input(x, windows, image, part * channels + channel, place, tap)
 
-    depth = math.prod(taps) * channels
-    patches = computed((group, product(pixels), depth), x.dtype, patch, [x], cost=math.prod(taps) - 1)
-    kernels = right_factor(reshape(weights, (group, filters, depth)), [group], product(pixels))
+    k = math.prod(taps) * channels
+    patches = computed((group, product(pixels), k), x.dtype, patch, [x], cost=math.prod(taps) - 1)
+    kernels = right_operand(reshape(weights, (group, filters, k)), [group], product(pixels))
     result = contract(Operand(patches, zero_when_masked=True), kernels, order=[1, 0, 2])
     return move_axis(reshape(permute(result, [1, 0, 2]), (*pixels, shape[1])), -1, 1)

@@ -86,6 +86,6 @@ def depthwise(
 
         # A thread's last pixels may lie past the end of the row, so their reads are checked even with no padding.
         guarded = windows if divides(pixels, shape[-1]) else [*windows[:-1], dataclasses.replace(windows[-1], after=1)]
-        groups, flops = ceil_div(product(counts), THREADS), 2 * product(shape) * product(taps)
-        launch("depthwise", [x, weights], [result], groups, THREADS, body, takes_epilogue=True, flops=flops)
+        workgroups, flops = ceil_div(product(counts), THREADS), 2 * product(shape) * product(taps)
+        launch("depthwise", [x, weights], [result], workgroups, THREADS, body, takes_epilogue=True, flops=flops)
     return result

@@ -15,36 +15,36 @@ from anygpu_shaders.language import F16, Index, Scalar, unravel
 
 from .blocking import Blocking, Problem, candidates
 from .fragments import Fragments, accumulate
-from .multipliers import Registers, Row, Sums, Tiles
+from .multipliers import Accumulator, Row, ScalarAccumulator, SharedMmaAccumulator
 from .shared_tiles import Fetched, Operand, SharedTile, prefetching
 
-BAND = 8  # Groups go down this many blocks before they go across, so that those in flight share their inputs.
+BAND = 8  # Workgroups go down this many blocks before they go across, so that those in flight share their inputs.
 
 
 def multiply(
     a: Operand, b: Operand | Fragments, type: Scalar, dtype: Scalar, width: Width, order: Sequence[int] | None
 ) -> LazyTensor:
-    """Sum a[..., m, k] * b[..., n, k] over k. The factors are multiplied as `type`."""
+    """Sum a[..., m, k] * b[..., n, k] over k. The operands are multiplied as `type`."""
     shape = (*a.tensor.shape[:-1], b.outer)
-    batch, rows, columns, depth = map(typical, (product(shape[:-2]), a.outer, b.outer, _depth(a, b)))
-    problem = Problem(batch, rows, columns, depth, type, has_fragments=isinstance(b, Fragments))
-    key = f"matrix {tuple(problem)} {a.along_depth} {b.along_depth} {a.tensor.cost} {b.tensor.cost}"
+    batch, rows, columns, k = map(typical, (product(shape[:-2]), a.outer, b.outer, _k_extent(a, b)))
+    problem = Problem(batch, rows, columns, k, type, has_fragments=isinstance(b, Fragments))
+    key = f"matrix {tuple(problem)} {a.k_major} {b.k_major} {a.tensor.cost} {b.tensor.cost}"
     with tuned(key, candidates(problem, capabilities())) as blocking:
-        if blocking.splits == 1:
+        if blocking.split_k == 1:
             result = blank(shape, dtype, order, width)
         else:
             inner = [axis + 1 for axis in order or range(len(shape))]
-            result = blank((blocking.splits, *shape), dtype.register, [0, *inner])
+            result = blank((blocking.split_k, *shape), dtype.register, [0, *inner])
         _launch(a, b, type, blocking, result)
-        if blocking.splits > 1:
+        if blocking.split_k > 1:
             result = reshape(reduce(result, [0], SUM, dtype), shape)
             result.width = width
     return result
 
 
-def _depth(a: Operand, b: Operand | Fragments) -> Dim:
-    """The two are equal, but one may be symbolic. Fragments have no mask, so their blocks must fit the true depth."""
-    return b.depth if isinstance(b.depth, int) else a.depth
+def _k_extent(a: Operand, b: Operand | Fragments) -> Dim:
+    """The two are equal, but one may be symbolic. Fragments have no mask, so their blocks must fit the true K."""
+    return b.k if isinstance(b.k, int) else a.k
 
 
 def write_rows(write: Writer, batch: Sequence[Index], rows: list[Row], top: Index, left: Index, size: Shape) -> None:
@@ -56,22 +56,22 @@ def write_rows(write: Writer, batch: Sequence[Index], rows: list[Row], top: Inde
 def _launch(a: Operand, b: Operand | Fragments, type: Scalar, blocking: Blocking, result: LazyTensor) -> None:
     batches, down, across = result.shape[:-2], ceil_div(a.outer, blocking.rows), ceil_div(b.outer, blocking.columns)
     band = BAND if isinstance(down, int) and down % BAND == 0 and typical(across) > BAND else 1
-    iterations = ceil_div(_depth(a, b), blocking.depth * blocking.splits)
+    iterations = ceil_div(_k_extent(a, b), blocking.k * blocking.split_k)
 
     def body(number: Index, write: Writer) -> None:
         place, band_number, x, y = unravel(number, [product(batches), down // band, across, band])
-        split, batch = unravel(place, [blocking.splits, product(a.tensor.shape[:-2])])
+        split, batch = unravel(place, [blocking.split_k, product(a.tensor.shape[:-2])])
         top, left, first = (band_number * band + y) * blocking.rows, x * blocking.columns, split * iterations
         if isinstance(b, Fragments):
-            sums: Sums = accumulate(a, b, blocking, top, left, first, int(iterations))
+            sums: Accumulator = accumulate(a, b, blocking, top, left, first, int(iterations))
         else:
             sums = _accumulate(a, b, type, blocking, batch, top, left, first, iterations)
         for rows in sums.batches():
             write_rows(write, unravel(place, batches), rows, top, left, result.shape[-2:])
 
-    groups, threads = product(batches) * down * across, blocking.threads(type, capabilities())
+    workgroups, threads = product(batches) * down * across, blocking.threads(type, capabilities())
     flops = 2 * a.tensor.count * b.outer
-    launch("matrix", [a.tensor, b.tensor], [result], groups, threads, body, takes_epilogue=True, flops=flops)
+    launch("matrix", [a.tensor, b.tensor], [result], workgroups, threads, body, takes_epilogue=True, flops=flops)
 
 
 def _accumulate(
@@ -84,19 +84,19 @@ def _accumulate(
     left: Index,
     first: Index,
     iterations: Dim,
-) -> Sums:
-    """The main loop where both factors pass through shared memory."""
-    along = (a.along_depth, b.along_depth) if type is F16 else (a.along_depth and not blocking.transposes, False)
-    panels = [
-        SharedTile(type, side, blocking.depth, each) for side, each in zip((blocking.rows, blocking.columns), along)
-    ]
-    sums = (Tiles if type is F16 else Registers)(panels[0], panels[1], blocking.down, blocking.across)
+) -> Accumulator:
+    """The main loop where both operands pass through shared memory."""
+    along = (a.k_major, b.k_major) if type is F16 else (a.k_major and not blocking.transposes, False)
+    tiles = [SharedTile(type, side, blocking.k, each) for side, each in zip((blocking.rows, blocking.columns), along)]
+    sums = (SharedMmaAccumulator if type is F16 else ScalarAccumulator)(
+        tiles[0], tiles[1], blocking.down, blocking.across
+    )
 
     def fetch(iteration: Index) -> list[Fetched]:
-        depth = (first + iteration) * blocking.depth
-        return [panels[0].fetch(a, batch, top, depth), panels[1].fetch(b, batch, left, depth)]
+        k = (first + iteration) * blocking.k
+        return [tiles[0].fetch(a, batch, top, k), tiles[1].fetch(b, batch, left, k)]
 
     sums.clear()
-    for _ in prefetching(panels, fetch, iterations):
+    for _ in prefetching(tiles, fetch, iterations):
         sums.accumulate()
     return sums

@@ -1,4 +1,4 @@
-"""The multipliers: each adds the product of two panels to sums that the group's threads hold."""
+"""The multipliers: each adds the product of two shared tiles to sums that the workgroup's threads hold."""
 
 from __future__ import annotations
 
@@ -25,10 +25,10 @@ def shuffled(line: Index) -> Index:
     return line // STRIP * STRIP + line // 2 % 4 * 8 + line // 8 % 4 * 2 + line % 2
 
 
-class Sums(ABC):
-    """A group's block of the result, spread over its threads."""
+class Accumulator(ABC):
+    """A workgroup's block of the result, spread over its threads."""
 
-    team: int  # The neighbouring threads that hold one row between them, if the group is one team wide.
+    sharers: int  # The neighbouring threads that hold one row between them, if the workgroup is no wider.
 
     @abstractmethod
     def clear(self) -> None: ...
@@ -45,12 +45,12 @@ class Sums(ABC):
     def scale_rows(self, factors: Sequence[Value]) -> None: ...
 
 
-class Registers(Sums):
+class ScalarAccumulator(Accumulator):
     """Each thread keeps a small block of sums, and adds outer products to it. Good on any GPU."""
 
     def __init__(self, a: SharedTile, b: SharedTile, down: int, across: int) -> None:
-        """The group's threads form `down` rows of `across`."""
-        self.a, self.b, self.down, self.team = a, b, down, across
+        """The workgroup's threads form `down` rows of `across`."""
+        self.a, self.b, self.down, self.sharers = a, b, down, across
         self.height, self.width = a.outer // down, b.outer // across
         self.sums = Array(a.type, self.height * self.width)
         if across > 8 and down % 4 == 0:  # Patches of 4 x 8 threads read the fewest distinct words.
@@ -60,13 +60,13 @@ class Registers(Sums):
             self.y, self.x = divmod(thread_id(), across)
 
     @staticmethod
-    def _line(panel: SharedTile, thread: Index, threads: int, number: Any) -> Index:
+    def _line(tile: SharedTile, thread: Index, threads: int, number: Any) -> Index:
         """A thread takes whole vectors where lines are neighbours in shared memory; otherwise threads alternate."""
-        run = 1 if panel.along_depth else min(panel.lanes, panel.outer // threads)
+        run = 1 if tile.k_major else min(tile.lanes, tile.outer // threads)
         return (number // run * threads + thread) * run + number % run
 
     def _row(self, number: Any) -> Row:
-        columns = [self._line(self.b, self.x, self.team, j) for j in range(self.width)]
+        columns = [self._line(self.b, self.x, self.sharers, j) for j in range(self.width)]
         sums = [self.sums[number * self.width + j] for j in range(self.width)]
         return self._line(self.a, self.y, self.down, number), list(zip(columns, sums))
 
@@ -76,10 +76,10 @@ class Registers(Sums):
 
     def accumulate(self) -> None:
         a, b = self.a, self.b
-        steps = a.lanes if a.along_depth or b.along_depth else 1
+        steps = a.lanes if a.k_major or b.k_major else 1
         rows = [self._line(a, self.y, self.down, i) for i in range(self.height)]
-        columns = [self._line(b, self.x, self.team, j) for j in range(self.width)]
-        for iteration in loop(a.depth // steps, unroll=True):
+        columns = [self._line(b, self.x, self.sharers, j) for j in range(self.width)]
+        for iteration in loop(a.k // steps, unroll=True):
             sums = [self.sums[number] for number in range(self.height * self.width)]
             for step in range(steps):
                 left = [a.memory[a.position(row, iteration * steps + step)] for row in rows]
@@ -101,13 +101,13 @@ class Registers(Sums):
             self.sums[number] *= factors[number // self.width]
 
 
-class TileSums(Sums):
-    """Each subgroup keeps a block of matrix tiles, for tensor cores."""
+class MmaAccumulator(Accumulator):
+    """Each subgroup keeps a block of cooperative matrices, for tensor cores."""
 
-    team = 4
+    sharers = 4
 
     def __init__(self, rows: int, columns: int, down: int, across: int, may_shuffle: bool) -> None:
-        """The group's subgroups form `down` rows of `across`. If `is_shuffled`, the right factor's columns must be."""
+        """The workgroup's subgroups form `down` rows of `across`. If `is_shuffled`, B's columns must be."""
         capabilities = current().capabilities
         assert capabilities.tile
         self.m, self.n, self.k = capabilities.tile
@@ -123,7 +123,7 @@ class TileSums(Sums):
             self.sums[number] = cooperative.zero_tile()
 
     def add(self, left: Iterable[Op], right: Sequence[Op]) -> None:
-        """Add the product of this subgroup's column of left tiles and its row of right ones."""
+        """Add the product of this subgroup's column of A matrices and its row of B matrices."""
         for i, tile in enumerate(left):
             for number, other in enumerate(right, i * self.width):
                 self.sums[number] = cooperative.multiply_tiles(tile, other, self.sums[number])
@@ -142,7 +142,7 @@ class TileSums(Sums):
         return [row for i in range(self.height) for row in self._rows(i, 0, self.width)]
 
     def batches(self) -> Iterator[list[Row]]:
-        # NVIDIA's Vulkan driver leaves branches between the turns that it unrolls, and loads do not cross them.
+        # NVIDIA's Vulkan driver leaves branches between the iterations that it unrolls, and loads do not cross them.
         each: Any = range if current().capabilities.is_gpu else partial(loop, unroll=True)
         for i in each(self.height):
             for j in each(self.width // self.span):
@@ -162,16 +162,16 @@ class TileSums(Sums):
             self.sums[number] = cooperative.tile_of("c", scaled)
 
 
-class Tiles(TileSums):
-    """Tensor cores that read both factors from panels."""
+class SharedMmaAccumulator(MmaAccumulator):
+    """Tensor cores that read both operands from shared tiles."""
 
     def __init__(self, a: SharedTile, b: SharedTile, down: int, across: int, may_shuffle: bool = True) -> None:
-        super().__init__(a.outer, b.outer, down, across, may_shuffle and b.along_depth)
+        super().__init__(a.outer, b.outer, down, across, may_shuffle and b.k_major)
         self.a, self.b = a, b
         if self.is_shuffled:
             b.source_line = shuffled
 
     def accumulate(self) -> None:
-        for iteration in loop(self.a.depth // self.k, unroll=True):
-            right = list(self.b.tiles("b", self.left, self.width, iteration * self.k))
-            self.add(self.a.tiles("a", self.top, self.height, iteration * self.k), right)
+        for iteration in loop(self.a.k // self.k, unroll=True):
+            right = list(self.b.matrices("b", self.left, self.width, iteration * self.k))
+            self.add(self.a.matrices("a", self.top, self.height, iteration * self.k), right)

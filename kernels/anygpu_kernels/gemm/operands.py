@@ -1,4 +1,4 @@
-"""Getting the factors of a product into the type and the layout that its kernel reads best."""
+"""Getting the operands of a GEMM into the type and the layout that its kernel reads best."""
 
 from __future__ import annotations
 
@@ -14,11 +14,11 @@ from anygpu_shaders.language import F16, F32, Scalar
 
 
 def kept_type(x: LazyTensor) -> Scalar:
-    """The type in which a factor is kept in memory."""
+    """The type in which an operand is kept in memory."""
     return F16 if x.dtype is F32 and context().halves else x.dtype
 
 
-def panel_type(x: LazyTensor) -> Scalar:
+def compute_type(x: LazyTensor) -> Scalar:
     """The type in which it is multiplied: float16 on tensor cores, or else a register's."""
     return F16 if kept_type(x) is F16 and capabilities().tile else x.dtype.register
 
@@ -32,15 +32,15 @@ def swapped(x: LazyTensor) -> LazyTensor:
 
 
 def prepared(x: LazyTensor, is_right: bool) -> LazyTensor:
-    """A factor of shape (..., outer, depth), in memory, with one of those two axes contiguous."""
+    """An operand of shape (..., outer, K), in memory, with one of those two axes contiguous."""
     if x.stays_lazy:
         return x
     type = kept_type(x)
     if x.is_weight and not x.layout.is_broadcast:
         if is_huge(x):
             return x
-        by_depth = not is_right or panel_type(x) is F16
-        return _packed_weight(x, type) if by_depth else swapped(_packed_weight(swapped(x), type))
+        k_major = not is_right or compute_type(x) is F16
+        return _packed_weight(x, type) if k_major else swapped(_packed_weight(swapped(x), type))
     inner = [axis for axis in x.layout.order if not same(x.shape[axis], 1)][-1:]
     is_good = x.layout.is_broadcast or inner in ([x.rank - 1], [x.rank - 2])
     if is_good and _reads_vectors(x, type):

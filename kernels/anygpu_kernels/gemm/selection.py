@@ -1,4 +1,4 @@
-"""Matrix products: which kernel computes one."""
+"""Choosing the kernel for a matrix multiplication: the tiled GEMM, or a GEMV."""
 
 from __future__ import annotations
 
@@ -12,14 +12,14 @@ from anygpu_shaders.language import I32, Index, Scalar, Value, ravel, unravel
 
 from .fragments import Fragments, fragments_of
 from .main_loop import multiply
-from .operands import panel_type, prepared, result_width
+from .operands import compute_type, prepared, result_width
 from .shared_tiles import Operand
 
-THIN = 4  # With no more rows or columns than this, a product is limited by memory, and is done as a reduction.
+GEMV_SIDE = 4  # With no more rows or columns than this, it is a GEMV: limited by memory, and done as a reduction.
 
 
-def right_factor(x: LazyTensor, batch: Sequence[Dim], rows: Dim) -> Operand | Fragments:
-    """Prepare x, of shape (..., outer, depth), to multiply that many rows."""
+def right_operand(x: LazyTensor, batch: Sequence[Dim], rows: Dim) -> Operand | Fragments:
+    """Prepare x, of shape (..., outer, K), to multiply that many rows."""
     return fragments_of(x, rows) or Operand(broadcast_to(prepared(x, is_right=True), (*batch, *x.shape[-2:])))
 
 
@@ -30,28 +30,28 @@ def sum_type(x: LazyTensor) -> Scalar:
 def contract(a: Operand, b: Operand | Fragments, order: Sequence[int] | None = None, wide: bool = False) -> LazyTensor:
     """Sum a[..., m, k] * b[..., n, k] over k."""
     dtype, width = (a.tensor.dtype.register, Width.WHOLE) if wide else (sum_type(a.tensor), result_width())
-    if min(typical(a.outer), typical(b.outer)) <= THIN:
-        result = _as_reduction(a, b, dtype, order)
+    if min(typical(a.outer), typical(b.outer)) <= GEMV_SIDE:
+        result = _gemv(a, b, dtype, order)
     else:
-        result = multiply(a, b, panel_type(a.tensor) if dtype.is_float else dtype, dtype, width, order)
+        result = multiply(a, b, compute_type(a.tensor) if dtype.is_float else dtype, dtype, width, order)
     result.width = result_width()
     return result
 
 
-def _as_reduction(a: Operand, b: Operand | Fragments, dtype: Scalar, order: Sequence[int] | None) -> LazyTensor:
+def _gemv(a: Operand, b: Operand | Fragments, dtype: Scalar, order: Sequence[int] | None) -> LazyTensor:
     shape, rank = (*a.tensor.shape[:-1], b.outer), a.tensor.rank
 
     def element(*indices: Index) -> Value:
         *batch, row, column, term = indices
         if isinstance(b, Fragments):
-            right, depth = b.term(column, term)
-            return a.element(Index(), row, depth).to(dtype) * right.to(dtype)
+            right, k = b.term(column, term)
+            return a.element(Index(), row, k).to(dtype) * right.to(dtype)
         right = b.tensor[(*unravel(ravel(batch, shape[:-2]), b.tensor.shape[:-2]), column, term)]
         return a.tensor[(*batch, row, term)].to(dtype) * right.to(dtype)
 
-    # Threads follow the larger factor through memory.
+    # Threads follow the larger operand through memory.
     large, axis = (b, rank - 1) if typical(b.outer) >= typical(a.outer) else (a, rank - 2)
-    kept, terms = list(order or range(rank)), b.terms if isinstance(b, Fragments) else a.depth
-    through = [*kept, rank] if large.along_depth or axis != kept[-1] else [*kept[:-1], rank, axis]
+    kept, terms = list(order or range(rank)), b.terms if isinstance(b, Fragments) else a.k
+    through = [*kept, rank] if large.k_major or axis != kept[-1] else [*kept[:-1], rank, axis]
     products = computed((*shape, terms), dtype.register, element, [a.tensor, b.tensor], order=through)
     return reshape(reduce(products, [rank], SUM, dtype), shape)

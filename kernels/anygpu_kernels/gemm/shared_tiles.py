@@ -1,4 +1,4 @@
-"""The loader: it moves a block of one factor from a tensor, through registers, into shared memory."""
+"""The loader: it moves a block of one operand from a tensor, through registers, into shared memory."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ Fetched = list[tuple[Value, list[tuple[Index, Index, Value]]]]
 
 @dataclass(frozen=True)
 class Operand:
-    """A tensor of shape (batch..., outer, depth), where the product sums over depth."""
+    """A tensor of shape (batch..., outer, K), where the product sums over K."""
 
     tensor: LazyTensor
     zero_when_masked: bool = False  # It is nothing but loads, so masking it gives zeros with no more work.
@@ -29,20 +29,20 @@ class Operand:
         return self.tensor.shape[-2]
 
     @property
-    def depth(self) -> Dim:
+    def k(self) -> Dim:
         return self.tensor.shape[-1]
 
     @property
-    def along_depth(self) -> bool:
-        """Whether neighbours in memory are neighbours in depth."""
+    def k_major(self) -> bool:
+        """Whether neighbours in memory are neighbours in K."""
         order = self.tensor.layout.order
         return order.index(self.tensor.rank - 1) > order.index(self.tensor.rank - 2)
 
-    def element(self, batch: Index, outer: Index, depth: Index) -> Value:
+    def element(self, batch: Index, outer: Index, k: Index) -> Value:
         """Zero beyond the tensor's edges."""
-        inside = (outer < self.outer) & (depth < self.depth)
+        inside = (outer < self.outer) & (k < self.k)
         with masked(inside):
-            value = self.tensor[(*unravel(batch, self.tensor.shape[:-2]), outer, depth)]
+            value = self.tensor[(*unravel(batch, self.tensor.shape[:-2]), outer, k)]
         return value if self.zero_when_masked or _is_only_loads(self.tensor) else where(inside, value, 0)
 
 
@@ -50,74 +50,74 @@ def _is_only_loads(x: LazyTensor) -> bool:
     return bool(x.storage) or (is_movement(x) and _is_only_loads(x.operands[0]))
 
 
-def shared_tile_bytes(type: Scalar, outer: int, depth: int, along_depth: bool) -> int:
-    lines, length = (outer, depth) if along_depth else (depth, outer)
+def shared_tile_bytes(type: Scalar, outer: int, k: int, k_major: bool) -> int:
+    lines, length = (outer, k) if k_major else (k, outer)
     return lines * (length * type.bytes + 16)
 
 
 class SharedTile:
     """A block in shared memory. Each line has a spare vector, which avoids bank conflicts.
 
-    Its stages hold several blocks, one after another in depth.
+    Its stages hold several blocks, one after another in K.
     """
 
-    def __init__(self, type: Scalar, outer: int, depth: int, along_depth: bool, stages: int = 1) -> None:
-        self.type, self.outer, self.depth, self.along_depth = type, outer, depth, along_depth
+    def __init__(self, type: Scalar, outer: int, k: int, k_major: bool, stages: int = 1) -> None:
+        self.type, self.outer, self.k, self.k_major = type, outer, k, k_major
         self.lanes = 16 // type.bytes
-        self.pitch = (stages * depth if along_depth else outer) + self.lanes
-        self.memory = shared(type, shared_tile_bytes(type, outer, stages * depth, along_depth) // type.bytes)
+        self.pitch = (stages * k if k_major else outer) + self.lanes
+        self.memory = shared(type, shared_tile_bytes(type, outer, stages * k, k_major) // type.bytes)
         self.source_line: Callable[[Index], Index] = lambda line: line  # Lets a multiplier shuffle the lines.
 
-    def position(self, outer: Any, depth: Any) -> Index:
-        line, place = (outer, depth) if self.along_depth else (depth, outer)
+    def position(self, outer: Any, k: Any) -> Index:
+        line, place = (outer, k) if self.k_major else (k, outer)
         return Index() + line * self.pitch + place
 
-    def fetch(self, factor: Operand, batch: Index, first_outer: Any, first_depth: Any) -> Fetched:
+    def fetch(self, operand: Operand, batch: Index, first_outer: Any, first_k: Any) -> Fetched:
         """Start loading this thread's share of a block. Threads take neighbouring vectors of the tensor."""
-        threads, lanes, along_depth = current().workgroup_size, self.lanes, factor.along_depth
-        per_line = (self.depth if along_depth else self.outer) // lanes
-        vectors, fetched = self.outer * self.depth // lanes, []
+        threads, lanes, k_major = current().workgroup_size, self.lanes, operand.k_major
+        per_line = (self.k if k_major else self.outer) // lanes
+        vectors, fetched = self.outer * self.k // lanes, []
         for start in range(0, vectors, threads):
             line, vector = divmod(thread_id() + start, per_line)
-            places = [(line, vector * lanes + lane)[:: 1 if along_depth else -1] for lane in range(lanes)]
+            places = [(line, vector * lanes + lane)[:: 1 if k_major else -1] for lane in range(lanes)]
             with masked(exists := thread_id() + start < vectors):
                 values = [
-                    (outer, depth, factor.element(batch, self.source_line(outer) + first_outer, depth + first_depth))
-                    for outer, depth in places
+                    (outer, k, operand.element(batch, self.source_line(outer) + first_outer, k + first_k))
+                    for outer, k in places
                 ]
             fetched.append((exists, values))
         return fetched
 
     def put(self, fetched: Fetched, stage: Any = 0) -> None:
-        start = self.position(0, stage * self.depth)
+        start = self.position(0, stage * self.k)
         for exists, values in fetched:
             with when(exists):
                 self.memory.store((start + self.position(o, d), value.to(self.type)) for o, d, value in values)
 
-    def tiles(self, use: Use, first: Index, count: int, depth: Any) -> Iterator[Op]:
-        """Neighbouring tiles at one depth. Each is loaded when it is asked for."""
+    def matrices(self, use: Use, first: Index, count: int, k: Any) -> Iterator[Op]:
+        """Neighbouring cooperative matrices at one K. Each is loaded when it is asked for."""
         for number in range(count):
-            start = self.position(first + number * lines_of(use)[0], depth)
-            yield load_tile(use, self.memory, start, self.pitch, by_columns=self.along_depth == (use == "b"))
+            start = self.position(first + number * lines_of(use)[0], k)
+            yield load_tile(use, self.memory, start, self.pitch, by_columns=self.k_major == (use == "b"))
 
 
 def prefetching(
-    panels: Sequence[SharedTile], fetch: Callable[[Index], list[Fetched]], iterations: Dim
+    tiles: Sequence[SharedTile], fetch: Callable[[Index], list[Fetched]], iterations: Dim
 ) -> Iterator[Index]:
-    """A loop whose body finds each turn's blocks in the panels, while the next turn's loads are in flight.
+    """A main loop whose body finds its blocks in the shared tiles, while the next iteration's loads are in flight.
 
     A second stage would save a barrier, but it measured no faster: compilers then move the stores, and their wait,
     into the arithmetic.
     """
 
     def put(fetched: list[Fetched]) -> None:
-        for panel, values in zip(panels, fetched):
-            panel.put(values)
+        for tile, values in zip(tiles, fetched):
+            tile.put(values)
         barrier()
 
     put(fetch(Index()))
     for iteration in loop(iterations):
-        # Knowing that the next turn exists lets its loads share this one mask, where the blocks are whole.
+        # Knowing that the next iteration exists lets its loads share this one mask, where the blocks are whole.
         with masked(iteration + 1 < iterations):
             upcoming = [] if same(iterations, 1) else fetch(Index.of(Value((iteration + 1).op), 0, iteration.bounds[1]))
         yield iteration

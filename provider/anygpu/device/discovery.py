@@ -23,8 +23,10 @@ KINDS = ("discrete", "integrated", "virtual", "software")
 # The names that leave the choice to us, each with the kinds of Vulkan device that it takes without asking OpenCL.
 AUTOMATIC = {"auto": ("discrete",), "gpu": ("discrete", "integrated")}
 LAVAPIPE_LOOP_TURNS = 65_535
-TRAITS = ("is_gpu", "compute_units", "launch_cycles", "loop_limit")  # The capabilities that are no limits.
-LIMIT_WORDS = {"workgroup_size": "group_size", "workgroup_count": "group_count"}  # Where ANYGPU_LIMITS differs.
+TRAITS = ("is_gpu", "architecture", "compute_units", "launch_cycles", "loop_limit")  # Capabilities that are no limits.
+# Where ANYGPU_LIMITS has other words than Capabilities.
+LIMIT_WORDS = {"workgroup_size": "group_size", "workgroup_count": "group_count", "matrix": "tile"}
+HIDE_LANE_MAPS = "tile_layout_known"
 
 Found = dict[DeviceInfo, Callable[[], Device]]
 _opened: dict[tuple[DeviceInfo, str], Device] = {}
@@ -158,14 +160,17 @@ def _shrunk(capabilities: Capabilities, limits: str) -> Capabilities:
         word, _, number = item.partition("=")
         if item == "least":  # It makes the device weaker, not its answers wrong.
             changes |= {name: value for name, value in least.items() if name != "preserves_special_floats"}
+        elif item == HIDE_LANE_MAPS:
+            changes.setdefault("matrix", capabilities.matrix and dataclasses.replace(capabilities.matrix, known=()))
         elif item in fields:
             changes[fields[item]] = least[fields[item]]
         elif word in ("bindings", "binding_bytes", "group_count") and number.isdecimal() and int(number):
             changes[fields[word]] = min(int(number), getattr(capabilities, fields[word]))
         else:
-            raise Error(f"ANYGPU_LIMITS has {item!r}, but takes 'least' or some of: {', '.join(fields)}")
+            words = ", ".join([*fields, HIDE_LANE_MAPS])
+            raise Error(f"ANYGPU_LIMITS has {item!r}, but takes 'least' or some of: {words}")
     if changes.get("binding_bytes", 0) % 4096:
         raise Error("ANYGPU_LIMITS must make binding_bytes a multiple of 4096")
-    if "subgroup_size" in changes or "tile" in changes:
-        changes |= {"tile": None, "tile_layout_known": False}
+    if "subgroup_size" in changes:
+        changes["matrix"] = None
     return dataclasses.replace(capabilities, **changes)

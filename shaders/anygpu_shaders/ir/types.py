@@ -9,6 +9,8 @@ from typing import Any, Literal
 import ml_dtypes
 import numpy as np
 
+from .architectures import UNKNOWN, Architecture, MatrixInstruction
+
 
 @dataclass(frozen=True, eq=False)
 class Scalar:
@@ -82,6 +84,7 @@ class Capabilities:
     """All that kernels know of a device. The defaults are the least that the specs allow."""
 
     is_gpu: bool = True
+    architecture: Architecture = UNKNOWN
     compute_units: int = 8
     launch_cycles: int = 4000  # Roughly what one more kernel costs.
     workgroup_size: int = 128
@@ -90,12 +93,19 @@ class Capabilities:
     bindings: int = 4
     binding_bytes: int = 128 << 20
     subgroup_size: int = 0  # 0: no subgroups of a known width.
-    tile: tuple[int, int, int] | None = None  # M, N, K of a float16 matrix product with float32 sums.
-    tile_layout_known: bool = False  # Tile elements lie in lanes as `tiles.positions` says.
+    matrix: MatrixInstruction | None = None  # The architecture's, if the driver offers it.
     buffer_addresses: bool = False  # Vulkan kernels reach their buffers by address, with no descriptors.
     narrow_stores: bool = False  # A lone 8- or 16-bit element can be stored.
     int64: bool = False  # Without it, `word_pairs` stands in.
     float64: bool = False
     preserves_special_floats: bool = False  # Can be told to keep NaN, infinity and -0.
     rounds_halves: bool = False  # Packing float16 rounds to nearest even, where others truncate.
-    loop_limit: int = 0  # If not 0, loops end silently once a thread has made this many turns in all of them.
+    loop_limit: int = 0  # If not 0, loops end silently once a thread has made this many iterations in all of them.
+
+    @property
+    def tile(self) -> tuple[int, int, int] | None:
+        return self.matrix.native_shape if self.matrix else None
+
+    @property
+    def tile_layout_known(self) -> bool:
+        return bool(self.matrix and len(self.matrix.known) == 3)

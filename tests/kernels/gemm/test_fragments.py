@@ -10,6 +10,7 @@ from support import assert_same, build, check, kernels_of, node, normal, on_onnx
 import anygpu
 from anygpu.device.discovery import open_device
 from anygpu_kernels.gemm import blocking, fragments, main_loop
+from anygpu_shaders.ir.architectures import TENSOR_CORE
 
 pytestmark = pytest.mark.usefixtures("guarded_memory")
 
@@ -37,9 +38,9 @@ def weight_forms(session):
     return ["fragments" if "uint32" in {step.dtype for step in weight.steps} else "other" for weight in distinct]
 
 
-@pytest.mark.parametrize(("depth", "splits"), [(64, 1), (300, 2)])
-def test_a_weight_in_fragments(device, in_fragments, monkeypatch, depth, splits):
-    monkeypatch.setattr(main_loop, "candidates", lambda *_: [blocking.Blocking(32, 64, 64, 2, 2, splits=splits)])
+@pytest.mark.parametrize(("depth", "split_k"), [(64, 1), (300, 2)])
+def test_a_weight_in_fragments(device, in_fragments, monkeypatch, depth, split_k):
+    monkeypatch.setattr(main_loop, "candidates", lambda *_: [blocking.Blocking(32, 64, 64, 2, 2, split_k=split_k)])
     feeds, weights = {"a": normal(45, depth)}, {"b": scaled(depth, 70, depth=depth), "bias": normal(70)}
     model = build([node("Gemm", "a b bias")], feeds, weights)
     assert weight_forms(check(device, model, feeds, TOLERANCE, precision="fp16")) == ["fragments"]
@@ -77,7 +78,7 @@ def test_a_depth_that_is_symbolic_on_the_left_is_blocked_by_the_weight(device, m
     feeds, weights = {"a": normal(rows, depth)}, {"b": scaled(depth, columns, depth=depth)}
     model = build([node("MatMul", "a b")], feeds, weights, dynamic={"a": {1: "k"}})
     check(device, model, feeds, TOLERANCE, precision="fp16")
-    assert [problem.depth for problem in problems] == [depth]
+    assert [problem.k for problem in problems] == [depth]
 
 
 @pytest.mark.parametrize(
@@ -92,7 +93,7 @@ def test_a_depth_that_is_symbolic_on_the_left_is_blocked_by_the_weight(device, m
 def test_a_thin_product_reads_fragments(device, monkeypatch, operator, given, weight):
     """It uses no tiles, so any device can pretend to have them."""
     opened = open_device(device)
-    pretended = dataclasses.replace(opened.capabilities, tile=(16, 16, 16), tile_layout_known=True)
+    pretended = dataclasses.replace(opened.capabilities, matrix=TENSOR_CORE)
     if device.startswith("vulkan"):  # OpenCL would take them to mean PTX.
         monkeypatch.setattr(opened, "capabilities", pretended)
     elif not opened.capabilities.tile:

@@ -82,7 +82,7 @@ def test_every_blocking_that_the_device_may_get(device, monkeypatch, precision, 
         1, 270, 264, 360, F16 if precision == "fp16" and capabilities.tile else F32, has_fragments
     )
     options = blocking.candidates(problem, dataclasses.replace(capabilities, is_gpu=True))
-    options = [each for each in options if each.splits == 1]
+    options = [each for each in options if each.split_k == 1]
     feeds = {"a": normal(270, 360)}
     model = build(
         [node("MatMul", "a b", "c"), node("Add", "c bias")],

@@ -7,6 +7,7 @@ from typing import Any
 
 import pyopencl as cl
 
+from anygpu.device.families import Telltales, architecture_of
 from anygpu.device.interface import Device, DeviceInfo
 from anygpu_shaders.language import Capabilities
 
@@ -48,9 +49,10 @@ def _capabilities(info: DeviceInfo, device: Any) -> Capabilities:
     extensions = device.extensions.split()
     generation = device.compute_capability_major_nv if "cl_nv_device_attribute_query" in extensions else 0
     has_ptx = is_nvidia(device)
-    has_tiles = has_ptx and generation >= 8
+    architecture = architecture_of(info, Telltales())
     return Capabilities(
         is_gpu=info.is_gpu,
+        architecture=architecture,
         compute_units=device.max_compute_units,
         workgroup_size=_workgroup_size(device),
         launch_cycles=12_000,  # Each kernel is enqueued on its own, in every run.
@@ -59,8 +61,7 @@ def _capabilities(info: DeviceInfo, device: Any) -> Capabilities:
         bindings=min(device.max_parameter_size // BINDING_BYTES - 1, 24),  # One more holds the sizes.
         binding_bytes=1 << 33,
         subgroup_size=32 if has_ptx and generation >= 7 else 0,
-        tile=(16, 16, 16) if has_tiles else None,
-        tile_layout_known=has_tiles,
+        matrix=architecture.matrix if has_ptx and generation >= 8 else None,
         narrow_stores=True,
         int64=device.profile == "FULL_PROFILE" or "cles_khr_int64" in extensions,
         float64="cl_khr_fp64" in extensions,

@@ -10,7 +10,9 @@ import vulkan as vk
 from vulkan import ffi
 
 from anygpu.compile.emit import emit
+from anygpu.device.families import INTEL, NVIDIA, XE_CORES, Telltales, architecture_of
 from anygpu.device.interface import Command, Copy, Device, DeviceInfo, Range
+from anygpu_shaders.ir.architectures import MatrixInstruction
 from anygpu_shaders.ir.tree import Builder, Region, building
 from anygpu_shaders.language import I32, Capabilities, Memory, cooperative
 
@@ -18,7 +20,6 @@ from .runtime import VulkanDevice
 
 VULKAN_1_1, VULKAN_1_2, VULKAN_1_3 = (vk.VK_MAKE_VERSION(1, minor, 0) for minor in (1, 2, 3))
 NEWEST = VULKAN_1_3
-NVIDIA = 0x10DE
 # These drivers add a bounds check to each access through a descriptor, and make a store's check a branch.
 # Loads then sink into the branches, one after another, which can halve a kernel's speed.
 FASTER_BY_ADDRESS = {NVIDIA}
@@ -33,6 +34,7 @@ PROMOTED = {
     "VK_KHR_vulkan_memory_model": VULKAN_1_2,
     "VK_EXT_subgroup_size_control": VULKAN_1_3,
     "VK_KHR_maintenance4": VULKAN_1_3,
+    "VK_KHR_shader_integer_dot_product": VULKAN_1_3,
 }
 KINDS = {
     vk.VK_PHYSICAL_DEVICE_TYPE_DISCRETE_GPU: "discrete",
@@ -40,6 +42,7 @@ KINDS = {
     vk.VK_PHYSICAL_DEVICE_TYPE_CPU: "software",
 }
 UNITS = {"discrete": 40, "integrated": 12, "virtual": 12, "software": 2}  # Where the driver does not say.
+FEW_XE_CORES = 8  # As many as an Arc A380 or a recent laptop has.
 
 
 def discover() -> dict[DeviceInfo, Any]:
@@ -109,26 +112,38 @@ class _Adapter:
         limits = self.properties.limits
         return 1 << min(limits.maxComputeWorkGroupInvocations, limits.maxComputeWorkGroupSize[0], 1024).bit_length() - 1
 
-    def subgroup_size(self) -> tuple[int, bool]:
-        """A width that kernels can count on, or 0; and whether each pipeline has to ask for it."""
+    def telltales(self) -> Telltales:
+        control = "VK_EXT_subgroup_size_control", vk.VkPhysicalDeviceSubgroupSizeControlProperties
+        dot = "VK_KHR_shader_integer_dot_product", vk.VkPhysicalDeviceShaderIntegerDotProductProperties
+        return Telltales(
+            narrowest_subgroup=self.query(control[1]).minSubgroupSize if self.has(*control) else 0,
+            integer_dot=self.has(*dot, "integerDotProduct4x8BitPackedSignedAccelerated"),
+            mixed_sign_dot=self.has(*dot, "integerDotProduct4x8BitPackedMixedSignednessAccelerated"),
+            float8="VK_EXT_shader_float8" in self.offered,
+            pci_id=self.properties.deviceID,
+        )
+
+    def subgroups(self, preferred: int) -> tuple[int, bool, int]:
+        """A width that kernels can count on, or 0; whether each pipeline has to ask for it; the largest workgroup."""
         subgroups, compute = self.query(vk.VkPhysicalDeviceSubgroupProperties), vk.VK_SHADER_STAGE_COMPUTE_BIT
         if not (
             subgroups.supportedStages & compute and subgroups.supportedOperations & vk.VK_SUBGROUP_FEATURE_SHUFFLE_BIT
         ):
-            return 0, False
+            return 0, False, self.workgroup_size()
         features = vk.VkPhysicalDeviceSubgroupSizeControlFeatures, "subgroupSizeControl", "computeFullSubgroups"
         if not self.enable("VK_EXT_subgroup_size_control", *features):
-            return 0, False
+            return 0, False, self.workgroup_size()
         control = self.query(vk.VkPhysicalDeviceSubgroupSizeControlProperties)
         if control.minSubgroupSize < control.maxSubgroupSize and control.requiredSubgroupSizeStages & compute:
-            size = min(max(32, control.minSubgroupSize), control.maxSubgroupSize)
-            if size * control.maxComputeWorkgroupSubgroups >= self.workgroup_size():
-                return size, True
-        return subgroups.subgroupSize, False
+            size = min(max(preferred, control.minSubgroupSize), control.maxSubgroupSize)
+            threads = 1 << (size * control.maxComputeWorkgroupSubgroups).bit_length() - 1
+            if threads >= Capabilities().workgroup_size:
+                return size, True, min(threads, self.workgroup_size())
+        return subgroups.subgroupSize, False, self.workgroup_size()
 
-    def tile(self, subgroup_size: int) -> tuple[int, int, int] | None:
-        """The largest cooperative matrix with float16 factors and float32 sums that the tile code can lay out."""
-        if "VK_KHR_cooperative_matrix" not in self.offered or subgroup_size < 4:
+    def matrix(self, wanted: MatrixInstruction | None, subgroup_size: int) -> MatrixInstruction | None:
+        """Turn on the architecture's matrix instruction, if the driver offers it."""
+        if not wanted or wanted.subgroup_size != subgroup_size or "VK_KHR_cooperative_matrix" not in self.offered:
             return None
         stages = self.query(vk.VkPhysicalDeviceCooperativeMatrixPropertiesKHR).cooperativeMatrixSupportedStages
         if not stages & vk.VK_SHADER_STAGE_COMPUTE_BIT:
@@ -139,27 +154,27 @@ class _Adapter:
         blank = {"sType": vk.VK_STRUCTURE_TYPE_COOPERATIVE_MATRIX_PROPERTIES_KHR}
         list_shapes(self.physical, count, shapes := ffi.new("VkCooperativeMatrixPropertiesKHR[]", [blank] * count[0]))
         half, single = vk.VK_COMPONENT_TYPE_FLOAT16_KHR, vk.VK_COMPONENT_TYPE_FLOAT32_KHR
-        usable = [
-            (each.MSize, each.NSize, each.KSize)
-            for each in shapes
-            if (each.AType, each.BType, each.CType, each.ResultType) == (half, half, single, single)
+        is_offered = any(
+            (each.MSize, each.NSize, each.KSize) == wanted.native_shape
+            and (each.AType, each.BType, each.CType, each.ResultType) == (half, half, single, single)
             and each.scope == vk.VK_SCOPE_SUBGROUP_KHR
-            and {each.MSize, each.NSize, each.KSize} <= {8, 16}
-            and each.MSize % (subgroup_size // 4) == 0
-        ]
+            for each in shapes
+        )
         memory_model = "vulkanMemoryModel", "vulkanMemoryModelDeviceScope"  # Other kernels' atomics have that scope.
         needs = [
             ("VK_KHR_shader_float16_int8", vk.VkPhysicalDeviceShaderFloat16Int8Features, "shaderFloat16"),
             ("VK_KHR_vulkan_memory_model", vk.VkPhysicalDeviceVulkanMemoryModelFeatures, *memory_model),
             ("VK_KHR_cooperative_matrix", vk.VkPhysicalDeviceCooperativeMatrixFeaturesKHR, "cooperativeMatrix"),
         ]
-        return max(usable) if usable and all(self.enable(*each) for each in needs) else None
+        return wanted if is_offered and all(self.enable(*each) for each in needs) else None
 
     def compute_units(self, info: DeviceInfo) -> int:
         if "VK_NV_shader_sm_builtins" in self.offered:
             return self.query(vk.VkPhysicalDeviceShaderSMBuiltinsPropertiesNV).shaderSMCount
         if "VK_AMD_shader_core_properties2" in self.offered:
             return self.query(vk.VkPhysicalDeviceShaderCoreProperties2AMD).activeComputeUnitCount
+        if info.vendor_id == INTEL:
+            return XE_CORES.get(self.properties.deviceID, FEW_XE_CORES)
         return UNITS[info.kind]
 
     def largest_buffer(self) -> int:
@@ -185,21 +200,22 @@ class _Adapter:
 def _open(instance: Any, physical: Any, info: DeviceInfo) -> Device:
     adapter = _Adapter(instance, physical)
     limits, basic = adapter.properties.limits, vk.vkGetPhysicalDeviceFeatures(physical)
-    subgroup_size, asks_for_size = adapter.subgroup_size()
-    tile = adapter.tile(subgroup_size)
+    architecture = architecture_of(info, adapter.telltales())
+    subgroup_size, asks_for_size, workgroup_size = adapter.subgroups(architecture.subgroup_size)
+    matrix = adapter.matrix(architecture.matrix, subgroup_size)
     by_address = bool(basic.shaderInt64) and adapter.buffer_addresses()
     addresses = limits.maxPushConstantsSize // 8 - 1 if by_address else MOST_BINDINGS  # The parameters take a place.
     capabilities = Capabilities(
         is_gpu=info.is_gpu,
+        architecture=architecture,
         compute_units=adapter.compute_units(info),
-        workgroup_size=adapter.workgroup_size(),
+        workgroup_size=workgroup_size,
         workgroup_count=min(limits.maxComputeWorkGroupCount[0], 2**31 - 1),
         shared_bytes=limits.maxComputeSharedMemorySize,
         bindings=min(limits.maxPerStageDescriptorStorageBuffers, addresses, MOST_BINDINGS),
         binding_bytes=1 << limits.maxStorageBufferRange.bit_length() - 1,
         subgroup_size=subgroup_size,
-        tile=tile,
-        tile_layout_known=tile is not None,
+        matrix=matrix,
         buffer_addresses=by_address,
         narrow_stores=adapter.narrow_stores(),
         int64=bool(basic.shaderInt64),
@@ -216,8 +232,8 @@ def _open(instance: Any, physical: Any, info: DeviceInfo) -> Device:
     )
     device = VulkanDevice(info, capabilities, physical, request, queue.queueFamilyIndex, asks_for_size)
     device.largest_buffer = min(device.largest_buffer, adapter.largest_buffer()) // device.alignment * device.alignment
-    if tile and not _tile_layout_holds(device):
-        device.capabilities = dataclasses.replace(capabilities, tile_layout_known=False)
+    if matrix and not _tile_layout_holds(device):
+        device.capabilities = dataclasses.replace(capabilities, matrix=dataclasses.replace(matrix, known=()))
     return device
 
 

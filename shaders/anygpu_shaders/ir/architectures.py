@@ -1,0 +1,164 @@
+"""GPU architectures and their matrix instructions, as data. Kernels choose their shapes from these records."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+Use = Literal["a", "b", "c"]  # The left operand, the right operand and the accumulator of C += A B.
+USES: tuple[Use, ...] = ("a", "b", "c")
+
+
+class Digit(NamedTuple):
+    """One digit of a lane's or an element's number: its radix, and how far each step of it moves in the matrix."""
+
+    radix: int
+    lines: int = 0
+    places: int = 0
+
+
+@dataclass(frozen=True)
+class LaneMap:
+    """Which elements of a cooperative matrix each lane holds. Digits go from least to most significant.
+
+    A position is a line and a place in that line. The lines of A and C are rows, and those of B are columns.
+    """
+
+    lanes: tuple[Digit, ...]
+    elements: tuple[Digit, ...]
+
+    @property
+    def length(self) -> int:
+        """How many elements a lane holds."""
+        return math.prod(digit.radix for digit in self.elements)
+
+    @property
+    def run(self) -> int:
+        """How many consecutive places of a line a lane holds."""
+        return self.elements[0].radix if self.elements[0].places == 1 else 1
+
+    @property
+    def sharers(self) -> tuple[int, int]:
+        """How many lanes hold one line between them, and how far apart they are."""
+        spacing = 1
+        for digit in self.lanes:
+            if digit.places:
+                return digit.radix, spacing
+            spacing *= digit.radix
+        return 1, 1
+
+    def positions(self, lane: Any) -> list[tuple[Any, Any]]:
+        """The position of each of a lane's elements. The lane is an int, or an index inside a kernel."""
+        line, place = _offset(self.lanes, lane)
+        offsets = [_offset(self.elements, element) for element in range(self.length)]
+        return [(line + lines, place + places) for lines, places in offsets]
+
+
+def _offset(digits: tuple[Digit, ...], number: Any) -> tuple[Any, Any]:
+    line = place = number * 0
+    for digit in digits:
+        number, value = divmod(number, digit.radix)
+        line += value * digit.lines
+        place += value * digit.places
+    return line, place
+
+
+@dataclass(frozen=True)
+class MatrixInstruction:
+    """An MMA: a subgroup adds the product of an M x K and a K x N cooperative matrix to an M x N one.
+
+    Kernels want a lane to hold parts of rows, which it can store as vectors and reduce on its own. Where the hardware
+    gives a lane a column, it is `transposed`: it computes C' += B' A'. Shape and lane maps are as kernels see them.
+    """
+
+    name: str
+    m: int
+    n: int
+    k: int
+    subgroup_size: int
+    a: LaneMap
+    b: LaneMap
+    c: LaneMap
+    transposed: bool = False
+    known: tuple[Use, ...] = USES  # The lane maps that hold. Other matrices reach their lanes through shared memory.
+    operand_type: str = "float16"
+    accumulator_type: str = "float32"
+
+    @property
+    def native_shape(self) -> tuple[int, int, int]:
+        """M, N and K as the driver lists them."""
+        return (self.n, self.m, self.k) if self.transposed else (self.m, self.n, self.k)
+
+    def lane_map(self, use: Use) -> LaneMap:
+        return {"a": self.a, "b": self.b, "c": self.c}[use]
+
+    def extent(self, use: Use) -> tuple[int, int]:
+        """How many lines a matrix has, and their length."""
+        return {"a": (self.m, self.k), "b": (self.n, self.k), "c": (self.m, self.n)}[use]
+
+
+# Four neighbouring lanes share a line, and hold pairs of it.
+_QUADS = LaneMap((Digit(4, places=2), Digit(8, lines=1)), (Digit(2, places=1), Digit(2, places=8), Digit(2, lines=8)))
+# Lanes 16 apart share a line. They hold alternate places, or a half each, or both hold all of it.
+_ALTERNATE = LaneMap((Digit(16, lines=1), Digit(2, places=1)), (Digit(8, places=2),))
+_HALVES = LaneMap((Digit(16, lines=1), Digit(2, places=8)), (Digit(8, places=1),))
+_TWICE = LaneMap((Digit(16, lines=1), Digit(2)), (Digit(16, places=1),))
+
+
+def _line_each(lines: int, length: int) -> LaneMap:
+    return LaneMap((Digit(lines, lines=1),), (Digit(length, places=1),))
+
+
+TENSOR_CORE = MatrixInstruction("tensor core", 16, 16, 16, 32, _QUADS, _QUADS, _QUADS)
+WMMA_GFX11 = MatrixInstruction("WMMA of RDNA3", 16, 16, 16, 32, _TWICE, _TWICE, _ALTERNATE, transposed=True)
+WMMA_GFX12 = MatrixInstruction("WMMA of RDNA4", 16, 16, 16, 32, _HALVES, _HALVES, _HALVES, transposed=True)
+_DPAS_B = LaneMap((Digit(8, places=2), Digit(2, lines=1)), (Digit(2, places=1), Digit(4, lines=2)))
+DPAS_XE2 = MatrixInstruction("DPAS of Xe2", 16, 8, 16, 16, _line_each(16, 16), _DPAS_B, _line_each(16, 8), True)
+_EIGHTS = _line_each(8, 8)
+LAVAPIPE_MMA = MatrixInstruction("lavapipe's", 8, 8, 8, 8, _EIGHTS, _EIGHTS, _EIGHTS, transposed=True, known=("c",))
+
+
+@dataclass(frozen=True)
+class Architecture:
+    """What a family of GPUs is like, where its drivers do not say. The defaults are safe for an unknown one.
+
+    A compute unit is what runs a workgroup: NVIDIA's SM, AMD's CU, or Intel's Xe core or subslice.
+    """
+
+    name: str = "unknown"
+    subgroup_size: int = 32  # The one to ask for, where there is a choice.
+    registers: int = 96  # The 32-bit registers that a thread should stay within, at that subgroup size.
+    unit_registers: int = 32_768  # Those of a whole compute unit.
+    unit_lanes: int = 32  # The float32 multiply-adds of a compute unit in one cycle.
+    fused_fma: bool = False  # fma rounds once. Vulkan lets it round twice.
+    packed_halves: bool = False  # One instruction computes two float16 results.
+    integer_dot: bool = False  # One instruction sums four products of 8-bit integers.
+    unified_memory: bool = False  # The GPU works in the host's memory. It depends on the device, not on its family.
+    matrix: MatrixInstruction | None = None  # The one that is worth using, if the driver offers it.
+
+
+def _modern(
+    name: str, subgroup_size: int, registers: int, unit: tuple[int, int], matrix: MatrixInstruction | None = None
+) -> Architecture:
+    return Architecture(
+        name, subgroup_size, registers, *unit, fused_fma=True, packed_halves=True, integer_dot=True, matrix=matrix
+    )
+
+
+UNKNOWN = Architecture()
+CPU = Architecture("CPU", registers=256, matrix=LAVAPIPE_MMA)
+NVIDIA = _modern("NVIDIA", 32, 255, (65_536, 128), TENSOR_CORE)
+APPLE = Architecture("Apple", 32, 128, 53_248, 128, fused_fma=True)
+
+# A wave can have 256 registers, but then few waves are left to hide its waits: on GCN, none.
+GCN = Architecture("AMD GCN", 64, 128, 65_536, 64)
+RDNA1 = Architecture("AMD RDNA1", 32, 168, 65_536, 64, packed_halves=True)
+RDNA2 = _modern("AMD RDNA2", 32, 168, (65_536, 64))  # Windows' driver lists cooperative matrices, but emulates them.
+RDNA3 = _modern("AMD RDNA3", 32, 192, (65_536, 128), WMMA_GFX11)
+RDNA4 = _modern("AMD RDNA4", 32, 192, (65_536, 128), WMMA_GFX12)
+
+# A subgroup shares 128 vector registers of the narrowest subgroup's width. At twice that width, a thread has half.
+GEN9 = Architecture("Intel Gen9", 8, 128, 57_344, 64, fused_fma=True, packed_halves=True)
+XE = _modern("Intel Xe", 8, 128, (114_688, 128))  # Arc A has matrix units, but llama.cpp measured them slower.
+XE2 = _modern("Intel Xe2", 16, 128, (131_072, 128), DPAS_XE2)
