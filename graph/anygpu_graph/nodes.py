@@ -12,6 +12,7 @@ import onnx_ir as ir
 
 INTERNAL = "anygpu"  # The domain of the operators that rewrites introduce.
 ORIGIN = "anygpu.node"  # The metadata key for the name of the model's node that a node came from.
+MERGED = "anygpu.merged"  # The key, in a node's meta, of the names of the model's other nodes whose work it does.
 
 
 def attributes_of(node: ir.Node) -> dict[str, Any]:
@@ -39,6 +40,11 @@ def name_of(node: ir.Node) -> str:
     return node.metadata_props.get(ORIGIN) or node.name or node.op_type
 
 
+def names_of(node: ir.Node) -> frozenset[str]:
+    """The names of all the model's nodes that this one stands for, after inlining and rewriting."""
+    return frozenset([name_of(node), *node.meta.get(MERGED, ())])
+
+
 def describe(node: ir.Node) -> str:
     return f"{node.op_type} node {name_of(node)!r}"
 
@@ -49,6 +55,14 @@ def opset_of(node: ir.Node) -> int:
 
 def is_constant(value: ir.Value) -> bool:
     return value.const_value is not None and not value.is_graph_input()
+
+
+def number_in(value: ir.Value | None) -> Any:
+    """The item of a constant that has one element, or else None. A larger constant is not read."""
+    if value is None or value.const_value is None or value.const_value.size != 1:
+        return None
+    array = constant_of(value)
+    return None if array is None else array.item()
 
 
 def constant_of(value: ir.Value | None) -> np.ndarray | None:

@@ -8,10 +8,12 @@ from typing import Any
 
 import onnx_ir as ir
 
-from anygpu_graph.nodes import INTERNAL, constant_of, subgraphs_of
+from anygpu_graph.nodes import INTERNAL, MERGED, is_constant, names_of, number_in, subgraphs_of
 
 Rewrite = Callable[[ir.Node], None]
 REWRITES: dict[str, list[Rewrite]] = {}
+MOVEMENTS = ("Expand", "Flatten", "Gather", "Identity", "Reshape", "Slice", "Split", "Squeeze", "Transpose", "Unsqueeze")
+LAYERS = ("Conv", "Gemm", "MatMul")
 
 
 def rewrite(graph: ir.Graph, falls_back: Callable[[ir.Node], bool]) -> None:
@@ -33,17 +35,31 @@ def _rewrites(op_type: str) -> Callable[[Rewrite], Rewrite]:
     return register
 
 
-def _made_by(value: ir.Value | None, op_type: str) -> ir.Node | None:
+def _made_by(value: ir.Value | None, *op_types: str) -> ir.Node | None:
     node = value.producer() if value else None
-    return node if node is not None and node.op_type == op_type and not node.domain else None
+    return node if node is not None and node.op_type in op_types and not node.domain else None
 
 
 def _is_scalar(value: ir.Value | None, number: float) -> bool:
-    array = constant_of(value)
-    return array is not None and array.ndim == 0 and array == number
+    return value is not None and number_in(value) == number and _rank(value) == 0
+
+
+def _rank(value: ir.Value | None) -> int:
+    """0 if it is not known."""
+    shape = value and (value.shape if value.const_value is None else value.const_value.shape)
+    return len(shape or ())
+
+
+def _between(last: ir.Node, inputs: Sequence[ir.Value | None]) -> list[ir.Node]:
+    """The nodes of a pattern, from its last node back to its inputs."""
+    nodes = [last]
+    for node in nodes:
+        nodes += [made for value in node.inputs if value and value not in inputs and (made := value.producer())]
+    return nodes
 
 
 def _become(node: ir.Node, op_type: str, inputs: Sequence[ir.Value | None], **attributes: Any) -> None:
+    node.meta[MERGED] = frozenset().union(*map(names_of, _between(node, inputs)))
     node.domain, node.op_type, node.version = INTERNAL, op_type, 1
     node.resize_inputs(len(inputs))
     for position, value in enumerate(inputs):
@@ -89,13 +105,13 @@ def _flattened_softmax(node: ir.Node) -> None:
 
 def _scaling(value: ir.Value | None) -> tuple[ir.Value | None, float]:
     """See through a multiplication or a division by a constant number: return the operand and the factor."""
-    node = _made_by(value, "Mul") or _made_by(value, "Div")
+    node = _made_by(value, "Mul", "Div")
     if node is not None:
         for position in (1, 0) if node.op_type == "Mul" else (1,):
-            array, operand = constant_of(node.inputs[position]), node.inputs[1 - position]
-            rank = len(operand.shape) if operand and operand.shape is not None else 0
-            if array is not None and array.size == 1 and array.ndim <= rank and 1e-4 < abs(array.item()) < 1e4:
-                return operand, float(array.item() if node.op_type == "Mul" else 1 / array.item())
+            constant, operand = node.inputs[position], node.inputs[1 - position]
+            number = number_in(constant)
+            if number is not None and _rank(constant) <= _rank(operand) and 1e-4 < abs(number) < 1e4:
+                return operand, float(number if node.op_type == "Mul" else 1 / number)
     return value, 1.0
 
 
@@ -109,9 +125,23 @@ def _gelu_gate(node: ir.Node) -> None:
                 return _become(node, "GeluGate", [x])
 
 
+def _is_layer_output(value: ir.Value | None) -> bool:
+    """Whether it only rearranges the result of a GEMM, with or without a bias."""
+    while node := _made_by(value, *MOVEMENTS):
+        value = node.inputs[0]
+    if add := _made_by(value, "Add"):
+        varying = [each for each in add.inputs if each and not is_constant(each)]
+        value = varying[0] if len(varying) == 1 else None
+    return _made_by(value, *LAYERS) is not None
+
+
 @_rewrites("MatMul")
-def _scaled_factors(node: ir.Node) -> None:
-    """Attention's queries and keys are often views until they are scaled. Scaling the product keeps them so."""
-    (a, left), (b, right) = map(_scaling, node.inputs)
-    if (left, right) != (1, 1) and _is_single(node.outputs[0]) and all(constant_of(x) is None for x in (a, b)):
-        _become(node, "ScaledMatMul", [a, b], scale=left * right)
+def _scaled_operands(node: ir.Node) -> None:
+    """Attention's queries and keys are often views until they are scaled. Scaling the result keeps them so.
+
+    The operator moves a scale only where that leaves the range of what is stored as it was.
+    """
+    operands, scales = zip(*map(_scaling, node.inputs))
+    if scales != (1, 1) and _is_single(node.outputs[0]) and not any(map(is_constant, operands)):
+        from_layers = [int(_is_layer_output(each)) for each in operands]
+        _become(node, "ScaledMatMul", operands, scales=list(scales), from_layers=from_layers)

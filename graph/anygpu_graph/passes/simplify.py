@@ -13,6 +13,7 @@ from anygpu_graph.symbolic.known import Known
 
 from .folding import fold
 from .inference import infer_types
+from .precision import record_names
 from .rewrites import rewrite
 
 
@@ -23,6 +24,7 @@ def simplify(
 
     ONNX defines some operators by functions; those for which `should_expand` holds are inlined too.
     """
+    record_names(model)
     while True:
         if model.functions:
             common.InlinePass()(model)

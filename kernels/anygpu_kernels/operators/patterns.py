@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from anygpu_graph.nodes import INTERNAL
+from anygpu_kernels.gemm.operands import kept_type
 from anygpu_kernels.tensor.lazy import LazyTensor
 from anygpu_kernels.tensor.movement import reshape
 from anygpu_kernels.tensor.pointwise import COSTLY, pointwise
@@ -20,8 +23,24 @@ def gelu_gate(x: LazyTensor) -> LazyTensor:
 
 
 @operator("ScaledMatMul", domain=INTERNAL)
-def scaled_matmul(a: LazyTensor, b: LazyTensor, *, scale: float) -> LazyTensor:
-    return scaled_product(a, b, scale)
+def scaled_matmul(a: LazyTensor, b: LazyTensor, *, scales: Sequence[float], from_layers: Sequence[int]) -> LazyTensor:
+    """(a * scales[0]) @ (b * scales[1]). `from_layers` says which operands rearrange a GEMM's result."""
+    a, left = _deferring(a, scales[0], from_layers[0])
+    b, right = _deferring(b, scales[1], from_layers[1])
+    return scaled_product(a, b, left * right)
+
+
+def _deferring(x: LazyTensor, scale: float, is_from_layer: int) -> tuple[LazyTensor, float]:
+    """An operand, and the scale that is left to apply to the result.
+
+    In fp16 mode the operand is rounded, and unscaled it may not fit. So its scale waits only if it is stored as
+    float16 in any case. Otherwise it has to be converted, and scaling it on the way costs nothing.
+    """
+    stored_type = kept_type(x)
+    is_rounded_anyway = x.storage_type is stored_type and (x.storage is not None or is_from_layer)
+    if scale == 1 or stored_type is x.dtype or is_rounded_anyway:
+        return x, scale
+    return pointwise(lambda value: value * scale, x), 1
 
 
 @operator("FlatSoftmax", domain=INTERNAL)

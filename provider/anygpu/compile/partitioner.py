@@ -11,7 +11,7 @@ from anygpu.execute.control_flow import CONTROL_FLOW
 from anygpu.execute.engine import Options
 from anygpu_graph.errors import Error
 from anygpu_graph.nodes import describe, name_of, subgraphs_of
-from anygpu_graph.passes.precision import coordinate_nodes
+from anygpu_graph.passes.precision import check_names, float32_nodes
 from anygpu_kernels import operators  # noqa: F401  (importing the operators registers them)
 from anygpu_kernels.operators import registry
 from anygpu_shaders.language import Capabilities
@@ -44,11 +44,10 @@ class Partitioner:
     def __init__(self, graph: ir.Graph, capabilities: Capabilities, options: Options) -> None:
         self._options = options
         self.reasons: dict[ir.Node, str] = {}
-        self._whole = coordinate_nodes(graph) if options.precision == "fp16" else set()
+        self._whole = float32_nodes(graph, options.keep_fp32) if options.precision == "fp16" else set()
         self._judge(graph, capabilities)
         self._report(list(self.reasons))
-        if unknown := options.keep_fp32 - {name_of(node) for node in graph.all_nodes()}:
-            raise Error(f"keep_fp32 names no node that the model runs: {', '.join(map(repr, sorted(unknown)))}")
+        check_names(graph, options.keep_fp32)
 
     def _judge(self, graph: ir.Graph, capabilities: Capabilities) -> None:
         for node in graph:
@@ -89,5 +88,4 @@ class Partitioner:
         return node in self.reasons or (not node.domain and node.op_type in CONTROL_FLOW)
 
     def may_halve(self, node: ir.Node) -> bool:
-        options = self._options
-        return options.precision == "fp16" and node not in self._whole and name_of(node) not in options.keep_fp32
+        return self._options.precision == "fp16" and node not in self._whole
