@@ -92,3 +92,12 @@ def values_read(node: ir.Node) -> list[ir.Value]:
     """The node's inputs, and the outer values that its subgraphs read."""
     captured = [value for graph in subgraphs_of(node) for value in captured_by(graph)]
     return list(dict.fromkeys([value for value in node.inputs if value is not None] + captured))
+
+
+def remove_node(node: ir.Node) -> None:
+    """Take a node out of its graph, so that neither it nor its subgraphs count as reading anything."""
+    for subgraph in subgraphs_of(node):
+        for inner in subgraph.all_nodes():
+            inner.resize_inputs(0)
+    assert node.graph is not None
+    node.graph.remove(node, safe=True)

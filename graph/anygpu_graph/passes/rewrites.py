@@ -12,7 +12,18 @@ from anygpu_graph.nodes import INTERNAL, MERGED, is_constant, names_of, number_i
 
 Rewrite = Callable[[ir.Node], None]
 REWRITES: dict[str, list[Rewrite]] = {}
-MOVEMENTS = ("Expand", "Flatten", "Gather", "Identity", "Reshape", "Slice", "Split", "Squeeze", "Transpose", "Unsqueeze")
+MOVEMENTS = (
+    "Expand",
+    "Flatten",
+    "Gather",
+    "Identity",
+    "Reshape",
+    "Slice",
+    "Split",
+    "Squeeze",
+    "Transpose",
+    "Unsqueeze",
+)
 LAYERS = ("Conv", "Gemm", "MatMul")
 
 

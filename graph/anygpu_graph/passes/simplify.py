@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 
 import onnx
 import onnx_ir as ir
 from onnx_ir.passes import common
 
+from anygpu_graph.importing.validation import check_values
 from anygpu_graph.nodes import constant_of, is_constant, subgraphs_of
 from anygpu_graph.symbolic.known import Known
 
 from .folding import fold
 from .inference import infer_types
+from .inlining import Inliner
 from .precision import record_names
 from .rewrites import rewrite
 
@@ -25,16 +28,18 @@ def simplify(
     ONNX defines some operators by functions; those for which `should_expand` holds are inlined too.
     """
     record_names(model)
+    inliner = Inliner(model)
+    if model.functions:
+        inliner.inline_calls(list(model.graph))
+        model.functions.clear()
+        check_values(model.graph)
     while True:
-        if model.functions:
-            common.InlinePass()(model)
-            common.NameFixPass()(model)
         for node in model.graph.all_nodes():
             node.version = model.opset_imports.get(node.domain)
         common.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
         infer_types(model)
         _fold_constants(model.graph)
-        expanded = [_expand(model, node) for node in list(model.graph.all_nodes()) if should_expand(node)]
+        expanded = [_expand(inliner, node) for node in list(model.graph.all_nodes()) if should_expand(node)]
         if not any(expanded):
             break
     rewrite(model.graph, falls_back)
@@ -68,8 +73,8 @@ def _replace_by_constants(graph: ir.Graph, node: ir.Node, results: list[Known]) 
     graph.remove(node, safe=True)
 
 
-def _expand(model: ir.Model, node: ir.Node) -> bool:
-    """Make the node a call of a local function that holds ONNX's definition of its operator."""
+def _expand(inliner: Inliner, node: ir.Node) -> bool:
+    """Replace the node by ONNX's definition of its operator, if there is one."""
     opset = node.version or 1
     if node.domain or not onnx.defs.has(node.op_type, opset):
         return False
@@ -80,24 +85,15 @@ def _expand(model: ir.Model, node: ir.Node) -> bool:
     body = _function_body(schema, node, opset)
     if not body:
         return False
-    proto = onnx.FunctionProto.FromString(body)
-    proto.domain, proto.name = "anygpu.expanded", f"{node.op_type}_{len(model.functions)}"
-    made = {name for inner in proto.node for name in inner.output}
-    wanted = [position for position, value in enumerate(node.outputs) if value.name and proto.output[position] in made]
-    proto.output[:] = [proto.output[position] for position in wanted]
-    proto.ClearField("opset_import")
-    proto.opset_import.append(onnx.helper.make_opsetid("", opset))
-    function = ir.serde.deserialize_function(proto)
-    model.functions[function.identifier()] = function
-    call = ir.Node(
-        proto.domain, proto.name, node.inputs, node.attributes.values(), num_outputs=len(wanted), name=node.name
-    )
-    call.metadata_props.update(node.metadata_props)
-    assert node.graph is not None
-    ir.convenience.replace_nodes_and_values(
-        node.graph, node, [node], [call], [node.outputs[n] for n in wanted], call.outputs
-    )
+    inliner.inline(node, _parsed(body))
     return True
+
+
+@functools.lru_cache(maxsize=256)
+def _parsed(body: bytes) -> ir.Function:
+    proto = onnx.FunctionProto.FromString(body)
+    proto.ClearField("opset_import")
+    return ir.serde.deserialize_function(proto)
 
 
 def _function_body(schema: onnx.defs.OpSchema, node: ir.Node, opset: int) -> bytes | None:
