@@ -50,6 +50,16 @@ _TYPES = {
 _API = {
     "CreateStatus": (0, "p is"),
     "GetErrorMessage": (2, "s p"),
+    "CreateEnv": (3, "! is*"),
+    "CreateSessionFromArray": (8, "! pspp*"),
+    "Run": (9, "! pp**p*p*"),
+    "SetOptimizedModelFilePath": (11, "! p?"),
+    "CloneSessionOptions": (12, "! p*"),
+    "DisableProfiling": (15, "! p"),
+    "SetSessionLogSeverityLevel": (22, "! pi"),
+    "SetSessionGraphOptimizationLevel": (23, "! pi"),
+    "SetIntraOpNumThreads": (24, "! pi"),
+    "CreateTensorWithDataAsOrtValue": (49, "! p?p#pi*"),
     "CastTypeInfoToTensorInfo": (55, "! p*"),
     "GetOnnxTypeFromTypeInfo": (56, "! p*"),
     "GetTensorElementType": (60, "! p*"),
@@ -59,8 +69,14 @@ _API = {
     "CreateValue": (82, "! *pi*"),
     "KernelContext_GetInput": (90, "! pp*"),
     "KernelContext_GetOutput": (91, "! pp#p*"),
+    "ReleaseEnv": (92, "v p"),
     "ReleaseStatus": (93, "v p"),
+    "ReleaseMemoryInfo": (94, "v p"),
+    "ReleaseSession": (95, "v p"),
     "ReleaseValue": (96, "v p"),
+    "ReleaseSessionOptions": (100, "v p"),
+    "AddSessionConfigEntry": (130, "! pss"),
+    "AddInitializer": (150, "! psp"),
     "ReadOpAttr": (272, "! pi?p*"),
     "GetValueInfoName": (289, "! p*"),
     "GetValueInfoTypeInfo": (290, "! p*"),
@@ -74,6 +90,7 @@ _API = {
     "ValueInfo_GetInitializerValue": (326, "! p*"),
     "ValueInfo_GetExternalInitializerInfo": (327, "! p*"),
     "ValueInfo_IsConstantInitializer": (331, "! p*"),
+    "Graph_GetName": (333, "! p*"),
     "Graph_GetNumOperatorSets": (336, "! p*"),
     "Graph_GetOperatorSets": (337, "! p**p"),
     "Graph_GetNumInputs": (338, "! p*"),
@@ -290,11 +307,13 @@ def output_address(context: int, number: int, shape: tuple[int, ...]) -> int:
     return out[0]
 
 
-def read_pairs(pairs: int) -> dict[str, str]:
-    out = ffi.new(_FOUR_WORDS)
+def session_config(session_options: int) -> dict[str, str]:
+    pairs, out = get(api.GetSessionOptionsConfigEntries, session_options), ffi.new(_FOUR_WORDS)
     api.GetKeyValuePairs(pairs, out, out + 1, out + 2)
     keys, values = ffi.cast("size_t*", out[0]), ffi.cast("size_t*", out[1])
-    return {text(keys[number]): text(values[number]) for number in range(out[2])}
+    config = {text(keys[number]): text(values[number]) for number in range(out[2])}
+    api.ReleaseKeyValuePairs(pairs)
+    return config
 
 
 @contextmanager

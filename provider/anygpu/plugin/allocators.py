@@ -27,6 +27,7 @@ Block = tuple["Allocators", dict[int, Any], bool]
 blocks: dict[int, Block] = abi.immortal({})  # By the high bits of their addresses.
 host_blocks: dict[int, tuple[DeviceMemory | None, Any]] = abi.immortal({})  # A lease from that device, or plain memory.
 by_device: dict[DeviceInfo, Allocators] = {}
+_session_allocators: dict[int, SessionAllocator] = abi.immortal({})
 _numbers = itertools.count()
 
 
@@ -38,8 +39,8 @@ class Allocators:
         self._memory: DeviceMemory | None = None
         self.device_info = _memory_info("AnyGpu", abi.GPU, VENDOR_ID, number, abi.DEFAULT_MEMORY)
         self.pinned_info = _memory_info("AnyGpuPinned", abi.GPU, VENDOR_ID, number, abi.HOST_ACCESSIBLE)
-        self.for_sessions = _allocator(self.device_info, self._new_block, self._new_block, _free_block)
-        self.for_users = _allocator(self.device_info, self._new_block, self._new_block, _free_block)
+        self.unused: list[SessionAllocator] = []
+        self.for_users = _allocator(self.device_info, self.new_block, self.new_block, _free_block)
         self.for_pinned = _allocator(self.pinned_info, self._new_pinned, _new_plain, _free_host)
         # A session's results come from its CPU allocator. If that pins them, the device writes straight into them.
         cpu_info = _memory_info("Cpu", abi.CPU, 0, 0, abi.DEFAULT_MEMORY)
@@ -51,7 +52,7 @@ class Allocators:
             self._memory = memory_of(open_device(self.info.id))
         return self._memory
 
-    def _new_block(self, struct: int, size: int) -> int:
+    def new_block(self, struct: int, size: int) -> int:
         while (number := MOST_BLOCKS + next(_numbers) % MOST_BLOCKS) in blocks:
             pass
         blocks[number] = self, {}, struct == self.for_users
@@ -70,6 +71,34 @@ class Allocators:
     def _shrink(self, struct: int) -> None:
         """Libraries ask this of the CPU's allocator through a run option, and the run fails if it cannot."""
         self.memory.pinned.trim(0)
+
+
+class SessionAllocator:
+    """What one session takes for device memory. It is real host memory if onnxruntime's CPU nodes may be given it.
+
+    A struct can never be freed, so each is used again once onnxruntime has released it.
+    """
+
+    def __init__(self, owner: Allocators) -> None:
+        self.owner, self.is_on_host = owner, False
+        self.address = _allocator(owner.device_info, self._allocate, self._allocate, _free_either)
+        _session_allocators[self.address] = self
+
+    def _allocate(self, struct: int, size: int) -> int:
+        return _new_plain(struct, size) if self.is_on_host else self.owner.new_block(struct, size)
+
+
+def take_session_allocator(owner: Allocators) -> SessionAllocator:
+    try:
+        return owner.unused.pop()
+    except IndexError:
+        return SessionAllocator(owner)
+
+
+def release_allocator(factory: int, address: int) -> None:
+    if (allocator := _session_allocators.get(address)) and allocator not in allocator.owner.unused:
+        allocator.is_on_host = False
+        allocator.owner.unused.append(allocator)
 
 
 def is_on_device(info: int) -> bool:
@@ -103,3 +132,8 @@ def _free_block(struct: int, address: int) -> None:
 
 def _free_host(struct: int, address: int) -> None:
     host_blocks.pop(address, None)
+
+
+def _free_either(struct: int, address: int) -> None:
+    if blocks.pop(address >> BLOCK_BITS, None) is None:
+        host_blocks.pop(address, None)

@@ -5,16 +5,16 @@ from __future__ import annotations
 import contextlib
 import functools
 from importlib.metadata import version
-from typing import Any
+from typing import Any, NamedTuple
 
 from anygpu.device.discovery import devices, find_device
 from anygpu_graph.errors import Error
 
 from . import NAME, abi, contents, provider
 from .abi import api, check, get
-from .allocators import VENDOR_ID, Allocators, by_device, is_on_device
+from .allocators import VENDOR_ID, Allocators, by_device, is_on_device, release_allocator
 
-VENDOR = "anygpu"
+VENDOR, SOFTWARE_VENDOR = "anygpu", "software"
 
 
 @functools.cache
@@ -27,6 +27,41 @@ def _factory() -> Factory:
     return Factory()
 
 
+class Entry(NamedTuple):
+    """One of the devices that onnxruntime lists for us."""
+
+    hardware: int
+    device: str | None  # What a session opens if it selects this entry. With None, it takes no nodes.
+    metadata: dict[str, str]
+    allocators: Allocators | None = None
+
+
+def _entries(found: list[Allocators]) -> list[Entry]:
+    """The default device comes first. With no device, an entry is still needed for a session to say what to install.
+
+    onnxruntime's policies rank every provider's CPU devices above its own, and first those whose vendor is the
+    provider's. An idle entry takes that place, so that no policy ever selects a software driver.
+    """
+    entries = [_entry_of(allocators, number) for number, allocators in enumerate(found)]
+    if not entries:
+        hardware = get(api.CreateHardwareDevice, abi.CPU, 0, 0, SOFTWARE_VENDOR.encode(), 0)
+        entries.append(Entry(hardware, "auto", {"device": "none", "name": "no device was found"}))
+    if not found or not all(allocators.info.is_gpu for allocators in found):
+        hardware = get(api.CreateHardwareDevice, abi.CPU, VENDOR_ID, len(entries), VENDOR.encode(), 0)
+        idle = Entry(hardware, None, {"device": "cpu", "name": "leaves every node to onnxruntime"})
+        entries.insert(1, idle)  # Not last, since onnxruntime takes only the first few.
+    return entries
+
+
+def _entry_of(allocators: Allocators, number: int) -> Entry:
+    info = allocators.info
+    kind, vendor = (abi.GPU, VENDOR) if info.is_gpu else (abi.CPU, SOFTWARE_VENDOR)
+    with abi.as_pairs({"Description": info.name, "Discrete": str(int(info.kind == "discrete"))}) as described:
+        hardware = get(api.CreateHardwareDevice, kind, info.vendor_id, number, vendor.encode(), described)
+    metadata = {"device": info.id, "name": info.name, "kind": info.kind}
+    return Entry(hardware, info.id if number else "auto", metadata, allocators)
+
+
 class Factory:
     def __init__(self) -> None:
         found = devices()
@@ -34,12 +69,7 @@ class Factory:
             found.insert(0, found.pop(found.index(find_device("auto"))))
         self._allocators = [Allocators(info, number) for number, info in enumerate(found)]
         by_device.update(zip(found, self._allocators))
-        self._hardware: dict[int, Allocators] = {}
-        for number, info in enumerate(found):
-            with abi.as_pairs({"Description": info.name, "Discrete": str(int(info.kind == "discrete"))}) as metadata:
-                kind = abi.GPU if info.is_gpu else abi.CPU
-                hardware = get(api.CreateHardwareDevice, kind, info.vendor_id, number, VENDOR.encode(), metadata)
-            self._hardware[hardware] = self._allocators[number]
+        self._entries = {entry.hardware: entry for entry in _entries(self._allocators)}
         transfer = abi.Struct(
             abi.DATA_TRANSFER, Release=None, CanCopy=contents.can_copy, CopyTensors=contents.copy_tensors
         )
@@ -53,34 +83,26 @@ class Factory:
             CreateEp=self._create_provider,
             ReleaseEp=provider.release,
             CreateAllocator=self._create_allocator,
-            ReleaseAllocator=None,
+            ReleaseAllocator=release_allocator,
             CreateDataTransfer=lambda struct, out: out.__setitem__(0, transfer.address),
             IsStreamAware=None,
         ).address
 
     def _list_devices(self, struct: int, offered: Any, offers: int, out: Any, most: int, count: Any) -> None:
-        listed = list(self._hardware.items())[:most]
-        for number, (hardware, allocators) in enumerate(listed):
-            info = allocators.info
-            with abi.as_pairs({"device": info.id, "name": info.name, "kind": info.kind}) as metadata:
-                out[number] = get(api.CreateEpDevice, struct, hardware, metadata, 0)
-            check(api.EpDevice_AddAllocatorInfo(out[number], allocators.device_info))
-            check(api.EpDevice_AddAllocatorInfo(out[number], allocators.pinned_info))
-        if not listed:  # With no entry, a session would fall back to the CPU, rather than say what to install.
-            hardware = get(api.CreateHardwareDevice, abi.CPU, VENDOR_ID, 0, VENDOR.encode(), 0)
-            with abi.as_pairs({"device": "none", "name": "no device was found"}) as metadata:
-                out[0] = get(api.CreateEpDevice, struct, hardware, metadata, 0)
-        count[0] = len(listed) or 1
+        listed = list(self._entries.values())[:most]
+        for number, entry in enumerate(listed):
+            with abi.as_pairs(entry.metadata) as metadata:
+                out[number] = get(api.CreateEpDevice, struct, entry.hardware, metadata, 0)
+            if entry.allocators:
+                check(api.EpDevice_AddAllocatorInfo(out[number], entry.allocators.device_info))
+                check(api.EpDevice_AddAllocatorInfo(out[number], entry.allocators.pinned_info))
+        count[0] = len(listed)
 
     def _create_provider(
         self, struct: int, hardware: Any, metadata: Any, count: int, options: int, logger: int, out: Any
     ) -> None:
-        pairs = get(api.GetSessionOptionsConfigEntries, options)
-        config = abi.read_pairs(pairs)
-        api.ReleaseKeyValuePairs(pairs)
-        allocators = self._hardware.get(hardware[0])
-        selected = allocators.info.id if allocators and allocators is not self._allocators[0] else "auto"
-        out[0] = provider.Provider(config, selected, allocators).address
+        entry = self._entries[hardware[0]]
+        out[0] = provider.Provider(options, entry.device, entry.allocators).address
 
     def _create_allocator(self, struct: int, info: int, options: int, out: Any) -> None:
         """For the OrtValues that users make, outside any session."""

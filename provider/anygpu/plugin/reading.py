@@ -16,6 +16,7 @@ from anygpu_graph.nodes import ORIGIN
 
 from . import abi
 from .abi import api, check, ffi, get, get_all, text
+from .shared_initializers import SharedInitializers
 
 HANDLE, TAKEN = "onnxruntime.node", "onnxruntime.provider"  # Keys of a node's `meta`.
 PLACE = "onnxruntime.place"  # In the `meta` of a constant: its type, its shape and where its data is.
@@ -27,7 +28,8 @@ Names = ChainMap[str, ir.Value]
 class Reader:
     """Reads nodes of one graph. A value that they use but do not define is a constant, or else an input."""
 
-    def __init__(self, graph: int) -> None:
+    def __init__(self, graph: int, shared: SharedInitializers) -> None:
+        self._shared = shared
         count = get(api.Graph_GetNumOperatorSets, graph)
         domains, versions = ffi.new(abi.WORDS, count), ffi.new(abi.WORDS, count)
         check(api.Graph_GetOperatorSets(graph, domains, versions, count))
@@ -87,7 +89,7 @@ class Reader:
     def _subgraph(self, graph: int, scope: Names) -> ir.Graph:
         inputs = [self._define(info, scope) for info in get_all("Graph", "Inputs", graph)]
         constants = [
-            _with_data(self._define(info, scope), info)
+            _with_data(self._define(info, scope), info, self._shared)
             for info in get_all("Graph", "Initializers", graph)
             if _name(info) not in scope.maps[0]
         ]
@@ -105,7 +107,7 @@ class Reader:
         if (value := scope.get(_name(info))) is None:
             value = self._define(info, self._scope)
             if get(api.ValueInfo_IsConstantInitializer, info):
-                self._constants.append(_with_data(value, info))
+                self._constants.append(_with_data(value, info, self._shared))
         return value
 
 
@@ -137,10 +139,11 @@ def _type_and_shape(info: int) -> tuple[Any, ir.Shape | None]:
     return type, ir.Shape([size if size >= 0 else text(name) or None for size, name in zip(sizes, names)])
 
 
-def _with_data(value: ir.Value, info: int) -> ir.Value:
-    loaded = get(api.ValueInfo_GetInitializerValue, info)
+def _with_data(value: ir.Value, info: int, shared: SharedInitializers) -> ir.Value:
+    replacement = shared.value_of(str(value.name).encode(), int(value.dtype or 0))
+    loaded = replacement or get(api.ValueInfo_GetInitializerValue, info)
     value.const_value, value.meta[PLACE] = _tensor(loaded, value.name), abi.describe_tensor(loaded)
-    if external := get(api.ValueInfo_GetExternalInitializerInfo, info):  # Each request maps the file anew.
+    if not replacement and (external := get(api.ValueInfo_GetExternalInitializerInfo, info)):  # Mapped anew each time.
         path = abi.path_text(api.ExternalInitializerInfo_GetFilePath(external))
         value.meta[PLACE] = (*value.meta[PLACE][:2], path, api.ExternalInitializerInfo_GetFileOffset(external))
         api.ReleaseExternalInitializerInfo(external)

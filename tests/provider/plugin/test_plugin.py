@@ -58,7 +58,30 @@ def test_each_device_shows_once_and_software_never_as_a_gpu():
     anygpu.register()
     assert anygpu.get_ep_name() == NAME in onnxruntime.get_available_providers()
     listed = [(e.ep_metadata["device"], e.device.type.name) for e in onnxruntime.get_ep_devices() if e.ep_name == NAME]
-    assert sorted(listed) == sorted((info.id, "GPU" if info.is_gpu else "CPU") for info in anygpu.devices())
+    expected = [(info.id, "GPU" if info.is_gpu else "CPU") for info in anygpu.devices()]
+    assert sorted(each for each in listed if each != ("cpu", "CPU")) == sorted(expected)
+
+
+@pytest.mark.parametrize("policy", ["DEFAULT", "PREFER_CPU", "PREFER_GPU", "MAX_EFFICIENCY"])
+def test_no_policy_selects_a_software_driver(policy):
+    options = session_options()
+    options.set_provider_selection_policy(getattr(onnxruntime.OrtExecutionProviderDevicePolicy, policy))
+    assert_runs(session := onnxruntime.InferenceSession(affine().SerializeToString(), options), affine(), X)
+    is_ours = policy == "PREFER_GPU" and any(info.is_gpu for info in anygpu.devices())
+    assert placement(session) == (([["Mul", "Tanh"]], []) if is_ours else ([], ["Mul", "Tanh"]))
+
+
+def test_gpu_means_the_cpu_provider_where_there_is_none(monkeypatch):
+    software = [info for info in anygpu.devices() if not info.is_gpu]
+    monkeypatch.setattr("anygpu.device.discovery.devices", lambda api=None: software)
+    monkeypatch.delenv("ANYGPU_DEVICE", raising=False)
+    with pytest.warns(FallbackWarning, match="running on the CPU, because no GPU was found") as caught:
+        session = open_plainly(affine(), device="gpu")
+    assert len(caught) == 1
+    assert placement(session) == ([], ["Mul", "Tanh"])
+    assert_runs(session, affine(), {"x": normal(40_000, 4)})
+    with pytest.raises(Fail, match="no GPU was found"):
+        open_plainly(affine(), device="gpu", fallback=False)
 
 
 def test_every_way_of_choosing_a_device(device):
@@ -200,6 +223,28 @@ def test_loop(device, is_mixed):
     assert_runs(session, model, feeds)
 
 
+def test_sequence_map(device):
+    body = subgraph([node("Neg", "u", "v")], [("u", 1, [None])], [("v", 1, [None])])
+    nodes = [node("SplitToSequence", "x", "rows", keepdims=0), node("SequenceMap", "rows", "mapped", body=body)]
+    model = build([*nodes, node("ConcatFromSequence", "mapped", axis=0)], X)
+    assert_runs(open_plainly(model, device=device), model, X)
+
+
+@pytest.mark.parametrize(("columns", "as_bytes"), [(4, False), (6000, True)])
+def test_ort_format_with_nodes_on_the_cpu(device, tmp_path, columns, as_bytes):
+    """onnxruntime inserts no copies into such a model, so its own nodes read our inputs and results in place."""
+    feeds = {"x": np.round(normal(3, columns) * 9)}
+    nodes = [node("Abs", "x", "a"), node("Cast", "a", "a.text", to=8), node("Cast", "a.text", "b", to=1)]
+    nodes += [node("Cast", "x", "x.text", to=8), node("Cast", "x.text", "c", to=1), node("Sum", "a b c")]
+    model, options = build(nodes, feeds, outputs=["y", "a"]), session_options()
+    options.optimized_model_filepath = str(path := tmp_path / "model.ort")
+    onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
+    source = path.read_bytes() if as_bytes else path
+    session = onnxruntime.InferenceSession(source, session_options(), [(NAME, {"device": device})])
+    assert newest_partitions()
+    assert_runs(session, model, feeds)
+
+
 def test_an_input_with_a_default(device):
     model = affine()
     model.graph.input.append(helper.make_tensor_value_info("w", TensorProto.FLOAT, [4]))
@@ -224,6 +269,18 @@ def test_a_weight_is_a_view_that_goes_to_the_device_once(device, is_external, tm
     assert first is second
     assert not first.load().flags.owndata
     np.testing.assert_array_equal(first.load(), weight)
+
+
+def test_add_initializer_replaces_a_weight(device):
+    def product(w):
+        return build([node("MatMul", "x w", "a"), node("Add", "a b")], X, {"w": w, "b": normal(3, 400, seed=2)})
+
+    model = product(normal(4, 400))
+    for seed in (3, 4):
+        options, replacement = session_options(fallback=False), normal(4, 400, seed=seed)
+        options.add_initializer("w", value := onnxruntime.OrtValue.ortvalue_from_numpy(replacement))
+        session = onnxruntime.InferenceSession(model.SerializeToString(), options, [(NAME, {"device": device})])
+        assert_runs(session, product(value.numpy()), X)
 
 
 # Running

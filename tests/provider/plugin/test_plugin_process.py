@@ -15,9 +15,9 @@ import sys, numpy as np, onnxruntime, anygpu
 from support import single
 x = np.arange(12, dtype=np.float32).reshape(3, 4)
 large = np.ones((600, 500), np.float32)
-def open_session(x):
+def open_session(x, **options):
     model = single("Neg", x)[0].SerializeToString()
-    return onnxruntime.InferenceSession(model, providers=[(anygpu.get_ep_name(), {"device": sys.argv[1]})])
+    return onnxruntime.InferenceSession(model, providers=[(anygpu.get_ep_name(), {"device": sys.argv[1], **options})])
 """
 
 
@@ -83,15 +83,45 @@ for array in x, large:
     assert done.returncode == 0, done.stderr[-3000:]
 
 
-def test_with_no_device_a_session_says_what_to_install(tmp_path):
+def test_with_no_device_a_session_runs_on_the_cpu_and_says_what_to_install(tmp_path):
     nothing = {
         "VK_DRIVER_FILES": str(tmp_path / "none.json"),
         "OCL_ICD_VENDORS": str(tmp_path),
         "OCL_ICD_FILENAMES": "",
     }
-    done = run_script("anygpu.register()\nopen_session(x)", "auto", **nothing)
-    assert done.returncode == 1
-    assert "no Vulkan or OpenCL device was found: install" in done.stderr
+    script = """
+anygpu.register()
+print(open_session(large).run(None, {"x0": large})[0].sum())
+open_session(x, fallback=False)
+"""
+    done = run_script(script, "auto", **nothing)
+    assert (done.returncode, done.stdout) == (1, "-300000.0\n")
+    assert done.stderr.count("FallbackWarning: running on the CPU, because no Vulkan or OpenCL device was found") == 1
+    assert "anygpu: no Vulkan or OpenCL device was found: install" in done.stderr
+
+
+def test_an_old_onnxruntime_is_an_error(monkeypatch):
+    monkeypatch.setattr("onnxruntime.__version__", "1.24.4")
+    with pytest.raises(anygpu.Error, match=r"needs onnxruntime 1.30 or later, but this is 1.24.4.*directml"):
+        anygpu.register()
+
+
+def test_a_host_that_has_not_started_the_python_side_gets_an_error():
+    script = f"import onnxruntime; onnxruntime.register_execution_provider_library('a', {anygpu.get_library_path()!r})"
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=60)
+    assert "works only in a Python process that has called anygpu.register()" in done.stderr
+
+
+def test_a_vendor_id_above_two_to_the_31(device):
+    script = """
+import dataclasses
+from anygpu.plugin import factory
+found = [dataclasses.replace(info, vendor_id=0xA867_0000) for info in anygpu.devices(sys.argv[1])]
+factory.devices, factory.find_device = found.copy, lambda name: found[0]
+anygpu.register()
+print([hex(e.device.vendor_id) for e in onnxruntime.get_ep_devices() if e.ep_metadata.get("device") == found[0].id])
+"""
+    assert run_script(script, device).stdout == "['0xa8670000']\n"
 
 
 def test_without_the_shim_the_error_says_why(monkeypatch):
