@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from anygpu_graph.errors import Error as Error
 
     from . import backend as backend
+    from .generation.generator import Generator as Generator
     from .plugin import get_ep_name as get_ep_name
     from .plugin import get_library_path as get_library_path
     from .plugin import register as register
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
 # Names load on first use, so that importing the package, as pytest does for its plugin, costs nothing.
 _PUBLIC = {
     "Error": "anygpu_graph.errors:Error",
+    "Generator": "anygpu.generation.generator:Generator",
     "InferenceSession": "anygpu.session:InferenceSession",
     "Tensor": "anygpu.device.transfers:Tensor",
     "backend": "anygpu.backend:",

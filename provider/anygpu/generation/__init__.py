@@ -1,0 +1,1 @@
+"""Generating tokens and text with a decoder-only language model."""
