@@ -22,6 +22,7 @@ APIS = ("vulkan", "opencl")
 KINDS = ("discrete", "integrated", "virtual", "software")
 # The names that leave the choice to us, each with the kinds of Vulkan device that it takes without asking OpenCL.
 AUTOMATIC = {"auto": ("discrete",), "gpu": ("discrete", "integrated")}
+LEAST_ALLOCATIONS = 4096  # Vulkan's least maxMemoryAllocationCount.
 LAVAPIPE_LOOP_TURNS = 65_535
 TRAITS = ("is_gpu", "architecture", "compute_units", "launch_cycles", "loop_limit")  # Capabilities that are no limits.
 # Where ANYGPU_LIMITS has other words than Capabilities.
@@ -146,9 +147,27 @@ def _open(info: DeviceInfo) -> Device:
             raise _NotOpened(str(error)) from error
         if "llvmpipe" in info.name:  # It is also behind Mesa's OpenCL driver for CPUs.
             device.capabilities = dataclasses.replace(device.capabilities, loop_limit=LAVAPIPE_LOOP_TURNS)
-        device.capabilities = _shrunk(device.capabilities, limits)
+        device.capabilities = _shrunk(device.capabilities, _shrink_memory(device, limits))
         _opened[info, limits] = device
     return device
+
+
+def _shrink_memory(device: Device, limits: str) -> str:
+    """Apply the words of ANYGPU_LIMITS that kernels never see, and return the others."""
+    others = []
+    for item in limits.split(","):
+        word, _, number = item.partition("=")
+        if item == "least":
+            device.limit_allocations(LEAST_ALLOCATIONS)
+            device.has_unified_memory = False
+            others.append(item)
+        elif item == "unified_memory":
+            device.has_unified_memory = False
+        elif item == "allocations" or (word == "allocations" and number.isdecimal() and int(number)):
+            device.limit_allocations(int(number or LEAST_ALLOCATIONS))
+        else:
+            others.append(item)
+    return ",".join(others)
 
 
 def _shrunk(capabilities: Capabilities, limits: str) -> Capabilities:
@@ -167,7 +186,7 @@ def _shrunk(capabilities: Capabilities, limits: str) -> Capabilities:
         elif word in ("bindings", "binding_bytes", "group_count") and number.isdecimal() and int(number):
             changes[fields[word]] = min(int(number), getattr(capabilities, fields[word]))
         else:
-            words = ", ".join([*fields, HIDE_LANE_MAPS])
+            words = ", ".join([*fields, HIDE_LANE_MAPS, "allocations", "unified_memory"])
             raise Error(f"ANYGPU_LIMITS has {item!r}, but takes 'least' or some of: {words}")
     if changes.get("binding_bytes", 0) % 4096:
         raise Error("ANYGPU_LIMITS must make binding_bytes a multiple of 4096")

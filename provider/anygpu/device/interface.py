@@ -143,6 +143,7 @@ class Device(ABC):
     alignment: int  # Of every range that is bound.
     largest_buffer: int
     most_in_flight = 32
+    has_unified_memory = False  # It shares the host's memory, so an upload needs no staging buffer.
 
     def __init__(self) -> None:
         self._queue_lock = threading.Lock()
@@ -159,6 +160,14 @@ class Device(ABC):
 
     @abstractmethod
     def allocate_pinned(self, size: int) -> Pinned: ...
+
+    @abstractmethod
+    def limit_allocations(self, most: int) -> None:
+        """Behave as if the driver allowed only so many allocations at once, if the API has such a limit."""
+
+    @abstractmethod
+    def _write(self, where: Range, array: np.ndarray) -> bool:
+        """Copy from the host to an idle device before returning, or return False if staging would be better."""
 
     @abstractmethod
     def compile(self, kernel: KernelCode, cached: bytes | None) -> tuple[Any, bytes]:
@@ -207,13 +216,23 @@ class Device(ABC):
                 in_flight.append(fence)
             except DeviceLost as error:  # A wait on a lost device may well succeed, so it would not tell.
                 raise self._lose(error) from None
-            except BaseException:  # Work may be under way, with no ticket to hold what it uses.
+            except BaseException:  # Work may be under way, with no fence to hold what it uses.
                 try:
                     self._drain()
                 except Error as error:
                     raise self._lose(error) from None
                 raise
         return fence
+
+    def write_in_place(self, where: Range, array: np.ndarray) -> bool:
+        """Upload with no staging buffer, if memory is unified and the queue is idle. Return whether it was done.
+
+        A buffer is lent again while work that reads it is still in flight, and only a copy in the queue waits for that.
+        """
+        if not self.has_unified_memory:
+            return False
+        self.retire_finished()
+        return not (self._in_flight or self.problem) and self._write(where, array)
 
     def wait(self, fence: Fence | None = None) -> None:
         """Wait for a submission, by default the latest, and so for all before it."""

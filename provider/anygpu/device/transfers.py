@@ -172,7 +172,7 @@ class DeviceMemory:
         return staged
 
     def may_lend(self, allocation: Allocation) -> bool:
-        """Count pinned memory as a caller's for as long as its lease lives, unless callers hold too much."""
+        """Count pinned memory as a caller's for as long as its allocation lives, unless callers hold too much."""
         self._lent.take_back()
         if has_room := allocation.buffer.size + sum(list(self._lent.out.values())) <= MOST_LENT:
             self._lent.lend(allocation, allocation.buffer.size)
@@ -194,7 +194,7 @@ def memory_of(device: Device) -> DeviceMemory:
 
 
 class Batch:
-    """The copies that go with one submission."""
+    """The copies that go with one submission. They happen in no order, so no two may write the same bytes."""
 
     __slots__ = ("_room", "_staging", "allocations", "downloads", "memory", "uploads")
 
@@ -207,18 +207,22 @@ class Batch:
 
     def upload(self, array: np.ndarray, buffer: Any, offset: int = 0) -> None:
         size = array.nbytes
+        if not size or self.memory.device.write_in_place(Range(buffer, offset, size), array):
+            return
         if size >= SMALLEST_SPLIT and array.flags.c_contiguous:
             self._upload_in_pieces(array, buffer, offset)
         elif size >= SMALLEST_LENT and (allocation := _Staged.allocation_of(array, self.memory)):
             self.uploads.append(Copy(Range(buffer, offset, size), allocation.buffer))
             self.allocations.append(allocation)
-        elif size:
+        else:
             self._stage(array, Range(buffer, offset, size))
 
     def upload_together(self, arrays: Sequence[tuple[np.ndarray, Range]]) -> None:
         """Upload many arrays through one staging buffer."""
-        self._make_room(sum(where.size for _, where in arrays))
-        for array, where in arrays:
+        left = [(array, where) for array, where in arrays if not self.memory.device.write_in_place(where, array)]
+        if left:
+            self._make_room(sum(where.size for _, where in left))
+        for array, where in left:
             self._stage(array, where)
 
     def _make_room(self, size: int) -> None:
@@ -241,7 +245,7 @@ class Batch:
 
         def stage(start: int) -> Copy:
             piece = data[start : start + each]
-            allocation.buffer.array[start : start + len(piece)] = piece  # After Ctrl-C, this still holds the lease.
+            allocation.buffer.array[start : start + len(piece)] = piece  # After Ctrl-C, this keeps the allocation.
             return Copy(Range(buffer, offset + start, len(piece)), allocation.buffer, start)
 
         staged = _copiers.map(stage, range(0, size, each))

@@ -97,7 +97,7 @@ def write_bytes(address: int, data: Any) -> None:
     allocators, contents, is_users = _block(address)
     if size < SMALLEST_LENT:
         contents[address] = Stored(size, None, bytes(data))
-    elif size < SMALLEST_SPLIT and not is_users:
+    elif size < SMALLEST_SPLIT and not (is_users or allocators.memory.device.has_unified_memory):
         contents[address] = Stored(size, None, allocators.memory.stage(np.frombuffer(data, np.uint8)))
     else:
         contents[address] = Stored(size, allocators.memory.upload(np.frombuffer(data, np.uint8)), None)

@@ -149,7 +149,7 @@ def test_a_loss_that_only_the_submit_reports(device, change):
 
 
 @on_vulkan
-@pytest.mark.parametrize(("is_discrete", "largest", "tried"), [(True, 2 * MB, [1]), (False, 64 * MB, [1, 3])])
+@pytest.mark.parametrize(("is_discrete", "largest", "tried"), [(True, 2 * MB, [1]), (False, 64 * MB, [2, 3])])
 def test_an_integrated_gpu_goes_on_in_the_shared_heap(device, change, is_discrete, largest, tried):
     """Like AMD's: a small heap of the GPU's own, which is full, and types that need a feature."""
     import vulkan as vk
@@ -176,7 +176,7 @@ def test_an_integrated_gpu_goes_on_in_the_shared_heap(device, change, is_discret
     change("vulkan.memory", "lib", vkGetBufferMemoryRequirements=requirements, vkAllocateMemory=allocate)
     allocator = Allocator(handle, None, 10, is_discrete)
     with pytest.raises(anygpu.Error, match="the device is out of memory"):
-        allocator.on_device(MB)
+        allocator.on_device(MB, mapped=not is_discrete)
     assert (allocator.largest, asked) == (largest, tried)
 
 

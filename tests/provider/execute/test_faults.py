@@ -161,19 +161,6 @@ def test_one_broken_driver_does_not_hide_the_others(own_devices, monkeypatch, st
     assert check("auto", *single("Neg", normal(3, 37))).device in others
 
 
-def test_vulkan_is_never_asked_for_more_than_it_allows(device, own_devices):
-    if not device.startswith("vulkan"):
-        pytest.skip("OpenCL has no such limit")
-    session = check(device, MODEL, feeds_of(0))
-    gc.collect()
-    allocator, held = session._engine.device._allocator, []
-    allocator.most = len(allocator.allocations) + 10
-    with pytest.raises(anygpu.Error, match="buffers at once"):
-        held += (session.upload(normal(9000)) for _ in range(100))
-    held.clear()
-    is_right(session, 1)
-
-
 def test_a_long_plan_is_cut_into_submissions(device, monkeypatch):
     whole, submitted = check(device, MODEL, feeds_of(0)), []
     monkeypatch.setattr(watchdog, "LONGEST_SECONDS", watchdog.LAUNCH_SECONDS)

@@ -33,6 +33,7 @@ def submissions(device, monkeypatch, unguarded_memory):
         return enqueue(uploads, recording, parameters, downloads)
 
     monkeypatch.setattr(opened, "_enqueue", watch)
+    monkeypatch.setattr(opened, "has_unified_memory", False)  # Or uploads would be written in place, unseen.
     return seen
 
 

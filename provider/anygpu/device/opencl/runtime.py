@@ -52,6 +52,7 @@ ffi.cdef("""
 # Symbols are looked up through pyopencl's own module, so that both use the same loader.
 lib: Any = ffi.dlopen("OpenCL.dll" if sys.platform == "win32" else cl._cl.__file__)
 NULL = ffi.NULL
+SMALLEST_WRITTEN = 256 << 10  # A blocking write is a round trip to the driver, which only a large copy repays.
 OUT_OF_MEMORY = (cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE, cl.status_code.OUT_OF_HOST_MEMORY)
 
 
@@ -130,6 +131,7 @@ class OpenClDevice(Device):
         super().__init__()
         self.info, self.capabilities, self._device = info, capabilities, device
         self.alignment, self.largest_buffer = 256, device.max_mem_alloc_size // 256 * 256
+        self.has_unified_memory = info.kind in ("integrated", "software")
         self._context = cl.Context([device])
         # Allocating waits, and should not wait for runs. NVIDIA's driver also crashes if a buffer is mapped on a queue
         # where a migration is still to be done.
@@ -152,6 +154,16 @@ class OpenClDevice(Device):
             access = cl.map_flags.READ | cl.map_flags.WRITE
             array, _ = cl.enqueue_map_buffer(self._allocating, handle, access, 0, size, np.uint8)
         return Mapped(handle, size, array, array.ctypes.data)
+
+    def limit_allocations(self, most: int) -> None:
+        """OpenCL has no such limit."""
+
+    def _write(self, where: Range, array: np.ndarray) -> bool:
+        if array.nbytes < SMALLEST_WRITTEN or not array.flags.c_contiguous:
+            return False
+        queue, buffer, host = self._queue.int_ptr, where.buffer.handle.int_ptr, array.ctypes.data
+        _check(lib.clEnqueueWriteBuffer(queue, buffer, True, where.offset, array.nbytes, host, 0, NULL, NULL), "copy")
+        return True
 
     def compile(self, kernel: KernelCode, cached: bytes | None) -> tuple[BuiltKernel, bytes]:
         try:

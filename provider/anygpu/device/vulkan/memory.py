@@ -1,7 +1,9 @@
-"""Vulkan's buffers. Each has an allocation of its own: pools and plans already share them out."""
+"""Vulkan's buffers, and the blocks of memory that they lie in."""
 
 from __future__ import annotations
 
+import threading
+import weakref
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,10 +11,11 @@ import numpy as np
 import vulkan as vk
 from vulkan import ffi, lib
 
-from anygpu.device.interface import Buffer, Pinned
+from anygpu.device.interface import Buffer, Pinned, Resource
 from anygpu_graph.errors import Error
 
-from .calls import check, create
+from .calls import PROBLEMS, check, create
+from .suballocation import FreeList
 
 TRANSFERS = vk.VK_BUFFER_USAGE_TRANSFER_SRC_BIT | vk.VK_BUFFER_USAGE_TRANSFER_DST_BIT
 EVERY_USE = (
@@ -26,11 +29,28 @@ WITH_AN_ADDRESS = vk.VkMemoryAllocateFlagsInfo(flags=0x2)  # nor for VK_MEMORY_A
 MAPPABLE = vk.VK_MEMORY_PROPERTY_HOST_VISIBLE_BIT | vk.VK_MEMORY_PROPERTY_HOST_COHERENT_BIT
 DEVICE_LOCAL, CACHED = vk.VK_MEMORY_PROPERTY_DEVICE_LOCAL_BIT, vk.VK_MEMORY_PROPERTY_HOST_CACHED_BIT
 ORDINARY = DEVICE_LOCAL | MAPPABLE | CACHED  # Other kinds, such as AMD's device-coherent one, need a feature.
+SMALLEST_BLOCK = 1 << 20
+ALIGNMENT = 256  # Of a buffer in its block. Drivers may ask for less than arrays on the host, or vector loads, need.
 
 
 @dataclass(eq=False)
 class OnDevice(Buffer):
     address: int = 0  # Only where kernels reach their buffers by address.
+    mapping: np.ndarray | None = None  # Only where the host writes the device's memory in place.
+
+
+@dataclass(eq=False)
+class Block(Resource):
+    """One of the driver's allocations."""
+
+    size: int
+    type: int
+    free: FreeList
+    mapping: np.ndarray | None = None
+
+    def give_back(self, offset: int, size: int) -> None:
+        """A buffer's finaliser holds this method, and so keeps the block alive."""
+        self.free.give_back(offset, size)
 
 
 def _address_query(device: Any) -> Any:
@@ -41,10 +61,15 @@ def _address_query(device: Any) -> Any:
 
 
 class Allocator:
+    """Small buffers share blocks. A block has no owner but its buffers, so it is freed with the last of them."""
+
     def __init__(self, device: Any, physical: Any, most: int, is_discrete: bool, has_addresses: bool = False) -> None:
-        self._device, self.most = device, most
+        self._device = device
+        self.most = most  # Allocations at once.
         self._address_of = _address_query(device) if has_addresses else None
         self.allocations: set[Any] = set()
+        self._shared: dict[tuple[int, bool], list[weakref.ref[Block]]] = {}  # By memory type, and use of addresses.
+        self._lock = threading.Lock()
         memory = vk.vkGetPhysicalDeviceMemoryProperties(physical)
         types = [memory.memoryTypes[number] for number in range(memory.memoryTypeCount)]
         self._flags = [each.propertyFlags for each in types]
@@ -54,9 +79,20 @@ class Allocator:
         self._own = DEVICE_LOCAL if is_discrete else 0
         self.largest = max(self._heap_sizes[number] for number in self._types(-1, self._own, 0, 0))
 
-    def on_device(self, size: int) -> Buffer:
-        buffer, usage = OnDevice(None, size), EVERY_USE | (BY_ADDRESS if self._address_of else 0)
-        self._back(buffer, usage, self._own, DEVICE_LOCAL)
+    def on_device(self, size: int, mapped: bool = False) -> Buffer:
+        """`mapped` asks for memory that the host can write, if the heap that suits the device has any."""
+        buffer = OnDevice(None, size)
+        needs = self._create(buffer, EVERY_USE | (BY_ADDRESS if self._address_of else 0))
+        types = self._types(needs.memoryTypeBits, self._own, DEVICE_LOCAL, needs.size)
+        if self._own:
+            types = types[:1]  # A discrete GPU's other heaps are far slower.
+        if mapped:
+            mappable = self._types(needs.memoryTypeBits, MAPPABLE, DEVICE_LOCAL, needs.size)
+            by_heap = {self._heaps[number]: number for number in mappable}
+            types = [by_heap.get(self._heaps[number], number) for number in types]
+        block, offset = self._bind(buffer, needs, types, bool(self._address_of))
+        if mapped and self._flags[block.type] & MAPPABLE == MAPPABLE:
+            buffer.mapping = self._map(block)[offset : offset + size]
         if self._address_of:
             fields = [vk.VK_STRUCTURE_TYPE_BUFFER_DEVICE_ADDRESS_INFO, ffi.NULL, buffer.handle]
             buffer.address = self._address_of(self._device, ffi.new("VkBufferDeviceAddressInfo*", fields))
@@ -64,9 +100,10 @@ class Allocator:
 
     def pinned(self, size: int) -> Pinned:
         pinned = Pinned(None, size, np.empty(0, np.uint8))
-        memory = self._back(pinned, TRANSFERS, MAPPABLE, CACHED)
-        check(lib.vkMapMemory(self._device, memory, 0, size, 0, address := ffi.new("void**")), "map memory")
-        pinned.array = np.frombuffer(ffi.buffer(address[0], size), np.uint8)
+        needs = self._create(pinned, TRANSFERS)
+        types = self._types(needs.memoryTypeBits, MAPPABLE, CACHED, needs.size)
+        block, offset = self._bind(pinned, needs, types[:1] if self._own else types, has_address=False)
+        pinned.array = self._map(block)[offset : offset + size]
         return pinned
 
     def _types(self, allowed: int, required: int, preferred: int, size: int) -> list[int]:
@@ -78,27 +115,70 @@ class Allocator:
                 best.setdefault(self._heaps[number], number)
         return list(best.values())
 
-    def _back(self, buffer: Buffer, usage: int, required: int, preferred: int) -> Any:
-        """Give the buffer a handle and memory, and return the memory."""
-        if len(self.allocations) >= self.most:
-            raise Error(f"Vulkan could not allocate: the driver allows {self.most:,} buffers at once")
-        device, doing = self._device, f"allocate {buffer.size:,} bytes"
+    def _create(self, buffer: Buffer, usage: int) -> Any:
+        """Give the buffer a handle, and return what it needs of its memory."""
+        device = self._device
         buffer.handle = create(device, "Buffer", vk.VK_STRUCTURE_TYPE_BUFFER_CREATE_INFO, size=buffer.size, usage=usage)
         buffer.on_release(lib.vkDestroyBuffer, device, buffer.handle, ffi.NULL)
         lib.vkGetBufferMemoryRequirements(device, buffer.handle, needs := ffi.new("VkMemoryRequirements*"))
-        result, out = vk.VK_ERROR_OUT_OF_DEVICE_MEMORY, ffi.new("VkDeviceMemory*")
-        types = self._types(needs.memoryTypeBits, required, preferred, needs.size)
-        flags = ffi.addressof(WITH_AN_ADDRESS) if usage & BY_ADDRESS else ffi.NULL
-        for number in types[:1] if self._own else types:  # A discrete GPU's other heaps are far slower.
-            fields = [vk.VK_STRUCTURE_TYPE_MEMORY_ALLOCATE_INFO, flags, needs.size, number]
-            result = lib.vkAllocateMemory(device, ffi.new("VkMemoryAllocateInfo*", fields), ffi.NULL, out)
-            if result != vk.VK_ERROR_OUT_OF_DEVICE_MEMORY:
-                break
-        check(result, doing)
-        buffer.on_release(self._free, memory := out[0])
-        self.allocations.add(memory)
-        check(lib.vkBindBufferMemory(device, buffer.handle, memory, 0), doing)
-        return memory
+        return needs
+
+    def _bind(self, buffer: Buffer, needs: Any, types: list[int], has_address: bool) -> tuple[Block, int]:
+        """Place the buffer in the first of these memory types that has room."""
+        doing, alignment = f"allocate {buffer.size:,} bytes", max(needs.alignment, ALIGNMENT)
+        for number in types:
+            with self._lock:
+                place = self._place(needs.size, alignment, number, has_address)
+            if place:
+                block, offset = place
+                buffer.on_release(block.give_back, offset, needs.size)
+                check(lib.vkBindBufferMemory(self._device, buffer.handle, block.handle, offset), doing)
+                return place
+        raise Error(f"Vulkan could not {doing}: {PROBLEMS[vk.VK_ERROR_OUT_OF_DEVICE_MEMORY]}")
+
+    def _place(self, size: int, alignment: int, type: int, has_address: bool) -> tuple[Block, int] | None:
+        # Even a heap that is full of buffers of this size takes only a quarter of the allowed allocations.
+        smallest_alone = max(4 * self._heap_sizes[type] // self.most, SMALLEST_BLOCK)
+        if size >= smallest_alone:
+            block = self._new_block(size, type, has_address)
+            return (block, 0) if block else None
+        blocks = [block for reference in self._shared.get((type, has_address), ()) if (block := reference())]
+        for block in blocks:
+            if (offset := block.free.take(size, alignment)) is not None:
+                return block, offset
+        # Blocks grow with what is held, so that their count grows only with its logarithm.
+        roomy = min(max(sum(block.size for block in blocks) // 2, SMALLEST_BLOCK), 2 * smallest_alone)
+        block = self._new_block(roomy, type, has_address) if size < roomy <= self._heap_sizes[type] else None
+        block = block or self._new_block(size, type, has_address)
+        if block is None:
+            return None
+        block.free.take(size, alignment)
+        self._shared[type, has_address] = [weakref.ref(each) for each in (*blocks, block)]
+        return block, 0
+
+    def _new_block(self, size: int, type: int, has_address: bool) -> Block | None:
+        """None if the heap is full."""
+        if len(self.allocations) >= self.most:
+            raise Error(f"Vulkan could not allocate: the driver allows {self.most:,} allocations at once")
+        flags, out = ffi.addressof(WITH_AN_ADDRESS) if has_address else ffi.NULL, ffi.new("VkDeviceMemory*")
+        request = ffi.new("VkMemoryAllocateInfo*", [vk.VK_STRUCTURE_TYPE_MEMORY_ALLOCATE_INFO, flags, size, type])
+        result = lib.vkAllocateMemory(self._device, request, ffi.NULL, out)
+        if result == vk.VK_ERROR_OUT_OF_DEVICE_MEMORY:
+            return None
+        check(result, f"allocate {size:,} bytes")
+        block = Block(out[0], size, type, FreeList(size))
+        block.on_release(self._free, block.handle)
+        self.allocations.add(block.handle)
+        return block
+
+    def _map(self, block: Block) -> np.ndarray:
+        """Memory can be mapped only once, so all of the block is."""
+        with self._lock:
+            if block.mapping is None:
+                address = ffi.new("void**")
+                check(lib.vkMapMemory(self._device, block.handle, 0, block.size, 0, address), "map memory")
+                block.mapping = np.frombuffer(ffi.buffer(address[0], block.size), np.uint8)
+            return block.mapping
 
     def _free(self, memory: Any) -> None:
         self.allocations.discard(memory)

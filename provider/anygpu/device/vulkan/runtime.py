@@ -57,6 +57,8 @@ AFTER_UPLOADS = _barrier(TRANSFER, vk.VK_ACCESS_TRANSFER_WRITE_BIT, ANY_STAGE, S
 AFTER_DOWNLOADS = _barrier(
     TRANSFER, vk.VK_ACCESS_TRANSFER_WRITE_BIT, SHADER | vk.VK_PIPELINE_STAGE_HOST_BIT, vk.VK_ACCESS_HOST_READ_BIT
 )
+# A fence alone does not order the device's writes before the host's own, which may follow in unified memory.
+BEFORE_HOST_WRITES = _barrier(ANY_STAGE, ANY_WRITE, vk.VK_PIPELINE_STAGE_HOST_BIT, vk.VK_ACCESS_HOST_WRITE_BIT)
 BEGIN = vk.VK_STRUCTURE_TYPE_COMMAND_BUFFER_BEGIN_INFO
 BEGIN_ONCE = ffi.new("VkCommandBufferBeginInfo*", [BEGIN, NULL, vk.VK_COMMAND_BUFFER_USAGE_ONE_TIME_SUBMIT_BIT])
 BEGIN_REPLAYED = ffi.new("VkCommandBufferBeginInfo*", [BEGIN, NULL, vk.VK_COMMAND_BUFFER_USAGE_SIMULTANEOUS_USE_BIT])
@@ -109,6 +111,7 @@ class VulkanDevice(Device):
         families = vk.vkGetPhysicalDeviceQueueFamilyProperties(physical)  # An element does not keep its array alive.
         self._tick_bits = families[family].timestampValidBits
         most, is_discrete = limits.maxMemoryAllocationCount, info.kind == "discrete"
+        self.has_unified_memory = info.kind in ("integrated", "software")
         self._allocator = Allocator(self.handle, physical, most, is_discrete, capabilities.buffer_addresses)
         self.largest_buffer, self._create = self._allocator.largest, functools.partial(create, self.handle)
         self._pipelines = Pipelines(self.handle, asks_for_size)
@@ -121,10 +124,19 @@ class VulkanDevice(Device):
         )
 
     def allocate(self, size: int) -> Buffer:
-        return self._allocator.on_device(size)
+        return self._allocator.on_device(size, mapped=self.has_unified_memory)
 
     def allocate_pinned(self, size: int) -> Pinned:
         return self._allocator.pinned(size)
+
+    def limit_allocations(self, most: int) -> None:
+        self._allocator.most = min(self._allocator.most, most)
+
+    def _write(self, where: Range, array: np.ndarray) -> bool:
+        mapping = where.buffer.mapping  # type: ignore[attr-defined]
+        if mapping is not None:
+            np.ndarray(array.shape, array.dtype, mapping, where.offset)[...] = array
+        return mapping is not None
 
     def compile(self, kernel: KernelCode, cached: bytes | None) -> tuple[Pipeline, bytes]:
         return self._pipelines.compile(kernel, cached)
@@ -140,6 +152,11 @@ class VulkanDevice(Device):
         request, out = ffi.new("VkCommandBufferAllocateInfo*", fields), ffi.new("VkCommandBuffer*")
         check(lib.vkAllocateCommandBuffers(self.handle, request, out), "allocate a command buffer")
         return out[0]
+
+    def _end(self, buffer: Any, doing: str) -> None:
+        if self.has_unified_memory:
+            lib.vkCmdPipelineBarrier(buffer, *BEFORE_HOST_WRITES)
+        check(lib.vkEndCommandBuffer(buffer), doing)
 
     def record(self, commands: Sequence[Command], timestamps: Any = None) -> Recording:
         pool = self._command_pool()
@@ -162,7 +179,7 @@ class VulkanDevice(Device):
                 lib.vkCmdDispatch(buffer, *groups, 1)
         if timestamps:
             lib.vkCmdWriteTimestamp(buffer, SHADER, timestamps, len(commands))
-        check(lib.vkEndCommandBuffer(buffer), "record")
+        self._end(buffer, "record")
         return recording
 
     def time(self, commands: Sequence[Command], parameters: np.ndarray | None) -> list[float]:
@@ -207,20 +224,20 @@ class VulkanDevice(Device):
                 region.srcOffset, region.dstOffset = offset, pinned_offset
                 lib.vkCmdCopyBuffer(buffer, on_device.handle, pinned.handle, 1, region)
         lib.vkCmdPipelineBarrier(buffer, *(AFTER_UPLOADS if to_device else AFTER_DOWNLOADS))
-        check(lib.vkEndCommandBuffer(buffer), "copy")
+        self._end(buffer, "copy")
         return buffer
 
     def _enqueue(
         self, uploads: Sequence[Copy], recording: Any, parameters: np.ndarray | None, downloads: Sequence[Copy]
     ) -> Fence:
-        ticket, batch = Submission(self), []
+        submission, batch = Submission(self), []
         if uploads:
-            batch.append(self._record_copies(ticket.copy_in, uploads, True))
+            batch.append(self._record_copies(submission.copy_in, uploads, True))
         if recording:
             batch.append(recording.handle)
         if downloads:
-            batch.append(self._record_copies(ticket.copy_out, downloads, False))
+            batch.append(self._record_copies(submission.copy_out, downloads, False))
         self._batch[0 : len(batch)] = batch
         self._submit_info.commandBufferCount = len(batch)
-        check(lib.vkQueueSubmit(self._queue, 1, self._submit_info, ticket.fence[0]), "run")
-        return ticket
+        check(lib.vkQueueSubmit(self._queue, 1, self._submit_info, submission.fence[0]), "run")
+        return submission
