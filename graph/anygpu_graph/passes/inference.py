@@ -14,6 +14,12 @@ from anygpu_graph.importing.lowering import holds_map
 from anygpu_graph.nodes import opset_of, subgraphs_of
 
 TENSOR_TYPES = {f"tensor({dtype.name.lower()})": ir.TensorType(dtype) for dtype in ir.DataType}
+# Results whose type no schema gives: the input that is their zero point, and their type without it.
+LIKE_ZERO_POINT = {
+    "QGemm": (8, ir.DataType.FLOAT),
+    "QLinearConcat": (1, ir.DataType.UINT8),
+    "QuantizeLinear": (2, ir.DataType.UINT8),
+}
 
 
 def infer_types(model: ir.Model) -> None:
@@ -67,6 +73,12 @@ def _onnxruntime_schemas() -> dict[tuple[str, str], Any]:
 
 def _by_onnxruntime(node: ir.Node) -> None:
     """An output has the type of an input with the same type variable, or the only type that its variable allows."""
+    if node.domain == "com.microsoft" and node.op_type in LIKE_ZERO_POINT:
+        position, otherwise = LIKE_ZERO_POINT[node.op_type]
+        zero = node.inputs[position] if position < len(node.inputs) else None
+        if dtype := zero.dtype if zero else otherwise:
+            node.outputs[0].type = ir.TensorType(dtype)
+        return
     schema = _onnxruntime_schemas().get((node.domain, node.op_type))
     if schema is None or not all(formal.isHomogeneous for formal in (*schema.inputs, *schema.outputs)):
         return

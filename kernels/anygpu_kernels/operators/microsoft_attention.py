@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator as python
 from collections.abc import Sequence
+from typing import Any
 
 from anygpu_graph.errors import Error, Unsupported
 from anygpu_graph.symbolic.sizes import Dim
@@ -17,6 +18,7 @@ from anygpu_shaders.language import BOOL, F32, I32, Index, Value, constant, mask
 
 from .arguments import of_one_type
 from .attention import attend, by_position, with_past
+from .forwarding import with_attributes_of
 from .registry import operator
 from .rotary import counting_from, join_heads, rotated, split_heads
 from .unsupported import MICROSOFT, beyond
@@ -61,14 +63,11 @@ def _padded_attention(
     return [join_heads(attend(q, k, v, masks, scale or None).output), k, v]
 
 
-@operator("Attention", domain=MICROSOFT, unsupported=beyond(6, 2, do_rotary=[0], past_present_share_buffer=[0]))
-def projected_attention(
-    x: LazyTensor,
-    weights: LazyTensor,
-    bias: LazyTensor | None = None,
-    mask: LazyTensor | None = None,
-    past: LazyTensor | None = None,
-    attention_bias: LazyTensor | None = None,
+def attend_projected(
+    projected: LazyTensor,
+    mask: LazyTensor | None,
+    past: LazyTensor | None,
+    attention_bias: LazyTensor | None,
     *,
     outputs: Sequence[bool],
     num_heads: int,
@@ -80,14 +79,29 @@ def projected_attention(
     scale: float = 0,
     unidirectional: int = 0,
 ) -> list[LazyTensor]:
-    projected = matmul(*of_one_type(x, weights))
-    if bias:
-        projected = pointwise(python.add, *of_one_type(projected, bias))
+    """Attention on queries, keys and values that lie side by side along the last axis."""
     parts = _split(projected.stored(), 2, qkv_hidden_sizes or [projected.shape[-1] // 3] * 3)
     cached = [reshape(each, past.shape[1:]) for each in _split(past, 0, [1, 1])] if past else [None, None]
     qkv = [split_heads(part, num_heads) for part in parts]
     output, *present = _padded_attention(qkv, cached, mask, attention_bias, mask_filter_value, scale, unidirectional)
     return [output, concat([reshape(each, [1, *each.shape]) for each in present], 0)] if any(outputs[1:]) else [output]
+
+
+@operator("Attention", domain=MICROSOFT, unsupported=beyond(6, 2, do_rotary=[0], past_present_share_buffer=[0]))
+@with_attributes_of(attend_projected)
+def projected_attention(
+    x: LazyTensor,
+    weights: LazyTensor,
+    bias: LazyTensor | None = None,
+    mask: LazyTensor | None = None,
+    past: LazyTensor | None = None,
+    attention_bias: LazyTensor | None = None,
+    **attributes: Any,
+) -> list[LazyTensor]:
+    projected = matmul(*of_one_type(x, weights))
+    if bias:
+        projected = pointwise(python.add, *of_one_type(projected, bias))
+    return attend_projected(projected, mask, past, attention_bias, **attributes)
 
 
 def _unpacked(x: LazyTensor, count: int) -> list[LazyTensor]:

@@ -101,6 +101,10 @@ def max_pool(
     return [largest, pointwise(index, _pool(x, axes, MINIMUM, place, I32, [largest]), dtype=I64)]
 
 
+def window_sums(x: LazyTensor, axes: Sequence[Window]) -> LazyTensor:
+    return _pool(widened(x.cheap()), axes, SUM)
+
+
 def _taps_counted(axis: Window, output: Index, with_pads: int) -> Index:
     start = output * axis.stride - axis.before
     low, high = (-axis.before, axis.size + axis.after) if with_pads else (0, axis.size)
@@ -121,7 +125,7 @@ def average_pool(
     count_include_pad: int = 0,
 ) -> LazyTensor:
     axes = windows(spatial_sizes(x), kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
-    total = _pool(widened(x.cheap()), axes, SUM)
+    total = window_sums(x, axes)
 
     def counted(axis: Window, output: Index) -> Index:
         is_whole = not ceil_mode and (count_include_pad or (same(axis.before, 0) and same(axis.after, 0)))

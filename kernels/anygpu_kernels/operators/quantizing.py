@@ -39,7 +39,7 @@ def _spread(parameter: LazyTensor, x: LazyTensor, axis: int, block_size: int = 0
     return computed(x.shape, blocks.dtype, lambda *i: blocks[replaced(i, axis, i[axis] // block_size)], [blocks])
 
 
-def _saturated(real: Value, zero: Value, dtype: Scalar) -> Value:
+def saturated(real: Value, zero: Value, dtype: Scalar) -> Value:
     """Round half to even, then shift."""
     shifted = maths.round_even(real) + zero.to(real.type)
     return where(shifted > dtype.lowest, maths.minimum(shifted, dtype.highest), dtype.lowest).to(dtype)
@@ -61,7 +61,7 @@ def quantize(
     real = type_of(precision) if precision else scale.dtype if scale.dtype.is_float else F32
 
     def element(value: Value, step: Value, shift: Value) -> Value:
-        return _saturated(cast(maths.divide(cast(value, real), cast(step, real)), real), shift, dtype)
+        return saturated(cast(maths.divide(cast(value, real), cast(step, real)), real), shift, dtype)
 
     parameters = (_spread(each, x, axis, block_size) for each in (scale, zero or from_array(0, dtype)))
     return pointwise(element, x, *parameters, dtype=dtype, cost=6)
@@ -86,24 +86,34 @@ def dequantize(
     return pointwise(element, x, *parameters, dtype=dtype, cost=2)
 
 
+def _dynamic_scale(below: Value, above: Value) -> Value:
+    """The scale for values that reach this far below and above zero."""
+    return where(below + above > 0, maths.divide(below + above, 255), 1)
+
+
+def _dynamic_zero(below: Value, scale: Value) -> Value:
+    return maths.round_even(maths.clamp(maths.divide(below, scale), 0, 255)).to(U8)
+
+
+def rounded_dynamically(value: Value, below: Value, above: Value) -> Value:
+    """A value after DynamicQuantizeLinear and DequantizeLinear, among values that reach this far from zero."""
+    scale = _dynamic_scale(below, above)
+    zero = _dynamic_zero(below, scale)
+    return (saturated(maths.divide(value, scale), zero, U8).to(F32) - zero.to(F32)) * scale
+
+
 @operator("DynamicQuantizeLinear")
 def dynamic_quantize(x: LazyTensor) -> list[LazyTensor]:
     def signed(side: Index, *indices: Index) -> Value:
         return maths.maximum(where(side < 1, -x[indices], x[indices]), 0)
-
-    def step_of(below: Value, above: Value) -> Value:
-        return where(below + above > 0, maths.divide(below + above, 255), 1)
-
-    def zero_of(below: Value, step: Value) -> Value:
-        return maths.round_even(maths.clamp(maths.divide(below, step), 0, 255)).to(U8)
 
     # One reduction finds how far the values reach on both sides of zero.
     x = x.cheap()
     sides = computed([2, *x.shape], x.dtype, signed, [x], order=[0, *(axis + 1 for axis in x.layout.order)])
     reach = reduce(sides, range(1, sides.rank), MAXIMUM)
     below, above = (reshape(narrow(reach, 0, side, 1), []) for side in (0, 1))
-    scale = pointwise(step_of, below, above)
-    zero = pointwise(zero_of, below, scale, dtype=U8)
+    scale = pointwise(_dynamic_scale, below, above)
+    zero = pointwise(_dynamic_zero, below, scale, dtype=U8)
     return [quantize(x, scale, zero), scale, zero]
 
 
@@ -129,14 +139,14 @@ def _by_filter(parameter: LazyTensor, trailing: int) -> LazyTensor:
     return parameter if parameter.count == 1 else reshape(parameter, [parameter.count, *[1] * trailing])
 
 
-def _requantized(
+def requantized(
     sums: LazyTensor, left: LazyTensor, right: LazyTensor, scale: LazyTensor, zero: LazyTensor
 ) -> LazyTensor:
     def factor_of(a: Value, b: Value, y: Value) -> Value:
         return maths.divide(a * b, y)
 
     def element(value: Value, factor: Value, shift: Value) -> Value:
-        return _saturated(value.to(F32) * factor, shift, zero.dtype)
+        return saturated(value.to(F32) * factor, shift, zero.dtype)
 
     left, right, scale, zero = (reshape(x, []) if x.count == 1 else x for x in (left, right, scale, zero))
     factors = broadcast_to(pointwise(factor_of, left, right, scale, dtype=F32), sums.shape)
@@ -162,7 +172,7 @@ def qlinear_matmul(
     zero: LazyTensor,
 ) -> LazyTensor:
     sums = matmul_integer(a, b, a_zero, b_zero)
-    return _requantized(sums, _by_row(a_scale), b_scale, _by_row(scale), _by_row(zero))
+    return requantized(sums, _by_row(a_scale), b_scale, _by_row(scale), _by_row(zero))
 
 
 @operator("ConvInteger")
@@ -218,4 +228,4 @@ def qlinear_conv(
     )
     if bias:
         sums = pointwise(python.add, sums, broadcast_to(_by_filter(bias, x.rank - 2), sums.shape))
-    return _requantized(sums, x_scale, _by_filter(weights_scale, x.rank - 2), scale, zero)
+    return requantized(sums, x_scale, _by_filter(weights_scale, x.rank - 2), scale, zero)

@@ -13,15 +13,20 @@ from anygpu_kernels.matmul import matmul
 from anygpu_kernels.tensor.constants import packed
 from anygpu_kernels.tensor.lazy import LazyTensor, Tiling, Width, computed
 from anygpu_kernels.tensor.movement import concat, narrow, permute, reshape
+from anygpu_kernels.tensor.pointwise import COSTLY, pointwise
+from anygpu_kernels.tensor.reduction import MAXIMUM, reduce
 from anygpu_kernels.tensor.storage import Writer
 from anygpu_kernels.tensor.templates import blank, launch, writable_copy
+from anygpu_shaders import maths
 from anygpu_shaders.language import (
+    F32,
     Index,
     Memory,
     Value,
     Variable,
     as_index,
     barrier,
+    combine_across,
     constant,
     fma,
     loop,
@@ -33,9 +38,32 @@ from anygpu_shaders.language import (
 )
 
 from .cells import Cell, Unit
+from .quantizing import rounded_dynamically
 
 UNROLLED = 16  # Rows of the weights that a thread loads together.
 TURNS_IN_A_LAUNCH = 30_000  # Desktop drivers reset a long kernel, and Mesa's software one ends loops at 65,535 turns.
+
+
+def _quantized_rows(x: LazyTensor) -> LazyTensor:
+    def reach(sign: int) -> LazyTensor:
+        return reduce(pointwise(lambda value: maths.maximum(value * sign, 0), x), [x.rank - 1], MAXIMUM)
+
+    return pointwise(rounded_dynamically, x, reach(-1), reach(1), cost=COSTLY)
+
+
+def _quantize_shared(source: Memory, target: Memory, count: int, threads: int) -> None:
+    """The same for a vector in shared memory. The whole workgroup takes part."""
+    units = [first + thread_id() for first in range(0, count, threads)]
+    values = []
+    for unit in units:
+        with masked(unit < count):
+            values.append(source[unit])
+    reaches = [functools.reduce(maths.maximum, (v * sign for v in values), constant(0, F32)) for sign in (-1, 1)]
+    below, above = combine_across(reaches, maths.maximum, threads)
+    for unit, value in zip(units, values):
+        with when(unit < count):
+            target[unit] = rounded_dynamically(value, below, above)
+    barrier()
 
 
 @dataclass
@@ -48,6 +76,7 @@ class Recurrence:
     states: int
     has_lengths: bool
     is_reverse: bool  # With two directions, the second is.
+    quantizes_state: bool = False  # Each sequence's hidden state is rounded to 8 bits before it is multiplied.
 
     def __post_init__(self) -> None:
         self.steps, self.batches, self.directions = self.inputs.shape[:3]
@@ -61,9 +90,14 @@ class Recurrence:
         return self._in_groups(keeps_history)
 
     @property
+    def shared_bytes(self) -> int:
+        """What the state and the sums may take. Combining values across a workgroup needs a quarter of it."""
+        return capabilities().shared_bytes * 3 // 4 if self.quantizes_state else capabilities().shared_bytes
+
+    @property
     def fits_shared_memory(self) -> bool:
         vectors = self.states + 1 + self.cell.gates
-        return vectors * (self.units + 4) * self.real.bytes <= capabilities().shared_bytes
+        return vectors * (self.units + 4) * self.real.bytes <= self.shared_bytes
 
     def _time(self, direction: Index, step: Index) -> Index:
         backward = -step + self.steps - 1
@@ -123,7 +157,8 @@ class Recurrence:
             tilings = [Tiling({0: slots})]
             return computed(shape, self.real, element, reads, tilings=tilings, width=Width.WHOLE).stored()
 
-        products = multiply(carried, 0, cell.early_gates)
+        hidden = _quantized_rows(narrow(carried, 0, 0, 1)) if self.quantizes_state else carried
+        products = multiply(hidden, 0, cell.early_gates)
         if gated := cell.gated:
             late = multiply(apply(lambda unit: [gated(unit)], products, 1), cell.early_gates, 1)
             products = concat([products, late], 2)
@@ -137,7 +172,7 @@ class Recurrence:
         history = blank((self.steps, self.directions, self.batches, units), real) if keeps_history else None
         lanes, width = 4 if units % 4 == 0 else 1, cell.gates * units
         threads = min(max(power_of_two_above(width * units // (lanes * UNROLLED)), 32), device.workgroup_size, 1024)
-        room = device.shared_bytes // real.bytes - (self.states + 1) * (units + 4)
+        room = self.shared_bytes // real.bytes - (self.states + 1) * (units + 4)
         # Slices of the state are multiplied side by side, and their sums meet in shared memory.
         slices = max(min(threads * lanes // width, room // width, units // 4), 1)
         depth = -(-units // (4 * slices)) * 4
@@ -176,7 +211,9 @@ class Recurrence:
             barrier()
             for step in loop(as_index(self.steps - first).clamp(0, chunk)):
                 time = self._time(direction, step + first)
-                multiply(state[0], 0, cell.early_gates)
+                if self.quantizes_state:
+                    _quantize_shared(state[0], gated, units, threads)
+                multiply(gated if self.quantizes_state else state[0], 0, cell.early_gates)
                 if cell.gated:
                     for unit in each(units):
                         gated[unit] = cell.gated(view(unit, time, cell.early_gates))

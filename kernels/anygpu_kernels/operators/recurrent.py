@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from operator import add
+from typing import Any
 
 from anygpu_graph.errors import Error
 from anygpu_graph.symbolic.sizes import Dim
@@ -14,11 +16,14 @@ from anygpu_kernels.tensor.constants import from_array
 from anygpu_kernels.tensor.lazy import LazyTensor, Width, computed
 from anygpu_kernels.tensor.movement import broadcast_to, concat, move_axis, narrow, permute, reshape
 from anygpu_kernels.tensor.pointwise import convert, pointwise, widened
-from anygpu_shaders.language import Index, Value, as_index, where
+from anygpu_shaders.language import F32, Index, Value, as_index, where
 
 from .cells import Activations, Cell, gated_cell, memory_cell, simple_cell
+from .forwarding import with_attributes_of
+from .quantizing import dequantize, dynamic_quantize
 from .recurrence import Recurrence
 from .registry import operator
+from .unsupported import MICROSOFT
 
 DIRECTIONS = {"forward": 1, "reverse": 1, "bidirectional": 2}
 DEFAULT_ACTIVATIONS = {"RNN": ["Tanh"], "GRU": ["Sigmoid", "Tanh"], "LSTM": ["Sigmoid", "Tanh", "Tanh"]}
@@ -59,71 +64,115 @@ def _checked_lengths(lengths: LazyTensor, like: LazyTensor) -> LazyTensor:
     return computed((lengths.shape[0], 1), like.dtype.register, element, [lengths], checks=True)
 
 
-def _register(op_type: str) -> None:
+def _cell(
+    op_type: str,
+    directions: int,
+    *,
+    activations: Sequence[str] = (),
+    activation_alpha: Sequence[float] = (),
+    activation_beta: Sequence[float] = (),
+    clip: float | None = None,
+    input_forget: int = 0,
+    linear_before_reset: int = 0,
+) -> Cell:
     defaults = DEFAULT_ACTIVATIONS[op_type]
+    names = (activations or defaults * 2)[: len(defaults) * directions]
+    if len(names) < len(defaults) * directions:
+        raise Error(f"it needs {len(defaults) * directions} activations, but has {len(names)}")
+    activate = Activations(names, len(defaults), activation_alpha, activation_beta, clip)
+    if op_type == "LSTM":
+        return memory_cell(activate, input_forget)
+    return gated_cell(activate, linear_before_reset) if op_type == "GRU" else simple_cell(activate)
 
-    @operator(op_type)
-    def apply(
-        x: LazyTensor,
-        weights: LazyTensor,
-        recurrent: LazyTensor,
-        bias: LazyTensor | None = None,
-        lengths: LazyTensor | None = None,
-        hidden: LazyTensor | None = None,
-        memory: LazyTensor | None = None,
-        peepholes: LazyTensor | None = None,
-        *,
-        outputs: Sequence[bool],
-        hidden_size: int | None = None,
-        direction: str = "forward",
-        layout: int = 0,
-        activations: Sequence[str] = (),
-        activation_alpha: Sequence[float] = (),
-        activation_beta: Sequence[float] = (),
-        clip: float | None = None,
-        input_forget: int = 0,
-        linear_before_reset: int = 0,
-    ) -> list[LazyTensor | None]:
-        if direction not in DIRECTIONS:
-            raise Error(f"it has no direction {direction!r}")
-        if any(tensor and tensor.rank != 3 for tensor in (x, recurrent, hidden, memory)):
-            raise Error("its input, weights and initial state must each have three axes")
-        directions, units = DIRECTIONS[direction], int(hidden_size or recurrent.shape[2])
-        names = (activations or defaults * 2)[: len(defaults) * directions]
-        if len(names) < len(defaults) * directions:
-            raise Error(f"it needs {len(defaults) * directions} activations, but has {len(names)}")
-        activate = Activations(names, len(defaults), activation_alpha, activation_beta, clip)
-        cells = {"RNN": simple_cell(activate), "GRU": gated_cell(activate, linear_before_reset)}
-        cell = cells.get(op_type) or memory_cell(activate, input_forget)
 
-        def by_time(tensor: LazyTensor) -> LazyTensor:
-            return permute(tensor, (1, 0, 2)) if layout else tensor
+def _slots(slots: Sequence[LazyTensor], shape: tuple[Dim, ...]) -> LazyTensor:
+    """Stack the initial states and each unit's own weights, which fp16 mode must keep whole."""
+    joined = concat([broadcast_to(widened(slot), (1, *shape)) for slot in slots], 0)
+    return computed(joined.shape, joined.dtype, lambda *i: joined[i], [joined], width=Width.WHOLE)
 
-        x, states = by_time(x), [each and by_time(each) for each in (hidden, memory)]
-        width, state_shape = cell.gates * units, (directions, x.shape[1], units)
-        _check_shapes(
-            W=(weights, (directions, width, x.shape[2])),
-            R=(recurrent, (directions, width, units)),
-            B=(bias, (directions, 2 * width)),
-            sequence_lens=(lengths, x.shape[1:2]),
-            initial_h=(states[0], state_shape),
-            initial_c=(states[1], state_shape),
-            P=(peepholes, (directions, 3 * units)),
-        )
-        slots = [each or from_array(0, x.dtype) for each in states[: 2 if op_type == "LSTM" else 1]]
-        count = len(slots)
-        extras = [narrow(peepholes, 1, gate * units, units) for gate in range(3)] if peepholes else []
-        extras += [narrow(bias, 1, 2 * width - units, units)] if bias and linear_before_reset else []
-        slots += [reshape(extra, (directions, 1, units)) for extra in extras]
-        slots += [_checked_lengths(lengths, x)] if lengths else []
-        start = concat([broadcast_to(widened(slot), (1, *state_shape)) for slot in slots], 0)
-        start = computed(start.shape, start.dtype, lambda *i, joined=start: joined[i], [start], width=Width.WHOLE)
-        inputs = _projected(x, weights, bias, cell, cell.gates - bool(linear_before_reset))
-        recurrence = Recurrence(cell, inputs, widened(recurrent), start, count, bool(lengths), direction == "reverse")
-        history, finals = recurrence.run(outputs[0])
-        history = history and convert(move_axis(history, 2, 0) if layout else history, x.dtype)
-        return [history, *(convert(by_time(final), x.dtype) for final in finals)]
+
+@with_attributes_of(_cell)
+def _layer(
+    op_type: str,
+    quantizes_state: bool,
+    x: LazyTensor,
+    weights: LazyTensor,
+    recurrent: LazyTensor,
+    bias: LazyTensor | None = None,
+    lengths: LazyTensor | None = None,
+    hidden: LazyTensor | None = None,
+    memory: LazyTensor | None = None,
+    peepholes: LazyTensor | None = None,
+    *,
+    outputs: Sequence[bool],
+    hidden_size: int | None = None,
+    direction: str = "forward",
+    layout: int = 0,
+    linear_before_reset: int = 0,
+    **attributes: Any,
+) -> list[LazyTensor | None]:
+    def by_time(tensor: LazyTensor) -> LazyTensor:
+        return permute(tensor, (1, 0, 2)) if layout else tensor
+
+    if direction not in DIRECTIONS:
+        raise Error(f"it has no direction {direction!r}")
+    if any(tensor and tensor.rank != 3 for tensor in (x, recurrent, hidden, memory)):
+        raise Error("its input, weights and initial state must each have three axes")
+    directions, units = DIRECTIONS[direction], int(hidden_size or recurrent.shape[2])
+    cell = _cell(op_type, directions, linear_before_reset=linear_before_reset, **attributes)
+    x, states = by_time(x), [each and by_time(each) for each in (hidden, memory)]
+    width, state_shape = cell.gates * units, (directions, x.shape[1], units)
+    _check_shapes(
+        W=(weights, (directions, width, x.shape[2])),
+        R=(recurrent, (directions, width, units)),
+        B=(bias, (directions, 2 * width)),
+        sequence_lens=(lengths, x.shape[1:2]),
+        initial_h=(states[0], state_shape),
+        initial_c=(states[1], state_shape),
+        P=(peepholes, (directions, 3 * units)),
+    )
+    slots = [each or from_array(0, x.dtype) for each in states[: 2 if op_type == "LSTM" else 1]]
+    count = len(slots)
+    extras = [narrow(peepholes, 1, gate * units, units) for gate in range(3)] if peepholes else []
+    extras += [narrow(bias, 1, 2 * width - units, units)] if bias and linear_before_reset else []
+    slots += [reshape(extra, (directions, 1, units)) for extra in extras]
+    slots += [_checked_lengths(lengths, x)] if lengths else []
+    start = _slots(slots, state_shape)
+    inputs = _projected(x, weights, bias, cell, cell.gates - bool(linear_before_reset))
+    is_reverse = direction == "reverse"
+    recurrence = Recurrence(cell, inputs, widened(recurrent), start, count, bool(lengths), is_reverse, quantizes_state)
+    history, finals = recurrence.run(outputs[0])
+    history = history and convert(move_axis(history, 2, 0) if layout else history, x.dtype)
+    return [history, *(convert(by_time(final), x.dtype) for final in finals)]
 
 
 for _op_type in DEFAULT_ACTIVATIONS:
-    _register(_op_type)
+    operator(_op_type)(functools.partial(_layer, _op_type, False))
+
+
+def _dequantized_weights(weights: LazyTensor, scale: LazyTensor, zero: LazyTensor) -> LazyTensor:
+    """From (direction, input, gate and unit) to LSTM's order. Each direction has one scale, or one for each column."""
+    if weights.rank != 3 or scale.shape != zero.shape or scale.shape not in (weights.shape[:1], weights.shape[::2]):
+        raise Error(f"scales of shape {list(scale.shape)} do not fit weights of shape {list(weights.shape)}")
+
+    def element(value: Value, step: Value, shift: Value) -> Value:
+        return (value.to(F32) - shift.to(F32)) * step
+
+    by_column = (reshape(each, [weights.shape[0], 1, *(each.shape[1:] or [1])]) for each in (scale, zero))
+    return permute(pointwise(element, weights, *by_column, dtype=F32, cost=2), (0, 2, 1))
+
+
+@operator("DynamicQuantizeLSTM", domain=MICROSOFT)
+@with_attributes_of(_layer)
+def dynamic_quantize_lstm(
+    x: LazyTensor, weights: LazyTensor, recurrent: LazyTensor, *inputs: Any, **attributes: Any
+) -> list[LazyTensor | None]:
+    """`inputs` are LSTM's five optional ones, then a scale and a zero point for each of the two weights.
+
+    Each sequence's state gets a scale of its own, as in onnxruntime when it has a thread for each sequence.
+    """
+    if len(inputs) != 9 or not all(inputs[5:]):
+        raise Error("each of its weights needs a scale and a zero point")
+    weights = _dequantized_weights(weights, *inputs[5:7])
+    recurrent = _dequantized_weights(recurrent, *inputs[7:])
+    return _layer("LSTM", True, dequantize(*dynamic_quantize(x)), weights, recurrent, *inputs[:5], **attributes)
