@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import shutil
 import sys
 
@@ -32,6 +33,11 @@ def driver_advice(software: bool = True) -> str:
     return advice
 
 
+def report_left_out(api: str, device: str, reason: str) -> None:
+    """Log why a device is not listed. `anygpu doctor` shows these lines."""
+    logging.getLogger("anygpu.drivers").info("%s: %s is left out: %s", API_NAMES[api], device.strip(), reason)
+
+
 def describe_failure(api: str, error: Exception) -> str:
     """Why an API could not list its devices, on one line."""
     if isinstance(error, ModuleNotFoundError) and error.name == BINDINGS[api]:
@@ -39,6 +45,8 @@ def describe_failure(api: str, error: Exception) -> str:
     text = " ".join(f"{type(error).__name__}: {error}".split()).removesuffix(":")
     if any(sign in text for sign in NO_DRIVER):
         return "no driver is installed, or none could be loaded"
-    if isinstance(error, OSError):
+    if "VkErrorInitializationFailed" in text:
+        return "no driver found a device of its own"
+    if isinstance(error, OSError) or "DLL load failed" in text:
         return f"its loader was not found ({text})"
     return text

@@ -28,6 +28,14 @@ class DeviceLost(Error):
     """The driver says that the device is gone."""
 
 
+class WorkgroupTooLarge(Error):
+    """The driver built a kernel, but with so many registers that its workgroup has room for only `limit` threads."""
+
+    def __init__(self, message: str, limit: int = 0) -> None:
+        super().__init__(message)
+        self.limit = limit
+
+
 def claim_drivers() -> None:
     """Call this before any driver or lock, so that a forked child gets an error where it would hang."""
     global _starter

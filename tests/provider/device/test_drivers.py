@@ -1,6 +1,9 @@
 """Drivers that do what the specs allow and ours do not. The real driver is wrapped, with a few answers changed."""
 
 import functools
+import shutil
+import sys
+from pathlib import Path
 from types import SimpleNamespace as Fake
 
 import numpy as np
@@ -11,6 +14,7 @@ from test_weak_devices import run_python
 
 import anygpu
 from anygpu.device import discovery
+from anygpu.device.interface import KernelCode
 
 on_vulkan, on_opencl = (
     pytest.mark.parametrize("device", [name for name in DEVICES if name.startswith(api)]) for api in discovery.APIS
@@ -191,17 +195,63 @@ def test_memory_that_runs_out_at_first_use_is_freed_and_tried_again(device, chan
 
 
 @on_opencl
-def test_a_kernel_with_too_many_threads_names_the_remedy(device, change, monkeypatch):
+def test_a_kernel_with_too_many_threads_names_its_limit(device, change, monkeypatch):
     def at_most_128(kernel, device, name, size, value, written):
         value[0] = 128
         return 0
 
     monkeypatch.setattr("anygpu.device.opencl.runtime.is_nvidia", lambda _: False)
     change("opencl.runtime", "lib", clGetKernelWorkGroupInfo=at_most_128)
-    with pytest.raises(anygpu.Error, match="threads with at most 128: set ANYGPU_LIMITS=group_size"):
+    with pytest.raises(anygpu.Error, match="threads with at most 128"):
         negation(device)
     monkeypatch.setenv("ANYGPU_LIMITS", "group_size")
     negation(device)
+
+
+@on_opencl
+def test_a_failed_build_shows_the_drivers_log(device):
+    kernel = KernelCode("broken", b"kernel void anygpu_broken() { no_such_name = 1; }", 1, (), 0, False)
+    with pytest.raises(anygpu.Error, match=r"broken: BUILD_PROGRAM_FAILURE. The driver's log: .*no_such_name"):
+        discovery.open_device(device).compile(kernel, None)
+
+
+@on_vulkan
+@pytest.mark.parametrize(
+    ("system", "given", "text"),
+    [
+        ("linux", ("radv", "Mesa 25.0.7", 0x1002, 1), "radv Mesa 25.0.7"),
+        ("linux", ("", "", 0x10DE, 0x912C8100), "580.178.04"),
+        ("win32", ("Intel", "Intel driver", 0x8086, 101 << 14 | 6449), "Intel 101.6449"),
+        ("linux", ("", "", 0x8086, 22 << 22 | 3 << 12 | 6), "22.3.6"),
+        ("linux", ("Adreno", "Build: 12\nDate: 3\n", 0x5143, 1), "Adreno Build: 12 Date: 3"),
+    ],
+)
+def test_a_drivers_version_is_readable(device, change, system, given, text):
+    from anygpu.device.vulkan.versions import driver_text
+
+    assert "0x" not in discovery.find_device(device).driver
+    change("vulkan.versions", "sys", platform=system)
+    assert driver_text(*given) == text
+
+
+@on_vulkan
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+def test_the_loader_is_found_where_the_sdk_puts_it(device, tmp_path):
+    """This system's loader stands in for a Mac's. The first that is found is not a library at all."""
+    discovery.find_device(device)
+    real = next(word for word in Path("/proc/self/maps").read_text().split() if "/libvulkan.so" in word)
+    for prefix in ("sdk", "brew"):
+        (tmp_path / prefix / "lib").mkdir(parents=True)
+    (tmp_path / "sdk/lib/libvulkan.1.dylib").write_text("for another processor")
+    copy = shutil.copy(real, tmp_path / "brew/lib/libvulkan.1.dylib")
+    script = f"""
+from anygpu.device import discovery
+from anygpu.device.vulkan import loader
+loader.import_binding(loader.macos_loaders())
+print(discovery.open_device({device!r}).info.id, open("/proc/self/maps").read())
+"""
+    printed = run_python("-c", script, VULKAN_SDK=str(tmp_path / "sdk"), HOMEBREW_PREFIX=str(tmp_path / "brew"))
+    assert printed.startswith("vulkan:") and str(copy) in printed and real not in printed
 
 
 @on_opencl

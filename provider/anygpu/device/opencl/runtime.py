@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import sys
+import textwrap
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -27,6 +28,7 @@ from anygpu.device.interface import (
     Pinned,
     Range,
     Resource,
+    WorkgroupTooLarge,
 )
 from anygpu_graph.errors import Error
 from anygpu_shaders.language import Capabilities
@@ -53,6 +55,7 @@ ffi.cdef("""
 lib: Any = ffi.dlopen("OpenCL.dll" if sys.platform == "win32" else cl._cl.__file__)
 NULL = ffi.NULL
 SMALLEST_WRITTEN = 256 << 10  # A blocking write is a round trip to the driver, which only a large copy repays.
+LONGEST_LOG = 2000
 OUT_OF_MEMORY = (cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE, cl.status_code.OUT_OF_HOST_MEMORY)
 
 
@@ -167,27 +170,46 @@ class OpenClDevice(Device):
 
     def compile(self, kernel: KernelCode, cached: bytes | None) -> tuple[BuiltKernel, bytes]:
         try:
-            built = cl._cl._Program(self._context, *([[self._device], [cached]] if cached else [kernel.code.decode()]))
-            built._build(b"-w", None)
-        except cl.Error as error:
+            built = self._build(kernel, cached)
+        except Error:
             if cached:
                 return self.compile(kernel, None)
-            raise Error(f"OpenCL could not compile a kernel: {' '.join(str(error).split())}") from None
+            raise
         program = BuiltKernel(built, f"anygpu_{kernel.name}".encode(), ffi.new("size_t[2]", [kernel.workgroup_size, 1]))
         if not is_nvidia(self._device):  # Its driver answers 256 for kernels that run with more.
             self._require_fit(program, kernel.workgroup_size)
         # PoCL compiles again for its binary, and has a cache of its own.
         return program, cached or (built.get_info(cl.program_info.BINARIES)[0] if self.info.is_gpu else b"")
 
+    def _build(self, kernel: KernelCode, binary: bytes | None) -> Any:
+        """pyopencl's own `Program` would add options, warnings and a second cache."""
+        arguments = ([self._device], [binary]) if binary else (kernel.code.decode(),)
+        with _checked(f"load the kernel {kernel.name}"):
+            built = cl._cl._Program(self._context, *arguments)
+        try:
+            built._build(b"-w", None)
+        except cl.Error as error:
+            status = cl.status_code.to_string(error.code, "%d")
+            raise Error(f"OpenCL could not compile a kernel, {kernel.name}: {status}{self._log_of(built)}") from None
+        return built
+
+    def _log_of(self, built: Any) -> str:
+        """The start of the build log, where the first error is, as the end of a sentence."""
+        try:
+            log = built.get_build_info(self._device, cl.program_build_info.LOG)
+        except (cl.Error, UnicodeDecodeError):
+            log = ""
+        return f". The driver's log: {textwrap.shorten(log, LONGEST_LOG)}" if log.strip() else ""
+
     def _require_fit(self, program: BuiltKernel, threads: int) -> None:
-        """A kernel with many registers may get a smaller group than the device's limit."""
+        """A kernel with many registers may get a smaller workgroup than the device's limit."""
         kernel, most, name = program.new_kernel(), ffi.new("size_t*"), cl.kernel_work_group_info.WORK_GROUP_SIZE
         status = lib.clGetKernelWorkGroupInfo(kernel, self._device.int_ptr, name, ffi.sizeof("size_t"), most, NULL)
         lib.clReleaseKernel(kernel)
         _check(status, "compile a kernel")
         if most[0] < threads:
-            advice = ": set ANYGPU_LIMITS=group_size" if threads > Capabilities().workgroup_size else ""
-            raise Error(f"{self.info.name} runs a kernel of {threads} threads with at most {most[0]}{advice}")
+            message = f"{self.info.name} runs a kernel of {threads} threads with at most {most[0]}"
+            raise WorkgroupTooLarge(message, most[0])
 
     def record(self, commands: Sequence[Command]) -> Recording:
         recording = Recording([], commands, [])

@@ -7,6 +7,7 @@ from typing import Any
 
 import pyopencl as cl
 
+from anygpu.device.advice import report_left_out
 from anygpu.device.families import Telltales, architecture_of
 from anygpu.device.interface import Device, DeviceInfo
 from anygpu_shaders.language import Capabilities
@@ -14,21 +15,24 @@ from anygpu_shaders.language import Capabilities
 from .runtime import OpenClDevice, is_nvidia
 
 BINDING_BYTES = 16  # Of a kernel's arguments: a pointer and an offset, padded.
+LEAST_WORKGROUP = "workgroups of 128 threads with 16 KiB of local memory"
 
 
 def discover() -> dict[DeviceInfo, Any]:
     found: dict[DeviceInfo, Any] = {}
-    for platform in cl.get_platforms():
+    for number, platform in enumerate(cl.get_platforms()):
         try:
-            for device in filter(_is_usable, platform.get_devices()):
+            for device in platform.get_devices():
+                if not _is_usable(device):
+                    report_left_out("opencl", device.name, f"it lacks OpenCL 1.2, a compiler, or {LEAST_WORKGROUP}")
+                    continue
                 is_gpu = device.type & cl.device_type.GPU and not device.type & cl.device_type.CPU
                 kind = ("integrated" if device.host_unified_memory else "discrete") if is_gpu else "software"
-                info = DeviceInfo(
-                    f"opencl:{len(found)}", device.name.strip(), kind, device.driver_version, device.vendor_id
-                )
+                driver = f"{platform.name} {device.driver_version}"
+                info = DeviceInfo(f"opencl:{len(found)}", device.name.strip(), kind, driver, device.vendor_id)
                 found[info] = functools.partial(_open, info, device)
-        except cl.Error:  # One broken platform must not hide the rest.
-            continue
+        except cl.Error as error:  # One broken platform must not hide the rest.
+            report_left_out("opencl", f"platform {number}", str(error))
     return found
 
 

@@ -10,6 +10,7 @@ import vulkan as vk
 from vulkan import ffi
 
 from anygpu.compile.emit import emit
+from anygpu.device.advice import report_left_out
 from anygpu.device.families import INTEL, NVIDIA, XE_CORES, Telltales, architecture_of
 from anygpu.device.interface import Command, Copy, Device, DeviceInfo, Range
 from anygpu_shaders.ir.architectures import MatrixInstruction
@@ -17,6 +18,7 @@ from anygpu_shaders.ir.tree import Builder, Region, building
 from anygpu_shaders.language import I32, Capabilities, Memory, cooperative
 
 from .runtime import VulkanDevice
+from .versions import driver_text
 
 VULKAN_1_1, VULKAN_1_2, VULKAN_1_3 = (vk.VK_MAKE_VERSION(1, minor, 0) for minor in (1, 2, 3))
 NEWEST = VULKAN_1_3
@@ -29,6 +31,7 @@ PROMOTED = {
     "VK_KHR_16bit_storage": VULKAN_1_1,
     "VK_KHR_8bit_storage": VULKAN_1_2,
     "VK_KHR_buffer_device_address": VULKAN_1_2,
+    "VK_KHR_driver_properties": VULKAN_1_2,
     "VK_KHR_shader_float16_int8": VULKAN_1_2,
     "VK_KHR_shader_float_controls": VULKAN_1_2,
     "VK_KHR_vulkan_memory_model": VULKAN_1_2,
@@ -57,10 +60,12 @@ def discover() -> dict[DeviceInfo, Any]:
     instance, found = vk.vkCreateInstance(request, None), {}
     for number, physical in enumerate(vk.vkEnumeratePhysicalDevices(instance)):
         properties = vk.vkGetPhysicalDeviceProperties(physical)
-        if properties.apiVersion >= VULKAN_1_1 and _compute_family(physical) is not None:
-            kind, driver = KINDS.get(properties.deviceType, "virtual"), f"{properties.driverVersion:#x}"
-            info = DeviceInfo(f"vulkan:{number}", properties.deviceName, kind, driver, properties.vendorID)
-            found[info] = functools.partial(_open, instance, physical, info)
+        if properties.apiVersion < VULKAN_1_1 or _compute_family(physical) is None:
+            report_left_out("vulkan", properties.deviceName, "it lacks Vulkan 1.1 or a compute queue")
+            continue
+        kind, driver = KINDS.get(properties.deviceType, "virtual"), _Adapter(instance, physical).driver()
+        info = DeviceInfo(f"vulkan:{number}", properties.deviceName, kind, driver, properties.vendorID)
+        found[info] = functools.partial(_open, instance, physical, info)
     return found
 
 
@@ -107,6 +112,13 @@ class _Adapter:
         if not self.in_core(extension):
             self.extensions.add(extension)
         return True
+
+    def driver(self) -> str:
+        name = details = ""
+        if self.has("VK_KHR_driver_properties", vk.VkPhysicalDeviceDriverProperties):
+            texts = self.query(vk.VkPhysicalDeviceDriverProperties)
+            name, details = (ffi.string(each).decode(errors="replace") for each in (texts.driverName, texts.driverInfo))
+        return driver_text(name, details, self.properties.vendorID, self.properties.driverVersion)
 
     def workgroup_size(self) -> int:
         limits = self.properties.limits
