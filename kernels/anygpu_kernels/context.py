@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from anygpu_graph.symbolic.sizes import Dim
 from anygpu_graph.weights.buffers import Buffers
@@ -32,6 +32,7 @@ class Context:
     halves: bool = False  # Whether the present node may keep float32 tensors as float16.
     origin: Origin = Origin("", "")
     choice: str | None = None  # The key of the choice that new steps are timed for.
+    made: dict[Hashable, Any] = field(default_factory=dict)  # What `once` has made.
 
 
 _context: ContextVar[Context] = ContextVar("context")
@@ -40,6 +41,14 @@ context = _context.get
 
 def capabilities() -> Capabilities:
     return context().capabilities
+
+
+def once(key: Hashable, make: Callable[[], T]) -> T:
+    """What the plan's first call with this key made. Layers share work on their common inputs this way."""
+    made = context().made
+    if key not in made:
+        made[key] = make()
+    return made[key]
 
 
 @contextmanager

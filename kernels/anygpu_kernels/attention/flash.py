@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from itertools import chain
 
-from anygpu_graph.symbolic.sizes import ceil_div, product
+from anygpu_graph.symbolic.sizes import Dim, ceil_div, product
 from anygpu_kernels.gemm.main_loop import write_rows
 from anygpu_kernels.gemm.multipliers import MmaAccumulator, Row, ScalarAccumulator, SharedMmaAccumulator
 from anygpu_kernels.gemm.shared_tiles import Fetched, Operand, SharedTile, prefetching
@@ -13,7 +13,6 @@ from anygpu_kernels.tensor.access import current_kernel
 from anygpu_kernels.tensor.lazy import LazyTensor
 from anygpu_kernels.tensor.storage import Storage, Writer
 from anygpu_shaders import maths
-from anygpu_shaders.ir.opcodes import Opcode
 from anygpu_shaders.language import (
     F16,
     F32,
@@ -29,17 +28,10 @@ from anygpu_shaders.language import (
     where,
 )
 from anygpu_shaders.language.cooperative import tile_of
-from anygpu_shaders.language.values import call
+
+from .softmax import Softmax, larger, weigh
 
 THREADS_ACROSS = 8  # Threads across a block, without tensor cores.
-
-
-@dataclass(frozen=True)
-class Softmax:
-    """Marks a softmax along the last axis."""
-
-    scores: LazyTensor
-    zeroes_nan: bool
 
 
 @dataclass(frozen=True)
@@ -66,8 +58,8 @@ class FlashAttention:
 
     def body(self, number: Index, write: Writer) -> None:
         type, blocks, tiled = self.type, self.blocks, self.type is F16
-        batch, block = unravel(number, [product(self.result.shape[:-2]), ceil_div(self.queries.outer, blocks.queries)])
-        top = block * blocks.queries
+        batch, top = self.place(number)
+        begin, iterations = self.span(batch, top)
         q = SharedTile(type, blocks.queries, self.head_size, self.queries.k_major or not tiled)
         k = SharedTile(type, blocks.keys, self.head_size, self.keys.k_major)
         v = SharedTile(type, self.width, blocks.keys, self.values.k_major and tiled)
@@ -83,25 +75,43 @@ class FlashAttention:
         totals = [Variable(constant(0, F32)) for _ in range(count)]
 
         def fetch(iteration: Index) -> list[Fetched]:
-            left = iteration * blocks.keys
+            left = begin + iteration * blocks.keys
             return [k.fetch(self.keys, batch, left, 0), v.fetch(self.values, batch, 0, left)]
 
         q.put(q.fetch(self.queries, batch, top, 0))
-        for iteration in prefetching([k, v], fetch, ceil_div(self.keys.outer, blocks.keys)):
+        for iteration in prefetching([k, v], fetch, iterations):
             products.clear()
             products.accumulate()
-            rows = [self.scores(row, batch, top, iteration * blocks.keys) for row in products.rows()]
+            rows = [self.scores(row, batch, top, begin + iteration * blocks.keys) for row in products.rows()]
             weights, factors = self.weigh(rows, maxima, totals, products.sharers)
             output.scale_rows(factors)
             output.add_weighted(weights)
         sums = combine_across([total.value for total in totals], Value.__add__, products.sharers)
-        for (row, elements), total in zip(output.rows(), sums):
-            scaled = [(column, value * (1 / total)) for column, value in elements]
-            if self.softmax.zeroes_nan:
-                scaled = [(column, where(total > 0, value, 0)) for column, value in scaled]
-            write_rows(
-                write, unravel(batch, self.result.shape[:-2]), [(row, scaled)], top, Index(), self.result.shape[-2:]
-            )
+        place = unravel(batch, self.result.shape[:-2])
+        for (row, elements), maximum, total in zip(output.rows(), maxima, sums):
+            columns, values = zip(*elements)
+            with masked(top + row < self.queries.outer):
+                scaled = self.softmax.normalised((*place, top + row), maximum.value, total, values)
+            write_rows(write, place, [(row, list(zip(columns, scaled)))], top, Index(), self.result.shape[-2:])
+
+    def place(self, number: Index) -> tuple[Index, Index]:
+        """A workgroup's batch and first query. Under a causal mask the last queries take longest, so they go first."""
+        batches, down = product(self.result.shape[:-2]), ceil_div(self.queries.outer, self.blocks.queries)
+        if self.softmax.band is None:
+            batch, block = unravel(number, [batches, down])
+            return batch, block * self.blocks.queries
+        block, batch = unravel(number, [down, batches])
+        return batch, (-block + down - 1).clamp(0, down - 1) * self.blocks.queries
+
+    def span(self, batch: Index, top: Index) -> tuple[Index, Index | Dim]:
+        """The first key for this block of queries, and how many blocks of keys follow. The rest are masked."""
+        band, size = self.softmax.band, self.blocks.keys
+        if band is None:
+            return Index(), ceil_div(self.keys.outer, size)
+        sequence = unravel(batch, self.result.shape[:-2])[0]
+        begin, end = band.span(sequence, top, top + self.blocks.queries - 1, self.keys.outer)
+        first = begin // size
+        return first * size, ((end + size - 1) // size - first).clamp(0, ceil_div(self.keys.outer, size))
 
     def scores(self, row: Row, batch: Index, top: Index, left: Index) -> Row:
         """Evaluate the model's own scaling and masking on products that are still in registers."""
@@ -119,20 +129,15 @@ class FlashAttention:
     ) -> tuple[list[Row], list[Value]]:
         """Return this block's softmax weights, and the factor by which each row's past shrinks."""
 
-        def larger(a: Value, b: Value) -> Value:
-            return call(Opcode.MAX, a, b)  # It may drop a NaN, which the weight then carries.
-
         tops = [old.value for old in maxima]
         for number, (_, scores) in enumerate(rows):
             for _, score in scores:
                 tops[number] = larger(tops[number], score)
         weighted, factors = [], []
         for (row, scores), old, total, top in zip(rows, maxima, totals, combine_across(tops, larger, sharers)):
-            shift = where(top == -maths.INF, 0, top)
-            factors.append(maths.exp_nonpositive(old.value - shift))
-            weights = [(column, maths.exp_nonpositive(score - shift)) for column, score in scores]
-            weighted.append((row, weights))
-            old.value, total.value = top, sum((weight for _, weight in weights), total.value * factors[-1])
+            weights, factor = weigh([score for _, score in scores], top, old, total)
+            weighted.append((row, [(column, weight) for (column, _), weight in zip(scores, weights)]))
+            factors.append(factor)
         return weighted, factors
 
 

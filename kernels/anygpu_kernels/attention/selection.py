@@ -6,9 +6,12 @@ computed pointwise from another GEMM, so every way of spelling scales and masks 
 
 from __future__ import annotations
 
-from anygpu_graph.symbolic.sizes import Shape, ceil_div, product, same, same_shape, typical
+from collections.abc import Sequence
+from dataclasses import replace
+
+from anygpu_graph.symbolic.sizes import Shape, ceil_div, is_symbolic, product, same, same_shape, typical
 from anygpu_kernels.context import capabilities, tuned
-from anygpu_kernels.gemm.operands import compute_type, prepared, result_width
+from anygpu_kernels.gemm.operands import compute_type, prepared, result_width, swapped
 from anygpu_kernels.gemm.shared_tiles import Operand, shared_tile_bytes
 from anygpu_kernels.schedule.fusion import footprint
 from anygpu_kernels.tensor.layout import Layout
@@ -18,9 +21,13 @@ from anygpu_kernels.tensor.storage import Storage
 from anygpu_kernels.tensor.templates import blank, launch
 from anygpu_shaders.language import F16, F32, Scalar, cooperative
 
+from .cache import Append
 from .flash import THREADS_ACROSS, Blocks, FlashAttention
+from .softmax import Attention
+from .split_kv import WIDEST, split_kv
 
-FEWEST_QUERIES = 8  # With fewer, as in generating text, reductions spread the work better.
+FEWEST_QUERIES = 8  # With fewer, as in generating text, workgroups share the keys instead.
+FEWEST_KEYS = 64  # Fewer are not worth sharing: reductions do as well.
 
 MMA_BLOCKS = [
     Blocks(64, 64, 4),
@@ -52,44 +59,110 @@ def attend(weights: LazyTensor, values: LazyTensor, batch: Shape) -> LazyTensor 
     if not found or not found.factors or not same(product(batch), product(scores.shape[:-2])):
         return None
     queries, keys = found.factors
-    type = compute_type(weights)
-    _store_masks(scores, found)
-    bound = footprint(scores, {}).reads.keys() - {found} | queries.leaves | keys.leaves
-    if len(bound) + 3 > capabilities().bindings or typical(queries.shape[-2]) < FEWEST_QUERIES:
+    attention = Attention(softmax, found, queries, keys, swapped(values))
+    if typical(queries.shape[-2]) >= FEWEST_QUERIES:
+        if keys.rank == 2 and not keys.storage:  # Their own GEMM took them as fragments, and so did not store them.
+            attention = replace(attention, keys=prepared(keys, is_right=True))
+        return _flash(attention, batch, weights.dtype)
+    is_aligned = same_shape(queries.shape[:-2], scores.shape[:-2]) and same_shape(batch, scores.shape[:-2])
+    return _split(attention, weights.dtype, None) if is_aligned and _suits_splits(attention) else None
+
+
+def fuse(attention: Attention, dtype: Scalar, append: Append | None = None) -> LazyTensor | None:
+    """An operator's attention, or None if no fused kernel fits. Either way, `append` has been seen to."""
+    queries, keys, values = attention.queries, attention.keys, attention.values
+    can_fuse = dtype.register is F32 and not (queries.is_empty or values.is_empty)
+    if can_fuse and typical(queries.shape[-2]) <= FEWEST_QUERIES and _suits_splits(attention):
+        return _split(attention, dtype, append)
+    if append:
+        append.launch()
+    if not can_fuse or typical(queries.shape[-2]) < FEWEST_QUERIES:
         return None
-    head_size, width = queries.shape[-1], values.shape[-2]
-    if not (isinstance(head_size, int) and isinstance(width, int)) or compute_type(queries) is not type:
+    batch = queries.shape[:-2]
+    keys = keys if _is_cache(attention, keys) else prepared(keys, is_right=True)
+    attention = replace(attention, queries=prepared(queries, is_right=False), keys=_for_each(batch, keys))
+    return _flash(attention, batch, dtype)
+
+
+def _for_each(batch: Shape, x: LazyTensor) -> LazyTensor:
+    return broadcast_to(x, (*batch, *x.shape[-2:]))
+
+
+def _is_cache(attention: Attention, x: LazyTensor) -> bool:
+    """Whether x may be mostly padding. Then it is read as it lies, and never converted as a whole."""
+    band = attention.softmax.band
+    return bool(band and isinstance(band.live, LazyTensor) and x.storage and x.layout.is_contiguous_along(x.rank - 1))
+
+
+def _suits_splits(attention: Attention) -> bool:
+    """Whether there may be many keys, with channels that lanes can share."""
+    keys, values = attention.keys, attention.values
+    has_rows = all(x.layout.order[-1] == x.rank - 1 and x.rank > 1 for x in (keys, values))
+    is_narrow = all(isinstance(x.shape[-1], int) and x.shape[-1] <= WIDEST for x in (keys, values))
+    is_long = attention.softmax.band or is_symbolic(keys.shape[-2]) or keys.shape[-2] >= FEWEST_KEYS
+    return bool(has_rows and is_narrow and is_long)
+
+
+def _split(attention: Attention, dtype: Scalar, append: Append | None) -> LazyTensor:
+    _store_masks(attention.softmax.scores, attention.product)
+    batch = attention.queries.shape[:-2]
+    keys, values = (_for_each(batch, x if x.stays_lazy else x.cheap()) for x in (attention.keys, attention.values))
+    attention = replace(attention, keys=keys, values=values)
+    if append:
+        tensors = [attention.queries, attention.softmax.scores, append.starts, *append.new, *append.caches]
+        if _bindings(attention, tensors) > capabilities().bindings:
+            append.launch()
+            append = None
+    return split_kv(attention, dtype, append)
+
+
+def _bindings(attention: Attention, tensors: Sequence[LazyTensor | None]) -> int:
+    """Those of a kernel that reads these tensors, with its result and the status word."""
+    storages = {storage for tensor in tensors if tensor for storage in footprint(tensor, {}).reads}
+    return sum(storage.windows for storage in storages - {attention.product}) + 2
+
+
+def _flash(attention: Attention, batch: Shape, dtype: Scalar) -> LazyTensor | None:
+    softmax, queries, keys, values = attention.softmax, attention.queries, attention.keys, attention.values
+    scores, type = softmax.scores, compute_type(queries)
+    _store_masks(scores, attention.product)
+    if _bindings(attention, [scores, queries, keys, softmax.sinks]) + 1 > capabilities().bindings:
+        return None
+    head_size, width = queries.shape[-1], values.shape[-1]
+    if not (isinstance(head_size, int) and isinstance(width, int)) or compute_type(values) is not type:
         return None
     head_size, width = head_size + -head_size % 16, width + -width % (16 if type is F16 else 32)
     fitting = _candidates(type, head_size, width, typical(product(scores.shape[:-1])))
     if not fitting:
         return None
-    if keys.rank == 2 and not keys.storage:  # Their own GEMM took them as fragments, and so did not store them.
-        keys = prepared(keys, is_right=True)
-    values = broadcast_to(prepared(values, is_right=True), (*batch, *values.shape[-2:]))
     rank = len(batch) + 2
     order = [*range(rank - 3), rank - 2, rank - 3, rank - 1] if rank > 3 else None  # Heads are joined next.
-    result = blank((*batch, scores.shape[-2], values.shape[-2]), weights.dtype, order, result_width())
-    key = f"attention {[typical(size) for size in scores.shape]} {head_size} {width} {type} {softmax.zeroes_nan}"
+    result = blank((*batch, scores.shape[-2], values.shape[-1]), dtype, order, result_width())
+    key = f"attention {[typical(size) for size in scores.shape]} {head_size} {width} {type} {softmax.key}"
     with tuned(key, fitting) as blocks:
-        kernel = FlashAttention(
-            softmax, found, Operand(queries), Operand(keys), Operand(values), result, type, blocks, head_size, width
-        )
-        workgroups = product(batch) * ceil_div(scores.shape[-2], blocks.queries)
-        flops = 2 * scores.count * (queries.shape[-1] + values.shape[-2])
-        reads = [queries, keys, values, scores]
+        operands = Operand(queries), Operand(keys), _values(attention, batch)
+        kernel = FlashAttention(softmax, attention.product, *operands, result, type, blocks, head_size, width)
         launch(
             "attention",
-            reads,
+            [*(each.tensor for each in operands), softmax.sinks, scores],
             [result],
-            workgroups,
+            product(batch) * ceil_div(scores.shape[-2], blocks.queries),
             _threads(type, blocks),
             kernel.body,
             takes_epilogue=True,
-            flops=flops,
-            supplies=found,
+            flops=2 * scores.count * (queries.shape[-1] + values.shape[-1]),
+            supplies={scores: [attention.product]},
         )
     return result
+
+
+def _values(attention: Attention, batch: Shape) -> Operand:
+    values, band = attention.values, attention.softmax.band
+    if not _is_cache(attention, values):
+        values = swapped(prepared(swapped(values), is_right=True))
+    values = _for_each(batch, values)
+    live = band.without_padding(values) if band else values
+    return Operand(swapped(live), zero_when_masked=bool(values.storage))
 
 
 def _product_under(scores: LazyTensor) -> Storage | None:

@@ -75,7 +75,10 @@ def _witness(group: FusionGroup) -> Dispatch:
         for stage in group.stages:
             step = stage.step
             if isinstance(step, TemplateKernel):
-                launch.supplied |= {step.supplies: _unknown(step.supplies.type)} if step.supplies else {}
+                launch.supplied |= {each: _unknown(each.type) for some in step.supplies.values() for each in some}
+                for view in step.targets[1:]:
+                    address = view.layout.address(_anywhere(len(view.layout.shape)))
+                    launch.memory(view.storage)[address] = _unknown(view.storage.type)
                 for tensor in step.reads:
                     _keep(tensor[_anywhere(tensor.rank)])
             elif isinstance(step, Reduction):

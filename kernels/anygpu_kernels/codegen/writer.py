@@ -19,6 +19,7 @@ from anygpu_shaders.language import (
     I32,
     Index,
     Memory,
+    Scalar,
     Value,
     Variable,
     active,
@@ -173,14 +174,15 @@ class KernelWriter:
             self._memories[storage] = Memory(storage.type, regions, capabilities().binding_bytes)
         return self._memories[storage]
 
-    def read(self, storage: Storage, address: Callable[[], Index]) -> Value:
+    def read(self, storage: Storage, address: Callable[[], Index], type: Scalar | None = None) -> Value:
         if storage in self.supplied and storage not in self._in_memory:
             return self.supplied[storage]
+        type = type or storage.type
         if storage in self._bundled:
             whole, start = self._bundled[storage]
-            return self.memory(whole).as_type(storage.type)[address() + start * (16 // storage.type.bytes)]
+            return self.memory(whole).as_type(type)[address() + start * (16 // type.bytes)]
         stage = self.group.producer(storage)
-        return self._value(stage) if stage else self.memory(storage)[address()]
+        return self._value(stage) if stage else self.memory(storage).as_type(type)[address()]
 
     def _key(self, stage: Stage, indices: Indices) -> Hashable:
         return stage, *(index.key for index in self.group.indices_of(stage, indices))

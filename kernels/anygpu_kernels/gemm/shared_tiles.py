@@ -102,7 +102,7 @@ class SharedTile:
 
 
 def prefetching(
-    tiles: Sequence[SharedTile], fetch: Callable[[Index], list[Fetched]], iterations: Dim
+    tiles: Sequence[SharedTile], fetch: Callable[[Index], list[Fetched]], iterations: Dim | Index
 ) -> Iterator[Index]:
     """A main loop whose body finds its blocks in the shared tiles, while the next iteration's loads are in flight.
 
@@ -115,11 +115,12 @@ def prefetching(
             tile.put(values)
         barrier()
 
+    is_single = not isinstance(iterations, Index) and same(iterations, 1)
     put(fetch(Index()))
     for iteration in loop(iterations):
         # Knowing that the next iteration exists lets its loads share this one mask, where the blocks are whole.
         with masked(iteration + 1 < iterations):
-            upcoming = [] if same(iterations, 1) else fetch(Index.of(Value((iteration + 1).op), 0, iteration.bounds[1]))
+            upcoming = [] if is_single else fetch(Index.of(Value((iteration + 1).op), 0, iteration.bounds[1]))
         yield iteration
         if upcoming:
             barrier()

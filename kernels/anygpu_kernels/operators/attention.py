@@ -1,97 +1,23 @@
-"""ONNX's Attention, and the steps that onnxruntime's forms share with it.
-
-Scores are a product, then pointwise work, a softmax and a product, which `matmul` makes one kernel.
-"""
+"""ONNX's Attention."""
 
 from __future__ import annotations
 
-import operator as python
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Sequence
 
 from anygpu_graph.errors import Error
-from anygpu_graph.symbolic.sizes import Dim, Shape, derive, same
-from anygpu_kernels.gemm.operands import swapped
-from anygpu_kernels.matmul import matmul
-from anygpu_kernels.tensor.constants import from_array
+from anygpu_graph.symbolic.sizes import Dim
+from anygpu_kernels.attention.softmax import FARTHEST, Band
 from anygpu_kernels.tensor.lazy import LazyTensor, computed
-from anygpu_kernels.tensor.movement import concat, reshape
-from anygpu_kernels.tensor.pointwise import COSTLY, convert, pointwise
+from anygpu_kernels.tensor.movement import concat
+from anygpu_kernels.tensor.pointwise import convert, pointwise
 from anygpu_kernels.tensor.reduction import MAXIMUM, reduce
 from anygpu_shaders import maths
-from anygpu_shaders.language import BOOL, F16, I32, Index, Value, constant, masked, where
+from anygpu_shaders.language import BOOL, I32, Index, Value, constant, masked, where
 
 from .arguments import of_one_type
-from .normalizing import softmax
 from .registry import operator
 from .rotary import join_heads, split_heads
-
-
-class Attended(NamedTuple):
-    """The output, and the stages on the way to it in the order of qk_matmul_output_mode."""
-
-    output: LazyTensor
-    stages: list[LazyTensor]
-
-
-def attend(
-    q: LazyTensor, k: LazyTensor, v: LazyTensor, masks: Sequence[LazyTensor], scale: float | None, softcap: float = 0
-) -> Attended:
-    """All are (batch, heads, tokens, width). A mask is bools that allow keys, or floats to add to scores."""
-    if not q.rank == k.rank == v.rank == 4 or q.shape[::3] != k.shape[::3] or k.shape[:3] != v.shape[:3]:
-        raise Error(f"queries {list(q.shape)}, keys {list(k.shape)} and values {list(v.shape)} do not fit each other")
-    (batch, heads, queries, width), (groups, keys) = q.shape, k.shape[1:3]
-    if groups == 0 or heads % groups != 0:
-        raise Error(f"{heads!r} heads of queries cannot share {groups!r} heads of keys")
-    shape = (batch, heads, queries, keys)
-
-    def grouped(x: LazyTensor) -> LazyTensor:
-        """Heads that share keys get an axis of their own, along which the keys are broadcast."""
-        if same(groups, heads):
-            return x
-        parts = [1, 1] if x.shape[1] == 1 else [groups, x.shape[1] // groups]
-        return reshape(x, [x.shape[0], *parts, *x.shape[2:]])
-
-    factor = from_array(derive(_default_scale, width) if scale is None else scale, q.dtype.register)
-    of_one_type(q, k)
-    if scales_first := q.dtype is F16:  # An unscaled product may overflow.
-        q = pointwise(python.mul, q, factor)
-    raw = matmul(grouped(q), swapped(grouped(k)), wide=not scales_first)
-    raw = raw if scales_first else pointwise(python.mul, raw, factor, dtype=q.dtype)
-    capped = pointwise(lambda x: maths.tanh(x * (1 / softcap)) * softcap, raw, cost=COSTLY) if softcap > 0 else raw
-    scores = capped
-    for mask in masks:
-        scores = pointwise(_applied, scores, grouped(_of_rank_four(mask, shape)))
-    weights = softmax(scores, scores.rank - 1)
-    output = reshape(matmul(weights, grouped(convert(v, q.dtype))), [batch, heads, queries, v.shape[3]])
-    return Attended(output, [reshape(each, shape) for each in (raw, capped, scores, weights)])
-
-
-def _default_scale(width: int) -> float:
-    return max(width, 1) ** -0.5
-
-
-def _applied(score: Value, mask: Value) -> Value:
-    return where(mask, score, -maths.INF) if mask.type is BOOL else score + mask.to(score.type)
-
-
-def _of_rank_four(mask: LazyTensor, shape: Shape) -> LazyTensor:
-    if mask.rank > 4 or any(size != goal and size != 1 for size, goal in zip(mask.shape[::-1], shape[::-1])):
-        raise Error(f"a mask of shape {list(mask.shape)} does not fit scores of shape {list(shape)}")
-    return reshape(mask, [*[1] * (4 - mask.rank), *mask.shape])
-
-
-def by_position(
-    queries: Dim, keys: Dim, allows: Callable[[Value, Value, Value], Value], lengths: LazyTensor | None = None
-) -> LazyTensor:
-    """The mask allows(query, key, length), where the length is that sequence's, or else the count of keys."""
-
-    def element(batch: Index, head: Index, query: Index, key: Index) -> Value:
-        return allows(query, key, lengths[batch].to(I32) if lengths else Index() + keys)
-
-    if lengths and lengths.rank != 1:
-        raise Error(f"it needs one length for each sequence, not a tensor of shape {list(lengths.shape)}")
-    return computed([lengths.shape[0] if lengths else 1, 1, queries, keys], BOOL, element, [lengths], cost=0)
+from .scaled_dot_product import ScaledDotProduct
 
 
 def with_past(past: LazyTensor | None, new: LazyTensor) -> LazyTensor:
@@ -125,6 +51,17 @@ def _has_keys(masks: Sequence[LazyTensor]) -> LazyTensor:
     return reduce(flags, [flags.rank - 1], MAXIMUM) if flags.rank else flags
 
 
+def _band(queries: Dim, keys: Dim, held: Dim, lengths: LazyTensor | None, behind: int, ahead: int) -> Band | None:
+    """With lengths, the queries are the last of each sequence's keys."""
+    reach = [size if size >= 0 else None for size in (behind, ahead)]
+    if lengths is None:
+        return Band(held, keys, *reach) if max(behind, ahead) >= 0 else None
+    if lengths.rank != 1:
+        raise Error(f"it needs one length for each sequence, not a tensor of shape {list(lengths.shape)}")
+    live = pointwise(lambda length: maths.clamp(length, 0, FARTHEST).to(I32), lengths, dtype=I32, cost=0)
+    return Band(pointwise(lambda length: length - queries, live, cost=0), live, *reach)
+
+
 @operator("Attention")
 def attention(
     q: LazyTensor,
@@ -136,6 +73,7 @@ def attention(
     lengths: LazyTensor | None = None,
     *,
     opset: int,
+    outputs: Sequence[bool],
     is_causal: int = 0,
     kv_num_heads: int = 0,
     left_window_size: int = -1,
@@ -156,24 +94,16 @@ def attention(
         raise Error(f"queries {list(q.shape)}, keys {list(k.shape)} and values {list(v.shape)} differ in rank")
     k, v = with_past(past_key, k), with_past(past_value, v)
     queries, keys = q.shape[2], k.shape[2]
-    ahead = 0 if is_causal else right_window_size
-
-    def allows(query: Value, key: Value, length: Value) -> Value:
-        here = query + (length - queries if lengths else past_key.shape[2] if past_key else 0)
-        result = key < length if lengths else constant(True, BOOL)
-        result &= key - here <= min(ahead, 2**30) if ahead >= 0 else True
-        return result & (here - key <= min(left_window_size, 2**30) if left_window_size >= 0 else True)
-
+    held = past_key.shape[2] if past_key else 0
+    band = _band(queries, keys, held, lengths, left_window_size, 0 if is_causal else right_window_size)
     if mask and mask.dtype.is_integer:
         mask = convert(mask, q.dtype)
     if mask and (opset >= 24 or mask.shape[-1:] != (1,)):  # In opset 23, a last axis of one is broadcast.
         mask = _lengthened(mask, keys)
     masks = [mask] if mask else []
-    if lengths or ahead >= 0 or left_window_size >= 0:
-        masks.append(by_position(queries, keys, allows, lengths))
-    output, stages = attend(q, k, v, masks, scale, softcap)
-    if mask or lengths or left_window_size >= 0:
-        has_keys = _has_keys(masks)
-        output, stages[3] = (pointwise(lambda x, n: where(n != 0, x, 0), y, has_keys) for y in (output, stages[3]))
-
-    return [join_heads(output) if is_flat else output, k, v, stages[qk_matmul_output_mode]]
+    attention = ScaledDotProduct(q, k, v, masks, scale, softcap, band, zeroes_masked=bool(band and not mask))
+    output, stages = attention.output(), attention.stages() if any(outputs[3:]) else []
+    if mask:
+        has_keys = _has_keys([mask, band.mask(queries, keys)] if band else masks)
+        output, *stages[3:] = (pointwise(lambda x, n: where(n != 0, x, 0), y, has_keys) for y in (output, *stages[3:]))
+    return [join_heads(output) if is_flat else output, k, v, *stages[qk_matmul_output_mode:][:1]]

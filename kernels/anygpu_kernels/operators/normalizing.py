@@ -11,7 +11,7 @@ from anygpu_graph.errors import Error
 from anygpu_graph.nodes import INTERNAL
 from anygpu_graph.symbolic import shapes
 from anygpu_graph.symbolic.sizes import Dim, product
-from anygpu_kernels.attention.flash import Softmax
+from anygpu_kernels.attention.softmax import Softmax
 from anygpu_kernels.tensor.constants import from_array
 from anygpu_kernels.tensor.lazy import LazyTensor
 from anygpu_kernels.tensor.movement import broadcast_to, narrow, reshape

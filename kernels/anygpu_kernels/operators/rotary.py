@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from anygpu_graph.errors import Error, Unsupported
 from anygpu_graph.symbolic.sizes import Dim
 from anygpu_kernels.tensor.lazy import LazyTensor, computed
@@ -11,6 +13,12 @@ from anygpu_shaders.language import Index, Value, fma, where
 from .gathering import gather
 from .registry import operator
 from .unsupported import MICROSOFT, beyond
+
+
+def split_along(x: LazyTensor, axis: int, sizes: Sequence[Dim]) -> list[LazyTensor]:
+    if x.rank <= axis or sum(sizes) != x.shape[axis] or any(size < 0 for size in sizes):
+        raise Error(f"cannot split axis {axis} of {list(x.shape)} into parts of sizes {list(sizes)}")
+    return [narrow(x, axis, sum(sizes[:number]), size) for number, size in enumerate(sizes)]
 
 
 def split_heads(x: LazyTensor, heads: Dim) -> LazyTensor:

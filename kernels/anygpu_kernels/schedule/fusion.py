@@ -17,6 +17,7 @@ from anygpu_kernels.tensor.steps import Reduction, TemplateKernel, steps_writing
 from anygpu_kernels.tensor.storage import Storage
 from anygpu_shaders.language import Index
 
+from . import donation
 from .bundling import Places, bundle
 
 MOST_STAGES = 16
@@ -39,6 +40,14 @@ class Footprint:
             self.reads[storage] = seen if seen and before and seen.same_as(before) else None
         self.origins |= other.origins
         self.checks |= other.checks
+
+    def without(self, supplied: Sequence[Storage]) -> Footprint:
+        """What is left if the kernel computes these storages itself, and so does the work of their writers."""
+        if not supplied:
+            return self
+        reads = {storage: layout for storage, layout in self.reads.items() if storage not in supplied}
+        origins = {writer.origin: None for storage in supplied for writer in storage.writers}
+        return Footprint(reads, origins | self.origins, self.checks)
 
 
 def footprint(tensor: LazyTensor, known: dict[LazyTensor, Footprint]) -> Footprint:
@@ -89,7 +98,7 @@ class FusionGroup:
 
     def producer(self, storage: Storage) -> Stage | None:
         """The stage whose value stands in for reading `storage`."""
-        if len(storage.writers) != 1:
+        if len(storage.writers) != 1 or (self.template and not self.template.takes_epilogue):
             return None
         return next((stage for stage in self.stages if stage.step is storage.writers[0]), None)
 
@@ -101,7 +110,14 @@ class FusionGroup:
 
 def schedule(outputs: Sequence[Storage]) -> list[FusionGroup]:
     """Return kernels in an order in which they can run. Steps that no output needs are left out."""
-    return _Scheduler(outputs).groups()
+    scheduler = _Scheduler(outputs)
+    dropped = donation.drop_copies(outputs, scheduler.readers)
+    scheduler.steps = [step for step in scheduler.steps if step not in dropped]
+    groups = scheduler.groups()
+    donation.reuse_spent(
+        outputs, scheduler.readers, {step: group.position for step, group in scheduler.group_of.items()}
+    )
+    return groups
 
 
 def _excess(bound: set[Storage], checks: bool) -> int:
@@ -147,15 +163,13 @@ class _Scheduler:
         return ordered
 
     def _footprint(self, step: Step) -> Footprint:
-        total, parts = Footprint(), [footprint(tensor, self.known) for tensor in step.reads]
-        for part in parts:
-            total.add(part, None if isinstance(step, TemplateKernel) else lambda layout: layout)
+        total, is_template = Footprint(), isinstance(step, TemplateKernel)
+        supplies = step.supplies if isinstance(step, TemplateKernel) else {}
+        for tensor in step.reads:
+            part = footprint(tensor, self.known).without(supplies.get(tensor, ()))
+            total.add(part, None if is_template else lambda layout: layout)
         total.origins[step.origin] = None
         total.checks |= isinstance(step, TemplateKernel) and step.checks
-        supplied = step.supplies if isinstance(step, TemplateKernel) else None
-        if supplied and supplied in total.reads and not any(supplied in part.reads for part in parts[:-1]):
-            del total.reads[supplied]
-            total.origins[supplied.writers[0].origin] = None
         excess = _excess({*total.reads, *(view.storage for view in step.targets)}, total.checks)
         if excess > 0:
             total.bundled = bundle(total.reads, excess, step.origin)

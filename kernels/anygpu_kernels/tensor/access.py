@@ -8,7 +8,7 @@ from contextvars import ContextVar
 from typing import Protocol
 
 from anygpu_kernels.context import Origin
-from anygpu_shaders.language import Index, Memory, Value
+from anygpu_shaders.language import Index, Memory, Scalar, Value
 
 from .storage import Storage
 
@@ -18,8 +18,8 @@ class KernelAccess(Protocol):
 
     supplied: dict[Storage, Value]  # Values that a template kernel has put in place of storages.
 
-    def read(self, storage: Storage, address: Callable[[], Index]) -> Value:
-        """One element: from registers if this kernel computes it, or else from memory."""
+    def read(self, storage: Storage, address: Callable[[], Index], type: Scalar | None = None) -> Value:
+        """One element: from registers if this kernel computes it, or else from memory, as any `type`."""
 
     def memory(self, storage: Storage) -> Memory:
         """The storage's buffer."""

@@ -1,16 +1,20 @@
-"""The steps that are more than a Fill: reductions, and template kernels."""
+"""The steps that are more than a Fill: copies, reductions, and template kernels."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import cast
 
 from anygpu_graph.symbolic.sizes import Dim
 from anygpu_shaders.language import Scalar, Value
 
-from .lazy import Step
+from .lazy import Fill, LazyTensor, Step
 from .storage import Storage
+
+
+class Copy(Fill):
+    """A Fill that is needless if its target takes over the memory of the storage that it `replaces`."""
 
 
 @dataclass(frozen=True)
@@ -40,7 +44,8 @@ class TemplateKernel(Step):
     body: Callable[..., None]
     takes_epilogue: bool = True  # It writes each element of its one target exactly once.
     flops: Dim = 0
-    supplies: Storage | None = None  # Its body computes this storage's values for the last of `reads`.
+    # For some of `reads`, the storages whose values its body computes, in place of reading them.
+    supplies: Mapping[LazyTensor, Sequence[Storage]] = field(default_factory=dict)
     checks: bool = False  # Its body may report bad data.
 
 

@@ -27,6 +27,8 @@ class Storage:
     writers: list[Producer] = field(default_factory=list)
     is_output: bool = False
     is_donated: bool = False  # An input whose memory the run may overwrite.
+    replaces: Storage | None = None  # An input whose memory it would take over, were that donated.
+    donor: Storage | None = None  # The same, once the scheduler has found that it can.
     factors: tuple[Any, Any] | None = None  # If it holds a row-major GEMM result, the two lazy operands.
     age: int = field(default_factory=itertools.count().__next__)
 

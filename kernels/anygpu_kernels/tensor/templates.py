@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
-from anygpu_graph.symbolic.sizes import Dim, ceil_div, product
+from anygpu_graph.symbolic.sizes import Dim, ceil_div, product, same
 from anygpu_kernels.context import capabilities
 from anygpu_shaders.language import Index, Scalar, Value, as_index, thread_id, unravel, when
 
 from .access import current_kernel
 from .layout import Indices, Layout
 from .lazy import LazyTensor, Width, fit, view_of
-from .steps import TemplateKernel
+from .steps import Copy, TemplateKernel
 from .storage import Storage, View, Writer
 
 
@@ -24,10 +24,18 @@ def blank(
     return view_of(View(Storage(type, product(shape)), layout), dtype, width)
 
 
-def writable_copy(x: LazyTensor) -> LazyTensor:
-    """A copy, for a kernel to amend. Nothing may read it before that kernel has been launched."""
-    result = blank(x.shape, x.dtype, x.layout.order)
-    x.write_to(_view(result))
+def writable_copy(x: LazyTensor, original: LazyTensor | None = None) -> LazyTensor:
+    """A copy, for a kernel to amend. Nothing may read it before that kernel has been launched.
+
+    If x was donated, the kernel may get x itself. Likewise an `original`, which must do as well as x would.
+    """
+    result, original = blank(x.shape, x.dtype, x.layout.order), original or x
+    view, source = _view(result), original.storage
+    is_whole = source and source.type is view.storage.type and same(source.count, result.count)
+    if is_whole and original.layout.same_as(result.layout):
+        view.storage.replaces = source
+    if not x.is_empty:
+        Copy([x], targets=[view], origin=x.origin)
     return result
 
 
@@ -42,7 +50,7 @@ def launch(
     takes_epilogue: bool = False,
     checks: bool = False,
     flops: Dim = 0,
-    supplies: Storage | None = None,
+    supplies: Mapping[LazyTensor, Sequence[Storage]] | None = None,
 ) -> None:
     """Add a kernel that runs body(group number, *writers), with a Writer for each target.
 
@@ -52,7 +60,8 @@ def launch(
     operands = [tensor for tensor in reads if tensor is not None]
     if groups == 0 or all(target.is_empty for target in targets):
         return
-    fit(operands[:-1] if supplies else operands, len(targets))
+    supplies = supplies or {}
+    fit([each for each in operands if each not in supplies], len(targets))
     views = list(map(_view, targets))
     TemplateKernel(operands, name, groups, workgroup_size, body, takes_epilogue, flops, supplies, checks, targets=views)
 

@@ -159,23 +159,6 @@ def test_generating_with_a_growing_cache_compiles_once(device):
 
 
 @pytest.mark.parametrize(
-    "inputs, options, reason",
-    [
-        ("", {"smooth_softmax": 1}, "smooth_softmax=1"),
-        ("_ _ sink", {}, "input 11"),
-        ("", {"qk_output": 1}, "qk_output"),
-    ],
-)
-def test_options_without_a_kernel_are_refused(device, inputs, options, reason):
-    feeds = group_feeds(1, 6, [7])
-    model = model_of(
-        "GroupQueryAttention", f"{' '.join(feeds)} {inputs}", feeds | {"sink": normal(4)}, **GROUPS, **options
-    )
-    with pytest.raises(anygpu.Error, match=reason):
-        anygpu.InferenceSession(model, device, fallback=False)
-
-
-@pytest.mark.parametrize(
     "shape, positions, options",
     [
         ((2, 3, 16), [5], {}),

@@ -1,0 +1,127 @@
+"""Multiplying by a quantised weight: a GEMV for a few rows, with what it can fuse, or else a GEMM."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from anygpu_graph.errors import Error
+from anygpu_graph.symbolic.sizes import is_symbolic, key_of, product, typical
+from anygpu_kernels.context import capabilities, tuned
+from anygpu_kernels.gemm.operands import kept_type, result_width, swapped
+from anygpu_kernels.matmul import matmul
+from anygpu_kernels.schedule.fusion import footprint
+from anygpu_kernels.tensor.layout import Layout
+from anygpu_kernels.tensor.lazy import LazyTensor
+from anygpu_kernels.tensor.steps import TemplateKernel
+from anygpu_kernels.tensor.storage import Storage
+from anygpu_kernels.tensor.templates import blank, launch
+from anygpu_shaders.ir.architectures import TENSOR_CORE
+from anygpu_shaders.language import F16, F32
+
+from .gemv import Gate, Gemv
+from .geometry import Problem, candidates
+from .multipliers import MmaMultiplier, Multiplier, ScalarMultiplier
+from .prologue import Prologue, expression_of, normalising
+from .weight import QuantizedWeight
+
+MOST_ROWS = 8
+EPILOGUE_BINDINGS = 2  # The result, and the status word.
+
+
+def quantized_matmul(x: LazyTensor, weight: QuantizedWeight) -> LazyTensor:
+    """Sum x[..., k] * weight[n, k] over k. If the weight has batch axes, x is (*batch, rows, K)."""
+    if x.rank == 0 or x.shape[-1] != weight.k or (weight.batch and x.shape[:-2] != weight.batch):
+        raise Error(f"cannot multiply matrices of shapes {list(x.shape)} and {[*weight.batch, weight.k, weight.n]}")
+    rows = product(x.shape[len(weight.batch) : -1])
+    is_fixed = not any(map(is_symbolic, (x.shape[-1], *weight.words.shape[-2:])))
+    if x.is_empty or weight.n == 0 or not is_fixed or x.dtype.register is not F32:
+        return matmul(x, swapped(weight.dequantized))
+    if typical(rows) > MOST_ROWS or not _chunk_words(weight):
+        return matmul(x, swapped(weight.dequantized))
+    prologue = normalising(x)
+    if not (prologue and _fits([*prologue.reads, *weight.tensors])):
+        prologue = Prologue((_gated(x) or x).stored(range(x.rank)))
+    return _launch(x, prologue, [weight], None)
+
+
+def _chunk_words(weight: QuantizedWeight) -> int:
+    """The most words that a lane can load at once and still need only one scale, or 0 if they are too few."""
+    for words in (4, 2, 1):
+        length = words * weight.codes_per_word
+        within_block = weight.block_size % length == 0 or weight.block_size >= weight.k
+        if within_block and length >= 8 and int(weight.words.shape[-1]) % words == 0:
+            return words
+    return 0
+
+
+def has_tensor_cores() -> bool:
+    """Whether the device has the MMA whose lanes `MmaMultiplier` counts on."""
+    return capabilities().matrix == TENSOR_CORE
+
+
+def _multiplier(x: LazyTensor, weight: QuantizedWeight) -> type[Multiplier]:
+    return MmaMultiplier if kept_type(x) is F16 and has_tensor_cores() and not weight.codebook else ScalarMultiplier
+
+
+def _fits(reads: Sequence[LazyTensor]) -> bool:
+    storages = {storage for tensor in reads for storage in footprint(tensor, {}).reads}
+    return sum(storage.windows for storage in storages) + EPILOGUE_BINDINGS <= capabilities().bindings
+
+
+def _gemv_behind(storage: Storage) -> Gemv | None:
+    step = storage.writers[0] if len(storage.writers) == 1 else None
+    return step.body if isinstance(step, TemplateKernel) and isinstance(step.body, Gemv) else None
+
+
+def _format(weight: QuantizedWeight) -> tuple[object, ...]:
+    return weight.bits, weight.block_size, weight.codebook, weight.zeros.dtype.is_float, key_of(weight.words.shape)
+
+
+def _gated(x: LazyTensor) -> LazyTensor | None:
+    """If x joins two GEMVs of the same activations, as a gated MLP's hidden layer does, x from one kernel."""
+    x = expression_of(x)
+    reads = footprint(x, {}).reads
+    found = {storage: gemv for storage in reads if (gemv := _gemv_behind(storage)) and not gemv.gate}
+    if len(found) != 2 or x.tilings:
+        return None
+    first, second = found.values()
+    if first.source is not second.source or _format(first.weight) != _format(second.weight):
+        return None
+    dense = Layout.dense((*first.source.shape[:-1], first.weight.n))
+    if not all((layout := reads[storage]) and layout.same_as(dense) for storage in found):
+        return None
+    if not _fits([*first.prologue.reads, *first.weight.tensors, *second.weight.tensors, x]):
+        return None
+    return _launch(first.source, first.prologue, [first.weight, second.weight], Gate(x, list(found)))
+
+
+def _launch(x: LazyTensor, prologue: Prologue, weights: Sequence[QuantizedWeight], gate: Gate | None) -> LazyTensor:
+    weight, shape = weights[0], (*x.shape[:-1], weights[0].n)
+    words, multiplier = _chunk_words(weight), _multiplier(x, weight)
+    matrices = typical(product(weight.batch))
+    rows = typical(product(x.shape[len(weight.batch) : -1]))
+    problem = Problem(matrices, rows, int(weight.n), weight.k, len(weights), words * weight.codes_per_word, multiplier)
+    result = blank(shape, gate.x.dtype if gate else x.dtype, width=result_width())
+    reads = [*prologue.reads, *(tensor for each in weights for tensor in each.tensors)]
+    supplies = prologue.supplies
+    if gate:
+        reads.append(gate.x)
+        supplies[gate.x] = list(gate.products)
+    reducers = [each.reducer.name for each in prologue.reductions]
+    key = f"gemv {problem[:-1]} {multiplier.__name__} {weight.bits} {weight.block_size} {reducers}"
+    with tuned(key, candidates(problem, capabilities())) as geometry:
+        kernel = Gemv(x, prologue, weights, gate, multiplier, words, geometry)
+        flops = 2 * x.count * weight.n * len(weights)
+        workgroups = product(kernel.grid)
+        launch(
+            "gemv",
+            reads,
+            [result],
+            workgroups,
+            geometry.threads,
+            kernel,
+            takes_epilogue=True,
+            flops=flops,
+            supplies=supplies,
+        )
+    return result
