@@ -1,4 +1,4 @@
-# What scripts/demo and scripts/test share. They source it from the repository's root.
+# What the scripts share. They source it from the repository's root.
 
 say() { printf '\n== %s\n' "$*"; }
 
@@ -25,6 +25,13 @@ install_project() {
     export PATH="$PWD/.venv/bin:$PATH"
     say "Installing anygpu into .venv"
     pip install --quiet --disable-pip-version-check --editable ".${1:+[$1]}"
+}
+
+# Install what builds wheels, with Zig's C compiler, into an environment of its own.
+WHEEL_TOOLS=$PWD/.venv/wheel-tools
+install_wheel_tools() {
+    [[ -x $WHEEL_TOOLS/bin/pip ]] || "${PYTHON:-python3}" -m venv "$WHEEL_TOOLS"
+    "$WHEEL_TOOLS/bin/pip" install --quiet --disable-pip-version-check build "setuptools>=77" ziglang
 }
 
 # Whether there is a device of this API, or with no argument, of any.

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-import importlib.util
+import sys
 import threading
+from pathlib import Path
 
 from anygpu_graph.errors import Error
 
 NAME = "AnyGpuExecutionProvider"
+LIBRARY = Path(__file__).with_name("_shim" + {"win32": ".dll", "darwin": ".dylib"}.get(sys.platform, ".so"))
 _lock = threading.RLock()
 
 
@@ -18,17 +20,13 @@ def get_ep_name() -> str:
 
 def get_library_path() -> str:
     """The library for `onnxruntime.register_execution_provider_library`. It works only in this process."""
-    shim = importlib.util.find_spec(f"{__name__}._shim")
-    if shim is None or shim.origin is None:
-        raise Error(
-            "the onnxruntime plugin was not built, because no C compiler worked when anygpu was installed: "
-            "install one (Debian and Ubuntu: apt install gcc), then install anygpu again with pip's --no-cache-dir"
-        )
+    if not LIBRARY.is_file():
+        raise Error(f"the plugin's library is missing from {str(LIBRARY)!r}: install anygpu again with pip")
     from .factory import attach
 
     with _lock:
-        attach(shim.origin)
-    return shim.origin
+        attach(str(LIBRARY))
+    return str(LIBRARY)
 
 
 def register() -> None:

@@ -31,5 +31,7 @@ EXPORT void *CreateEpFactories(const char *name, const ApiBase *base, const void
 
 EXPORT void *ReleaseEpFactory(void *factory) { return NULL; }
 
-/* Nothing imports this library, but on Windows setuptools asks the linker for this name. */
-EXPORT void *PyInit__shim(void) { return NULL; }
+#ifdef _WIN32
+/* A DLL needs an entry point, and there is no C runtime here to supply one. */
+int anygpu_entry(void) { return 1; }
+#endif

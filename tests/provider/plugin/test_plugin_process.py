@@ -1,6 +1,5 @@
 """The plugin and its process: registering, Ctrl-C, exit, and machines that lack something."""
 
-import importlib.util
 import os
 import subprocess
 import sys
@@ -124,11 +123,10 @@ print([hex(e.device.vendor_id) for e in onnxruntime.get_ep_devices() if e.ep_met
     assert run_script(script, device).stdout == "['0xa8670000']\n"
 
 
-def test_without_the_shim_the_error_says_why(monkeypatch):
-    get_library_path = anygpu.get_library_path
-    monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
-    with pytest.raises(anygpu.Error, match="no C compiler"):
-        get_library_path()
+def test_without_the_shim_the_error_says_why(monkeypatch, tmp_path):
+    monkeypatch.setattr("anygpu.plugin.LIBRARY", tmp_path / "_shim.so")
+    with pytest.raises(anygpu.Error, match=r"library is missing.*install anygpu again"):
+        anygpu.get_library_path()
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="there is no fork")
