@@ -11,7 +11,8 @@ import numpy as np
 
 import anygpu
 from anygpu.execute.plan import Plan
-from anygpu_graph.symbolic.sizes import value_of
+from anygpu_graph.importing.loading import load
+from anygpu_graph.importing.weights import weight_bytes
 
 HEADROOM = 1.5
 
@@ -31,26 +32,29 @@ def count_allocations(device):
 
 def largest_live_set(plan):
     """An input is alive until its last reader, and an output from its first writer on."""
-    changes = np.zeros(len(plan.trace.dispatches) + 1, np.int64)
-    for storage, (first, last) in plan.lifetimes().items():
-        if not storage.weight:
-            changes[0 if storage in plan.inputs else first] += value_of(storage.bytes)
-            changes[-1 if storage in plan.trace.outputs else last + 1] -= value_of(storage.bytes)
+    executable, numbers = plan.executable, plan.last_run[1].numbers
+    changes = np.zeros(len(executable.dispatches) + 1, np.int64)
+    for number, slot in enumerate(executable.slots):
+        is_input = number < len(executable.inputs)
+        is_output = not is_input and number < executable.first_scratch
+        changes[0 if is_input else slot.first] += numbers[slot.bytes]
+        changes[-1 if is_output else slot.last + 1] -= numbers[slot.bytes]
     return int(changes.cumsum().max())
 
 
 def measure(model, feeds, device, precision, dry):
-    session, plans = anygpu.InferenceSession(model, device, precision), set()
+    session, plans = anygpu.InferenceSession(model, device, precision), {}
     engine = session._engine
     totals = count_allocations(engine.device)
-    engine.observe = lambda part, frame: isinstance(part, Plan) and plans.add(part)
+    engine.observe = lambda part, frame: isinstance(part, Plan) and plans.setdefault(part, largest_live_set(part))
     if dry:
         engine.device.compile, engine.device.record = lambda *_: (None, b""), lambda commands: None
     session.run(None, feeds)
-    stored = sum({s.weight: int(s.bytes) for plan in plans for s in plan.weights}.values())
-    print(f"the model's weights take {session._weight_bytes / 1e6:.2f} MB, and on the device {stored / 1e6:.2f} MB")
-    weights = min(stored, session._weight_bytes)  # Padding and second layouts count against the bound.
-    return weights, max(map(largest_live_set, plans), default=0), max(totals)
+    stored = sum(weight.nbytes for weight in {weight for plan in plans for weight in plan.executable.weights})
+    in_model = weight_bytes(load(model))
+    print(f"the model's weights take {in_model / 1e6:.2f} MB, and on the device {stored / 1e6:.2f} MB")
+    weights = min(stored, in_model)  # Padding and second layouts count against the bound.
+    return weights, max(plans.values(), default=0), max(totals)
 
 
 def main():

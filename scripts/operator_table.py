@@ -6,7 +6,7 @@ from pathlib import Path
 
 import onnx
 
-from anygpu.execute.control_flow import CONTROL_FLOW
+from anygpu.compile.partitioner import CONTROL_FLOW
 from anygpu_graph.nodes import INTERNAL
 from anygpu_kernels import operators  # noqa: F401  (importing the operators registers them)
 from anygpu_kernels.operators import registry

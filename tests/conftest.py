@@ -8,6 +8,7 @@ import os
 import shutil
 import subprocess
 import tempfile
+import uuid
 import zlib
 from pathlib import Path
 
@@ -15,6 +16,9 @@ import pytest
 from hypothesis import HealthCheck, settings
 from random_graphs import compiles_slowly
 
+from anygpu import opening
+from anygpu.compile import segments
+from anygpu.executable.store import Store
 from anygpu_shaders.ir.tree import Builder
 from anygpu_shaders.ir.verifier import verify
 from anygpu_shaders.targets import spirv
@@ -118,6 +122,42 @@ def verified_kernels():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Builder, "finish", finish_and_verify)
         yield
+
+
+@pytest.fixture(autouse=True)
+def separate_executables(request):
+    """Tests patch the compiler, so no session finds another's executables, unless it asks for `shared_executables`.
+
+    Every executable is still read back from the cache, and must be what was written.
+    """
+    write = Store.write_executable
+
+    def write_and_read_back(store, executable):
+        key = write(store, executable)
+        assert store._key is None or store.read_executable(key) == executable
+        return key
+
+    with pytest.MonkeyPatch.context() as patch:
+        if "shared_executables" not in request.fixturenames:
+            patch.setattr(opening, "module_key", lambda *_: uuid.uuid4().hex)
+            if request.path.name != "test_cache.py":  # Its caches cannot be written.
+                patch.setattr(Store, "write_executable", write_and_read_back)
+        yield
+
+
+@pytest.fixture
+def shared_executables(tmp_path, monkeypatch):
+    """An empty cache, which the test's sessions and child processes share."""
+    monkeypatch.setenv("ANYGPU_CACHE_DIR", str(folder := tmp_path / "cache"))
+    return folder
+
+
+@pytest.fixture
+def written_kernels(monkeypatch):
+    """The kernel IR of whatever the test compiles."""
+    kernels, emit = [], segments.emit
+    monkeypatch.setattr(segments, "emit", lambda kernel, api: kernels.append(kernel) or emit(kernel, api))
+    return kernels
 
 
 @pytest.fixture(autouse=True)

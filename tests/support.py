@@ -89,11 +89,12 @@ def check(device, model, feeds, tolerance=None, reference=on_onnxruntime, **opti
 
 
 def plans_of(session):
-    return [plan for plans in session._program.plans.values() for plan in plans]
+    return session._model.plans
 
 
 def kernels_of(session):
     """The names of the kernels in all the session's plans."""
     if IS_SHRUNK:
         pytest.skip("a device with few bindings fuses less")
-    return [dispatch.kernel.name for plan in plans_of(session) for dispatch in plan.trace.dispatches]
+    executables = [plan.executable for plan in plans_of(session)]
+    return [each.kernels[dispatch.kernel].name for each in executables for dispatch in each.dispatches]

@@ -29,6 +29,7 @@ class Context:
     choose: Callable[[str, int], int]  # Given a problem's key and how many candidates it has, picks one.
     run_number: Callable[[], Dim] = int  # Gives a size that is one larger on each run, for random numbers.
     buffers: Buffers = field(default_factory=Buffers)  # Where the model's weights lie.
+    fresh_seed: Callable[[], Sequence[Any]] = list  # Gives items that no other node or session has.
     halves: bool = False  # Whether the present node may keep float32 tensors as float16.
     origin: Origin = Origin("", "")
     choice: str | None = None  # The key of the choice that new steps are timed for.

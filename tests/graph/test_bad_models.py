@@ -180,7 +180,7 @@ def test_a_malformed_model(one_device, cause):
     refused(MALFORMED[cause], one_device, cause)
 
 
-@pytest.mark.filterwarnings("ignore::anygpu.compile.partitioner.FallbackWarning")
+@pytest.mark.filterwarnings("ignore::anygpu.execute.fallbacks.FallbackWarning")
 def test_an_unknown_operator_is_named_with_fallback_on(one_device):
     refused(of(node("Nonsense", "x", domain="com.microsoft")), one_device, "Nonsense", fallback=True)
 
@@ -292,8 +292,9 @@ def test_a_default_is_overridden_in_the_model_that_the_session_was_made_from(one
     for session in pickle.loads(pickle.dumps(moved)), moved, edited:
         assert_same(session.run(None, feeds), [-X])
     onnx.save(model, tmp_path / "model.onnx")
+    assert_same(replaced.run(None, feeds), [-X])
     with pytest.raises(anygpu.Error, match="has changed since"):
-        replaced.run(None, feeds)
+        pickle.loads(pickle.dumps(replaced))
     assert_same(replaced.run(None, {"x": X}), [2 * X])
 
 

@@ -59,5 +59,4 @@ def test_a_huge_weight_is_transposed_by_a_view_and_so_uploaded_once(device, monk
     nodes = [node("Gather", "table ids", "x"), node("Transpose", "table", "last"), node("MatMul", "x last")]
     feeds = {"ids": np.int64([7])}
     (plan,) = plans_of(check(device, build(nodes, feeds, {"table": normal(100, 32)}), feeds))
-    read = {storage for dispatch in plan.trace.dispatches for storage in dispatch.storages(written=False)}
-    assert len({storage.weight for storage in read if storage.weight}) == 1
+    assert len(plan.executable.weights) == 1

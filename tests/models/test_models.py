@@ -85,7 +85,7 @@ def assert_compiles_nothing_after(device, model, warm_up, later):
     def run_all(runs):
         for feeds in runs:
             assert_close(session.run(None, feeds), reference.run(None, feeds))
-        return session._engine.compiler.compiled, len(session._engine.plans)
+        return session._engine.pipelines.compiled, len(session._engine.plans)
 
     assert run_all(warm_up) == run_all(later)
 

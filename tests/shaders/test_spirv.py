@@ -10,8 +10,7 @@ from support import build, check, kernels_of, node, normal, plans_of
 
 import anygpu
 from anygpu.device.discovery import open_device
-from anygpu.execute import plan
-from anygpu_shaders.targets import spirv
+from anygpu.execute import scratch
 
 HEADER_WORDS, OP_CAPABILITY = 5, 17
 
@@ -41,8 +40,8 @@ def two_kernels():
 
 
 def valid_and_broken_module(device):
-    (first, *_) = plans_of(check(device, *two_kernels()))[0].trace.dispatches
-    words = np.frombuffer(valid := spirv.emit(first.kernel), np.uint32)
+    (first, *_) = plans_of(check(device, *two_kernels()))[0].executable.kernels
+    words = np.frombuffer(valid := first.code, np.uint32)
     start = HEADER_WORDS
     while words[start] & 0xFFFF == OP_CAPABILITY:
         start += 2
@@ -69,7 +68,7 @@ def test_the_layer_refuses_a_broken_module(device, checkers, layer):
 
 
 def test_the_layer_sees_a_missing_barrier(device, checkers, layer, monkeypatch):
-    monkeypatch.setattr(plan, "find_waits", lambda accesses: [False] * len(accesses))
+    monkeypatch.setattr(scratch, "find_barriers", lambda accesses: [False] * len(accesses))
     model, feeds = two_kernels()
     session = anygpu.InferenceSession(model, device, fallback=False)
     session.run(None, feeds)

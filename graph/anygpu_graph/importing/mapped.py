@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from anygpu_graph.nodes import constant_of
 from anygpu_graph.symbolic.known import Known
 from anygpu_graph.weights.buffers import Buffers
 from anygpu_graph.weights.recipe import Extent
@@ -58,3 +59,12 @@ class MappedTensor(ir._core.TensorBase, ir.TensorProtocol):
 
     def __dlpack_device__(self) -> Any:
         return self.numpy().__dlpack_device__()
+
+
+def known_of(value: ir.Value) -> Known:
+    """A constant's array. If it lies in one of the model's buffers, nothing has inspected it yet."""
+    if isinstance(value.const_value, MappedTensor):
+        return value.const_value.known()
+    array = constant_of(value)
+    assert array is not None
+    return Known(array, array.dtype)

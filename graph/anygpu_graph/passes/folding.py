@@ -88,23 +88,17 @@ def _objects(function: Callable[..., Any], *inputs: Known) -> Any:
     return np.frompyfunc(function, len(inputs), 1)(*(each.array.astype(object) for each in inputs))
 
 
-def _scalar_call(function: Callable[..., Any], dtypes: tuple[Any, ...], result: Any, *items: Any) -> Any:
-    with np.errstate(all="ignore"):
-        value = np.asarray(function(*map(np.array, items, dtypes))).astype(result).item()
-    return int(value) if isinstance(value, bool) else value
-
-
-def _elementwise(on_arrays: Callable[..., Any], on_sizes: Callable[..., Any] | None, to: Any = None) -> Rule:
+def _elementwise(operation: str, on_sizes: Callable[..., Any] | None = None, to: Any = None) -> Rule:
     def rule(*inputs: Known) -> Known:
         dtype = np.dtype(to or inputs[0].dtype)
         if not any(each.is_symbolic for each in inputs):
-            return Known.of(on_arrays(*(each.array for each in inputs)), dtype)
+            return Known(arithmetic.on_arrays(operation, dtype, *(each.array for each in inputs)), dtype)
         if on_sizes and all(each.dtype.kind == "i" and each.dtype.itemsize >= 4 for each in inputs):
             exact = np.asarray(_objects(on_sizes, *inputs), object)
             if dtype.kind == "b" or all(np.iinfo(dtype).min <= item <= np.iinfo(dtype).max for item in exact.flat):
                 return Known.of(exact, dtype)  # Polynomials do not wrap, so they serve only inside the type's range.
-        dtypes = tuple(each.dtype for each in inputs)
-        results = _objects(functools.partial(derive, _scalar_call, on_arrays, dtypes, dtype), *inputs)
+        dtypes = " ".join([dtype.name, *(each.dtype.name for each in inputs)])
+        results = _objects(functools.partial(derive, arithmetic.elementwise, operation, dtypes), *inputs)
         return Known.of(np.asarray(results).astype(bool) if dtype.kind == "b" else results, dtype)
 
     return rule
@@ -115,34 +109,34 @@ def _unchanged(item: Any) -> Any:
 
 
 RULES |= {
-    "Add": _elementwise(np.add, operator.add),
-    "Sub": _elementwise(np.subtract, operator.sub),
-    "Mul": _elementwise(np.multiply, operator.mul),
-    "Div": _elementwise(arithmetic.divide, arithmetic.truncating_divide),
-    "Neg": _elementwise(np.negative, operator.neg),
-    "Abs": _elementwise(np.abs, abs),
-    "Min": _elementwise(lambda *arrays: functools.reduce(np.minimum, arrays), lambda *sizes: min(sizes)),
-    "Max": _elementwise(lambda *arrays: functools.reduce(np.maximum, arrays), lambda *sizes: max(sizes)),
-    "Pow": _elementwise(arithmetic.power, None),
-    "Sqrt": _elementwise(np.sqrt, None),
-    "Floor": _elementwise(np.floor, None),
-    "Ceil": _elementwise(np.ceil, None),
-    "Reciprocal": _elementwise(np.reciprocal, None),
-    "Equal": _elementwise(np.equal, operator.eq, bool),
-    "Less": _elementwise(np.less, operator.lt, bool),
-    "LessOrEqual": _elementwise(np.less_equal, operator.le, bool),
-    "Greater": _elementwise(np.greater, operator.gt, bool),
-    "GreaterOrEqual": _elementwise(np.greater_equal, operator.ge, bool),
-    "Not": _elementwise(np.logical_not, None),
-    "And": _elementwise(np.logical_and, None),
-    "Or": _elementwise(np.logical_or, None),
+    "Add": _elementwise("Add", operator.add),
+    "Sub": _elementwise("Sub", operator.sub),
+    "Mul": _elementwise("Mul", operator.mul),
+    "Div": _elementwise("Div", arithmetic.truncating_divide),
+    "Neg": _elementwise("Neg", operator.neg),
+    "Abs": _elementwise("Abs", abs),
+    "Min": _elementwise("Min", lambda *sizes: min(sizes)),
+    "Max": _elementwise("Max", lambda *sizes: max(sizes)),
+    "Pow": _elementwise("Pow"),
+    "Sqrt": _elementwise("Sqrt"),
+    "Floor": _elementwise("Floor"),
+    "Ceil": _elementwise("Ceil"),
+    "Reciprocal": _elementwise("Reciprocal"),
+    "Equal": _elementwise("Equal", operator.eq, bool),
+    "Less": _elementwise("Less", operator.lt, bool),
+    "LessOrEqual": _elementwise("LessOrEqual", operator.le, bool),
+    "Greater": _elementwise("Greater", operator.gt, bool),
+    "GreaterOrEqual": _elementwise("GreaterOrEqual", operator.ge, bool),
+    "Not": _elementwise("Not"),
+    "And": _elementwise("And"),
+    "Or": _elementwise("Or"),
     "Identity": _unchanged,
 }
 
 
 @_rule("Mod")
 def _mod(a: Known, b: Known, *, fmod: int = 0) -> Any:
-    return (_elementwise(np.fmod, None) if fmod else _elementwise(np.mod, operator.mod))(a, b)
+    return (_elementwise("FMod") if fmod else _elementwise("Mod", operator.mod))(a, b)
 
 
 @_rule("Clip")
@@ -165,7 +159,7 @@ def _convert(x: Known, dtype: np.dtype[Any]) -> Any:
     if not (dtype.kind in "biu" or dtype.name in ("bfloat16", "float16", "float32", "float64")):
         return None  # Strings and float8 have rules of their own.
     on_sizes = _unchanged if dtype in (np.int32, np.int64) else None
-    return _elementwise(arithmetic.converter(dtype), on_sizes, dtype)(x)
+    return _elementwise("Cast", on_sizes, dtype)(x)
 
 
 @_rule("Where")

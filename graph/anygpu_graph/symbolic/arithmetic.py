@@ -48,6 +48,43 @@ def converted(x: Any, dtype: np.dtype[Any]) -> Any:
     return np.where(x >= wide.max + 1.0, wide.max, np.where(x < wide.min, wide.min, inside)).astype(dtype)
 
 
-@functools.cache  # A scope knows a function by its identity, and computes equal calls once.
-def converter(dtype: np.dtype[Any]) -> Callable[[Any], Any]:
-    return functools.partial(converted, dtype=dtype)
+# What size programs can compute of ONNX's elementwise operators, by name.
+ELEMENTWISE: dict[str, Callable[..., Any]] = {
+    "Add": np.add,
+    "Sub": np.subtract,
+    "Mul": np.multiply,
+    "Div": divide,
+    "Mod": np.mod,
+    "FMod": np.fmod,
+    "Neg": np.negative,
+    "Abs": np.abs,
+    "Min": lambda *arrays: functools.reduce(np.minimum, arrays),
+    "Max": lambda *arrays: functools.reduce(np.maximum, arrays),
+    "Pow": power,
+    "Sqrt": np.sqrt,
+    "Floor": np.floor,
+    "Ceil": np.ceil,
+    "Reciprocal": np.reciprocal,
+    "Equal": np.equal,
+    "Less": np.less,
+    "LessOrEqual": np.less_equal,
+    "Greater": np.greater,
+    "GreaterOrEqual": np.greater_equal,
+    "Not": np.logical_not,
+    "And": np.logical_and,
+    "Or": np.logical_or,
+}
+
+
+def on_arrays(operation: str, dtype: np.dtype[Any], *arrays: np.ndarray) -> np.ndarray:
+    """Cast, or one of `ELEMENTWISE`, with a result of this type."""
+    result = converted(arrays[0], dtype) if operation == "Cast" else ELEMENTWISE[operation](*arrays)
+    return np.asarray(result).astype(dtype, copy=False)
+
+
+def elementwise(operation: str, dtypes: str, *items: Any) -> Any:
+    """`on_arrays` for single numbers. `dtypes` names the result's type and then each item's, with spaces between."""
+    result, *given = map(np.dtype, dtypes.split())
+    with np.errstate(all="ignore"):
+        value = on_arrays(operation, result, *map(np.array, items, given)).item()
+    return int(value) if isinstance(value, bool) else value

@@ -1,98 +1,150 @@
-"""The symbols and guards of one plan, and the function that evaluates them on each run."""
+"""The symbols and guards of one trace, and their lowering to size programs."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
-import numpy as np
+from .program import FIRST_SIZE, Instruction, SizeProgram
 
-from .symbols import Dim, Real, Samples, Size, is_symbolic
+Monomial: TypeAlias = tuple[int, ...]  # Atoms, by number.
+Terms: TypeAlias = tuple[tuple[Monomial, int], ...]  # A polynomial: each monomial, and its coefficient.
+Operand: TypeAlias = Terms | int | float | str
 
-SMALLEST_CLASS, CLASS_RATIO = 16, 4  # The size classes are 2-16, 17-64, 65-256 and so on.
+ARGUMENT = "argument"  # The function of an atom that a run supplies.
+
+
+class Samples(NamedTuple):
+    """A number's value in the run being traced, and the one that stands for its shape bucket."""
+
+    now: Any
+    typical: Any
+
+
+class Call(NamedTuple):
+    function: str
+    operands: tuple[Operand, ...]
+
+
+class Bucket(NamedTuple):
+    """The range of a product of sizes within which their typical values hold."""
+
+    volume: Terms
+    low: int
+    high: int
 
 
 class Scope:
-    """One plan's symbols and guards, kept as the lines of the function that evaluates them."""
+    """An atom is a number that polynomials cannot see into: an argument, or the result of a function."""
 
     def __init__(self) -> None:
+        self.arguments = FIRST_SIZE
+        self.calls: list[Call] = []  # These four have an entry for each atom.
         self.samples: list[Samples] = []
         self.least: list[float] = []
-        self._lines: dict[str, int | None] = {}  # An atom's expression and number, or a guard.
-        self._objects: dict[Any, tuple[str, Any]] = {}
+        self.buckets: list[frozenset[Bucket]] = []  # Those that its typical value depends on.
+        self.dimensions: set[int] = set()  # The atoms that are sizes of tensors, and so fit in 32 bits.
+        self.limits: dict[int, int] = {}  # The bounds of the atoms that have just one bucket.
+        self._atoms: dict[str, int] = {}
+        self._guards: dict[str, Call] = {}
+        self._guarded: set[int] = set()
 
-    def symbol(self, position: int, value: Any) -> Any:
-        """Stand for entry `position` of the evaluator's argument. Zero and one stay constants."""
-        source = f"given[{position}]"
-        if isinstance(value, float):
-            return Real(self, self._atom(source, Samples(value, value, value), -math.inf))
-        if abs(value) < 2:
-            self.expect(position, int(value))
-            return int(value)
-        top, sign = class_top(abs(value)), 1 if value > 0 else -1
-        bottom = 2 if top == SMALLEST_CLASS else top // CLASS_RATIO + 1
-        self.guard(f"{bottom} <= {sign} * {source} <= {top}")
-        samples = Samples(int(value), sign * top // 2, sign * top)
-        return self.size(source, samples, bottom if value > 0 else -top)
+    def new_argument(self) -> int:
+        self.arguments += 1
+        return self.arguments - 1
 
-    def expect(self, position: int, item: Any) -> None:
-        """Guard that entry `position` of the evaluator's argument is this number."""
-        if isinstance(item, (float, Real)):  # repr tells -0.0 from 0.0, and makes NaN equal itself.
-            self.guard(f"repr(given[{position}]) == repr({self._source(item)})")
-        else:
-            self.guard(f"given[{position}] == {self._source(item)}")
-
-    def guard(self, condition: str) -> None:
-        self._lines.setdefault(condition)
-
-    def call(self, function: Callable[..., Any], arguments: Sequence[Any], least: float) -> Any:
-        def sample(index: int) -> Any:
-            return function(*(each.samples[index] if is_symbolic(each) else each for each in arguments))
-
-        now = sample(0)
-        try:
-            samples = Samples(now, sample(1), sample(2))
-        except Exception:  # The other samples are invented, and need not be valid arguments.
-            samples = Samples(now, now, now)
-        source = f"{self._name(function)}({', '.join(map(self._source, arguments))})"
-        if isinstance(now, float):
-            return Real(self, self._atom(source, samples, least))
-        return self.size(source, samples, least)
-
-    def evaluator(self, numbers: Iterable[Any]) -> Callable[[Sequence[Any]], list[Any] | None]:
-        """Compile a function from the symbols' values to `numbers`, or to None if a guard fails."""
-        lines = [
-            f"if not ({source}): return None" if atom is None else f"a{atom} = {source}"
-            for source, atom in self._lines.items()
-        ]
-        lines.append(f"return [{', '.join(map(self._source, numbers))}]")
-        namespace = dict(self._objects.values())
-        exec("\n    ".join(["def evaluate(given):", *lines]), namespace)  # Only numbers are pasted in.
-        return namespace["evaluate"]
-
-    def _source(self, item: Any) -> str:
-        return str(item) if is_symbolic(item) or type(item) is int else self._name(item)
-
-    def _name(self, item: Any) -> str:
-        key = id(item) if isinstance(item, np.ndarray) else (type(item), repr(item))  # An array's repr omits digits.
-        return self._objects.setdefault(key, (f"o{len(self._objects)}", item))[0]
-
-    def _atom(self, source: str, samples: Samples, least: float) -> int:
-        atom = self._lines.get(source)
-        if atom is None:
-            atom = self._lines[source] = len(self.samples)
+    def atom(self, call: Call, samples: Samples, least: float, buckets: frozenset[Bucket] = frozenset()) -> int:
+        key = repr(call)  # repr tells 1 from 1.0, and -0.0 from 0.0.
+        if key not in self._atoms:
+            self._atoms[key] = len(self.calls)
+            self.calls.append(call)
             self.samples.append(samples)
             self.least.append(least)
-        return atom
+            self.buckets.append(buckets.union(*(self.buckets[atom] for atom in atoms_in(call.operands))))
+        return self._atoms[key]
 
-    def size(self, source: str, samples: Samples, least: float) -> Size:
-        """The integer that the expression `source` computes, as one atom."""
-        return Size(self, (((self._atom(source, samples, least),), 1),))
+    def require(self, relation: str, a: Operand, b: Operand) -> None:
+        guard = Call(f"require_{relation}", (a, b))
+        self._guards.setdefault(repr(guard), guard)
+
+    def require_buckets(self, terms: Terms) -> None:
+        """A decision is about to follow this polynomial's typical value, so guard the buckets that it comes from."""
+        for monomial, _ in terms:
+            for atom in monomial:
+                if atom not in self._guarded:
+                    self._guarded.add(atom)
+                    for volume, low, high in sorted(self.buckets[atom]):
+                        self.require("at_least", volume, low)
+                        self.require("at_least", high, volume)
+
+    def guards(self) -> SizeProgram:
+        """A program that fails unless every decision of the trace holds."""
+        lowering = _Lowering(self)
+        for guard in self._guards.values():
+            lowering.call(guard)
+        return lowering.finish([])
+
+    def program(self, results: Iterable[Operand]) -> SizeProgram:
+        lowering = _Lowering(self)
+        return lowering.finish([lowering.operand(result) for result in results])
 
 
-def class_top(value: Dim) -> int:
-    top = SMALLEST_CLASS
-    while value > top:
-        top *= CLASS_RATIO
-    return top
+def atoms_in(operands: Iterable[Operand]) -> set[int]:
+    return {atom for each in operands if isinstance(each, tuple) for monomial, _ in each for atom in monomial}
+
+
+Register: TypeAlias = tuple[str, int]  # Its kind, and its number among those.
+
+
+class _Lowering:
+    """Emits only what the results need, and equal instructions once."""
+
+    def __init__(self, scope: Scope) -> None:
+        self._scope = scope
+        self._constants: dict[str, tuple[Register, Any]] = {}
+        self._instructions: dict[tuple[str, tuple[Register, ...]], Register] = {}
+        self._atoms: dict[int, Register] = {}
+
+    def operand(self, operand: Operand) -> Register:
+        if not isinstance(operand, tuple):
+            return self._constants.setdefault(repr(operand), (("constant", len(self._constants)), operand))[0]
+        terms = []
+        for monomial, coefficient in operand:
+            factors = [self._atom(atom) for atom in monomial]
+            if coefficient != 1 or not factors:
+                factors.append(self.operand(coefficient))
+            terms.append(self._chain("multiply", factors))
+        return self._chain("add", terms)
+
+    def call(self, call: Call) -> Register:
+        return self._emit(call.function, [self.operand(each) for each in call.operands])
+
+    def finish(self, results: Sequence[Register]) -> SizeProgram:
+        arguments, constants = self._scope.arguments, tuple(value for _, value in self._constants.values())
+        first = {ARGUMENT: 0, "constant": arguments, "result": arguments + len(constants)}
+
+        def numbered(registers: Iterable[Register]) -> tuple[int, ...]:
+            return tuple(first[kind] + number for kind, number in registers)
+
+        instructions = tuple(Instruction(function, numbered(operands)) for function, operands in self._instructions)
+        return SizeProgram(arguments, constants, instructions, numbered(results))
+
+    def _atom(self, wanted: int) -> Register:
+        pending = [wanted]  # A stack, since a chain of atoms may be longer than Python's recursion allows.
+        while pending:
+            call = self._scope.calls[atom := pending[-1]]
+            if missing := sorted(atoms_in(call.operands) - self._atoms.keys()):
+                pending += missing
+            elif pending.pop() not in self._atoms:
+                position: Any = call.operands[0]
+                self._atoms[atom] = (ARGUMENT, position) if call.function == ARGUMENT else self.call(call)
+        return self._atoms[wanted]
+
+    def _chain(self, function: str, operands: list[Register]) -> Register:
+        result = operands[0]
+        for operand in operands[1:]:
+            result = self._emit(function, [result, operand])
+        return result
+
+    def _emit(self, function: str, operands: list[Register]) -> Register:
+        return self._instructions.setdefault((function, tuple(operands)), ("result", len(self._instructions)))

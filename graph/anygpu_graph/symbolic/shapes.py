@@ -2,11 +2,7 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
-from typing import Any
-
-import numpy as np
 
 from anygpu_graph.errors import Error
 
@@ -96,12 +92,3 @@ def slices(
         count = 0 if span <= 0 else 1 if abs(step) >= 2**31 else ceil_div(span, abs(step))
         result.append((axis, start if count else 0, count, 1 if same(count, 1) else step))
     return result
-
-
-def range_length(start: Any, limit: Any, delta: Any, dtype: Any) -> int:
-    """The length of a float Range."""
-    with np.errstate(all="ignore"):
-        steps = float(np.array(limit, dtype) - np.array(start, dtype)) / delta if delta else math.nan
-    if math.isnan(steps) or steps == math.inf:
-        raise Error(f"a range from {start} to {limit} in steps of {delta} has no length")
-    return math.ceil(max(steps, 0))

@@ -2,8 +2,8 @@
 
 A size is an int, or a polynomial in the input dimensions that carries its present value. Code treats
 both alike. Comparing a Size, or turning it into an int, records a guard, and a plan serves for as
-long as its guards hold. This module is what others import: `symbols.py` has the algebra, and
-`scope.py` the guards.
+long as its guards hold. This module is what others import: `symbols.py` has the algebra,
+`scope.py` the guards, and `buckets.py` the typical values.
 """
 
 from __future__ import annotations
@@ -12,7 +12,8 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import Any, TypeAlias
 
-from .scope import Scope, class_top
+from .buckets import typical, upper_bound
+from .scope import Scope
 from .symbols import Dim, Size, derive, is_symbolic, same, terms_of, value_of
 
 __all__ = [
@@ -47,20 +48,3 @@ def power_of_two_above(number: int) -> int:
 
 def product(sizes: Iterable[Dim]) -> Dim:
     return math.prod(sizes)  # type: ignore[type-var, return-value]
-
-
-def upper_bound(size: Dim) -> int:
-    """A bound that holds throughout the inputs' size classes."""
-    if not isinstance(size, Size):
-        return size
-    if size.samples.top > 0 and size <= size.samples.top:
-        return size.samples.top
-    return class_top(size)
-
-
-def typical(size: Dim) -> int:
-    """The value to choose algorithms for. It is the same throughout the inputs' size classes."""
-    if not isinstance(size, Size):
-        return size
-    bound = upper_bound(size)
-    return size.samples.middle if bound == size.samples.top and size.samples.middle > 0 else max(bound // 2, 1)

@@ -3,26 +3,20 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
-if TYPE_CHECKING:
-    from .scope import Scope
+from .functions import FUNCTIONS
+from .scope import Call, Monomial, Operand, Samples, Scope, Terms, atoms_in
 
-Monomial = tuple[int, ...]
 Dim: TypeAlias = "int | Size"
 
-MOST_TERMS = 32  # A longer polynomial becomes an atom, so that arithmetic on sizes takes bounded time.
-
-
-class Samples(NamedTuple):
-    """A number's value now, in the middle of the inputs' size classes, and at their top."""
-
-    now: Any
-    middle: Any
-    top: Any
+# A polynomial beyond either of these becomes an atom, so that arithmetic on sizes takes bounded time.
+MOST_TERMS, HIGHEST_DEGREE = 32, 8
+LARGEST_SAMPLE = 2**64
 
 
 class Real:
@@ -35,7 +29,7 @@ class Real:
         return f"a{self.atom}"
 
     def __float__(self) -> float:
-        self.scope.guard(f"repr({self}) == {repr(self.samples.now)!r}")
+        self.scope.require("identical", operand_of(self), self.samples.now)
         return self.samples.now
 
 
@@ -45,11 +39,21 @@ class Size:
     __slots__ = ("samples", "scope", "terms")
     __array_ufunc__ = None
 
-    def __init__(self, scope: Scope, terms: tuple[tuple[Monomial, int], ...]) -> None:
+    def __init__(self, scope: Scope, terms: Terms) -> None:
         self.scope, self.terms = scope, terms
-        self.samples = Samples(
-            *(sum(c * math.prod(scope.samples[a][i] for a in atoms) for atoms, c in terms) for i in range(3))
-        )
+        now = typical = 0
+        for atoms, coefficient in terms:
+            now_term = typical_term = coefficient
+            for atom in atoms:
+                now_term *= scope.samples[atom].now
+                typical_term *= scope.samples[atom].typical
+            now += now_term
+            typical += typical_term
+        self.samples = Samples(now, typical)
+
+    @staticmethod
+    def of_atom(scope: Scope, atom: int) -> Size:
+        return Size(scope, (((atom,), 1),))
 
     def __str__(self) -> str:
         return f"({' + '.join('*'.join([str(c), *(f'a{a}' for a in atoms)]) for atoms, c in self.terms)})"
@@ -70,9 +74,11 @@ class Size:
     @property
     def has_large_parts(self) -> bool:
         """Whether it is a sum with a part beyond int32, as the length of a range far from zero is."""
-        samples = self.scope.samples
-        parts = [n for atoms, c in self.terms for n in (c, *(sample for atom in atoms for sample in samples[atom]))]
-        return len(self.terms) > 1 and max(map(abs, parts)) >= 2**31
+        if len(self.terms) == 1:
+            return False
+        atoms = [Size.of_atom(self.scope, atom) for atom in sorted(atoms_in([self.terms]) - self.scope.dimensions)]
+        parts: list[Dim] = [*(coefficient for _, coefficient in self.terms), *atoms]
+        return not all(-(2**31) < part < 2**31 for part in parts)
 
     def _make(self, terms: Iterable[tuple[Monomial, int]]) -> Dim:
         summed: dict[Monomial, int] = {}
@@ -82,7 +88,9 @@ class Size:
         if not any(atoms for atoms, _ in kept):
             return summed.get((), 0)
         size = Size(self.scope, kept)
-        return size if len(kept) <= MOST_TERMS else self.scope.size(str(size), size.samples, size.least)
+        if len(kept) <= MOST_TERMS and all(len(atoms) <= HIGHEST_DEGREE for atoms, _ in kept):
+            return size
+        return derive(int, size, least=min(size.least, LARGEST_SAMPLE))
 
     def __add__(self, other: Any) -> Dim:
         terms = terms_of(other)
@@ -127,7 +135,12 @@ class Size:
         now = value_of(difference)
         result = now >= 0 if relation == ">=" else now == 0
         if isinstance(difference, Size) and not (difference.least > 0 or least(-difference) > 0):
-            self.scope.guard(f"({difference} {relation} 0) is {result}")
+            if relation == "==":
+                self.scope.require("equal" if result else "unequal", difference.terms, 0)
+            elif not result:
+                self.scope.require("at_least", -1, difference.terms)
+            elif difference.least < 0:
+                self.scope.require("at_least", difference.terms, 0)
         return result
 
     def __eq__(self, other: Any) -> bool:
@@ -157,7 +170,7 @@ class Size:
         return self.samples.now
 
 
-def terms_of(item: Any) -> tuple[tuple[Monomial, int], ...] | None:
+def terms_of(item: Any) -> Terms | None:
     if isinstance(item, Size):
         return item.terms
     return (((), int(item)),) if isinstance(item, (int, np.integer)) else None
@@ -187,21 +200,44 @@ def _exact_quotient(dividend: Size, divisor: Dim) -> Dim | None:
 
 def _floor_divide(dividend: Dim, divisor: Dim) -> Dim:
     lower = -math.inf
-    if least(dividend) >= 0 and least(divisor) > 0:
-        lower = 0 if isinstance(divisor, Size) else least(dividend) // divisor
-    return derive(
-        int.__floordiv__, *(each + 0 if is_symbolic(each) else int(each) for each in (dividend, divisor)), least=lower
-    )
+    if value_of(dividend) >= 0 and dividend >= 0 and divisor > 0:  # Kernels divide faster where they know the sign.
+        lower = 0 if isinstance(divisor, Size) else max(least(dividend), 0) // divisor
+    return derive(operator.floordiv, dividend, divisor, least=lower)
 
 
 def is_symbolic(item: Any) -> bool:
     return isinstance(item, (Size, Real))
 
 
+def operand_of(item: Any) -> Operand:
+    """A number, a symbol or a short string, as a scope keeps it."""
+    if isinstance(item, Size):
+        return item.terms
+    if isinstance(item, Real):
+        return (((item.atom,), 1),)
+    plain = item.item() if isinstance(item, np.generic) else item
+    return int(plain) if isinstance(plain, bool) else plain
+
+
 def derive(function: Callable[..., Any], *arguments: Any, least: float = -math.inf) -> Any:
-    """Apply a pure function that returns an int or a float, now and again on every run."""
+    """Apply one of `FUNCTIONS`, which returns an int or a float, now and again on every run."""
+    assert FUNCTIONS.get(function.__name__) is function, "a stored executable could not call it"
     scope = next((each.scope for each in arguments if is_symbolic(each)), None)
-    return function(*arguments) if scope is None else scope.call(function, arguments, least)
+    if scope is None:
+        return function(*arguments)
+    try:
+        now = function(*map(value_of, arguments))
+    except Exception:  # What the caller does about it is right for these arguments alone.
+        for each in filter(is_symbolic, arguments):
+            scope.require("identical", operand_of(each), value_of(each))
+        raise
+    try:
+        typical = function(*(each.samples.typical if is_symbolic(each) else each for each in arguments))
+    except Exception:  # Typical values are invented, and need not be valid arguments.
+        typical = now
+    samples = Samples(now, typical if abs(typical) <= LARGEST_SAMPLE else now)
+    atom = scope.atom(Call(function.__name__, tuple(map(operand_of, arguments))), samples, least)
+    return Real(scope, atom) if isinstance(now, float) else Size.of_atom(scope, atom)
 
 
 def value_of(item: Any) -> Any:

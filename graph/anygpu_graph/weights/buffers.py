@@ -37,6 +37,11 @@ class Buffers:
             self.add(name, self._open(name))
         return self._arrays[name]
 
+    @property
+    def extents(self) -> list[Extent]:
+        """Each buffer that is open, whole."""
+        return [Extent(name, 0, data.size) for name, data in self._arrays.items()]
+
     def bytes_of(self, extent: Extent) -> np.ndarray:
         name, offset, size = extent
         data = self[name][offset : offset + size]

@@ -8,6 +8,7 @@ import numpy as np
 
 from anygpu_graph.errors import Error
 from anygpu_graph.symbolic import shapes
+from anygpu_graph.symbolic.functions import range_length
 from anygpu_graph.symbolic.sizes import Dim, ceil_div, derive
 from anygpu_kernels.tensor.constants import from_array, number
 from anygpu_kernels.tensor.lazy import LazyTensor, computed
@@ -35,7 +36,7 @@ def range_of(start: LazyTensor, limit: LazyTensor, delta: LazyTensor, *, stash_t
         raise Error("its start, limit and step must be single numbers")
     first, last, step = (tensor.values()[0] for tensor in (start, limit, delta))
     if dtype.is_float:
-        length = derive(shapes.range_length, first, last, step, dtype.register.numpy, least=0)
+        length = derive(range_length, first, last, step, dtype.register.name, least=0)
     else:
         length = _integer_length(first, last, step)
 

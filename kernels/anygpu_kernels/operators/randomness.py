@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import hashlib
-import secrets
 from collections.abc import Callable, Sequence
 
 import ml_dtypes
 import onnx_ir as ir
 
 from anygpu_graph.errors import Error
+from anygpu_graph.symbolic.functions import hash_word
 from anygpu_graph.symbolic.sizes import Dim, derive
 from anygpu_kernels.codegen.writer import check
 from anygpu_kernels.context import context
@@ -43,16 +42,12 @@ def threefry(key: Sequence[Value], counter: Sequence[Value]) -> tuple[Value, Val
     return a, b
 
 
-def _key_word(seed: float, run: int, word: int) -> int:
-    return int.from_bytes(hashlib.blake2s(repr((seed, run, word)).encode(), digest_size=4).digest(), signed=True)
-
-
 def _random(
     shape: Sequence[Dim], dtype: Scalar, seed: float | None, draw: Callable[[Value, Value], Value]
 ) -> LazyTensor:
     """Each element is draw(two random words). With a seed, every session repeats one sequence of runs."""
-    seed = secrets.randbits(128) if seed is None else seed
-    key = [derive(_key_word, seed, context().run_number(), word) for word in range(2)]
+    seeds = context().fresh_seed() if seed is None else [seed]
+    key = [derive(hash_word, *seeds, context().run_number(), word) for word in range(2)]
 
     def element(*place: Index) -> Value:
         counter = ravel(place[:-1], shape[:-1]), ravel(place[-1:], shape[-1:])

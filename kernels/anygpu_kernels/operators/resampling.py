@@ -6,16 +6,17 @@ the choice of a pixel never depends on how a float was rounded.
 
 from __future__ import annotations
 
-import functools
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from fractions import Fraction
 from typing import Any
 
-import numpy as np
-
-from anygpu_graph.errors import Error
+from anygpu_graph.symbolic.resize import (
+    CROP,
+    line_of,
+    line_real,
+    line_word,
+    shrink,
+)
 from anygpu_graph.symbolic.sizes import Dim, ceil_div, derive, is_symbolic, upper_bound
 from anygpu_kernels.tensor.constants import number
 from anygpu_kernels.tensor.lazy import LazyTensor, computed
@@ -27,44 +28,9 @@ from anygpu_shaders.language import F32, Index, Scalar, Value, Variable, as_inde
 from .images import CUBIC, cubic_weights, image_order, interpolating_type
 
 ROUNDINGS = ("floor", "ceil", "round_prefer_floor", "round_prefer_ceil")
-CROP = "tf_crop_and_resize"
 BY_SCALE = ("half_pixel", "pytorch_half_pixel", "asymmetric", "tf_half_pixel_for_nn")  # These ignore the sizes.
 TRANSFORMS = (*BY_SCALE, "half_pixel_symmetric", "align_corners", CROP)
-FINEST = 1 << 24  # The largest denominator of a line.
 MOST_TAPS = 16  # Axes are resampled in one kernel until an element would read more than this.
-
-
-@functools.lru_cache(256)
-def as_meant(value: float) -> Fraction:
-    """A simple fraction that rounds to the same float32: 0.6 is 3/5, so that it takes 5 pixels to 3."""
-    if not math.isfinite(value):
-        raise Error(f"its scales and roi must be finite, not {value}")
-    candidates = (Fraction(value).limit_denominator(1 << bits) for bits in range(0, 26, 2))
-    return next((each for each in candidates if np.float32(each) == np.float32(value)), Fraction(value))
-
-
-@functools.lru_cache(256)
-def _coefficients(transform: str, up: int, down: int, size: int, outputs: int, *roi: float) -> tuple[int, int, int]:
-    """(a, b, d) such that output position i lies at (a * i + b) / d in the input."""
-    slope, half = Fraction(down, up), Fraction(1, 2)
-    if transform in ("align_corners", CROP):
-        start, end = (as_meant(bound) * (size - 1) for bound in roi)
-        slope = (end - start) / max(outputs - 1, 1)
-        intercept = (start + end) / 2 if transform == CROP and outputs == 1 else start
-    elif transform == "half_pixel_symmetric":
-        intercept = (size - outputs * slope + slope) / 2 - half
-    else:
-        intercept = {"asymmetric": Fraction(), "tf_half_pixel_for_nn": slope / 2}.get(transform, slope / 2 - half)
-    denominator = min(math.lcm(slope.denominator, intercept.denominator), FINEST)
-    return int(slope * denominator), int(intercept * denominator), denominator
-
-
-def _coefficient(part: int, *line: Any) -> int:
-    return (_coefficients(*line)[part] + 2**31) % 2**32 - 2**31
-
-
-def _real_coefficient(part: int, *line: Any) -> float:
-    return _coefficients(*line)[part] / _coefficients(*line)[2]
 
 
 @dataclass
@@ -84,12 +50,12 @@ class Axis:
             self.transform = "asymmetric"
         sizes = (0, 0) if self.transform in BY_SCALE else (self.size, self.outputs)
         line = (self.transform, self.up, self.down, *sizes, *self.roi)
-        self.slope, self.intercept = (derive(_coefficient, part, *line) for part in (0, 1))
-        self.denominator = derive(_coefficient, 2, *line, least=1)
+        self.slope, self.intercept = (derive(line_word, part, *line) for part in (0, 1))
+        self.denominator = derive(line_word, 2, *line, least=1)
         self.estimate: list[Any] = []
-        exact = None if any(map(is_symbolic, line)) else _coefficients(*line)
+        exact = None if any(map(is_symbolic, line)) else line_of(*line)
         if not exact or abs(exact[0]) * upper_bound(self.outputs) + abs(exact[1]) >= 1 << 30:
-            self.estimate = [derive(_real_coefficient, part, *line) for part in (0, 1)]
+            self.estimate = [derive(line_real, part, *line) for part in (0, 1)]
 
     def locate(self, output: Index, nudge: Any = 0) -> tuple[Index, Index]:
         """The input position's whole part, and the numerator of its fraction."""
@@ -142,7 +108,7 @@ class Method:
     def filtered(self, x: LazyTensor, axis: Axis, real: Scalar) -> LazyTensor:
         """Antialiasing: shrinking widens the filter, so the number of taps depends on the sizes."""
         radius = self.taps // 2
-        reach, scale = derive(max, ceil_div(radius * axis.down, axis.up), radius), derive(_shrink, axis.up, axis.down)
+        reach, scale = derive(max, ceil_div(radius * axis.down, axis.up), radius), derive(shrink, axis.up, axis.down)
 
         def element(*indices: Index) -> Value:
             whole, fraction = axis.split(indices[axis.number], real)
@@ -163,10 +129,6 @@ class Method:
             return where(distance < 1, 1 - distance, 0)
         far, near = cubic_weights(where(distance < 1, distance, distance - 1), self.cubic)[:2]
         return where(distance < 1, near, where(distance < 2, far, 0))
-
-
-def _shrink(up: int, down: int) -> float:
-    return min(up / down, 1.0)
 
 
 def _along(x: LazyTensor, axis: Axis, dtype: Scalar, element: Any, cost: int) -> LazyTensor:

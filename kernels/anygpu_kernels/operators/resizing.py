@@ -3,36 +3,30 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from fractions import Fraction
 from typing import Any
 
 from anygpu_graph.errors import Error
 from anygpu_graph.symbolic import shapes
+from anygpu_graph.symbolic.resize import (
+    CROP,
+    is_whole_roi,
+    ratio_part,
+    ruling_part,
+)
 from anygpu_graph.symbolic.sizes import Dim, derive, is_symbolic, same
 from anygpu_kernels.tensor.lazy import LazyTensor
 from anygpu_kernels.tensor.movement import empty
 
 from .registry import operator
-from .resampling import CROP, ROUNDINGS, TRANSFORMS, Axis, Method, as_meant, extrapolated, resample
+from .resampling import ROUNDINGS, TRANSFORMS, Axis, Method, extrapolated, resample
 
 TAPS = {"nearest": 1, "linear": 2, "bilinear": 2, "cubic": 4}
 Scaling = tuple[Dim, Dim, Dim]  # An axis's new size, and its scale as a numerator and a denominator.
 
 
-def _ratio_part(scale: float, part: int) -> int:
-    if as_meant(scale) <= 0:
-        raise Error(f"its scales must be positive, not {scale}")
-    return as_meant(scale).as_integer_ratio()[part]
-
-
 def _by_scales(lengths: Sequence[Dim], scales: Sequence[Any]) -> list[Scaling]:
-    ratios = [[derive(_ratio_part, scale, part, least=1) for part in (0, 1)] for scale in scales]
+    ratios = [[derive(ratio_part, scale, part, least=1) for part in (0, 1)] for scale in scales]
     return [(length * up // down, up, down) for length, (up, down) in zip(lengths, ratios)]
-
-
-def _ruling_part(policy: str, part: int, *numbers: int) -> int:
-    ratios = map(Fraction, numbers[::2], numbers[1::2])
-    return (min if policy == "not_larger" else max)(ratios).as_integer_ratio()[part]
 
 
 def _by_sizes(lengths: Sequence[Dim], sizes: Sequence[Dim], policy: str) -> list[Scaling]:
@@ -40,7 +34,7 @@ def _by_sizes(lengths: Sequence[Dim], sizes: Sequence[Dim], policy: str) -> list
         raise Error(f"cannot resize {list(lengths)} to {list(sizes)}")
     if policy != "stretch":
         numbers = [each for pair in zip(sizes, lengths) for each in pair]
-        up, down = (derive(_ruling_part, policy, part, *numbers, least=part) for part in (0, 1))
+        up, down = (derive(ruling_part, policy, part, *numbers, least=part) for part in (0, 1))
         return [((2 * length * up + down) // (2 * down), up, down) for length in lengths]
     # A whole factor of a size that changes is still a constant, which makes the simpler kernel.
     factors = [size // length if length else 1 for size, length in zip(sizes, lengths)]
@@ -63,15 +57,11 @@ def _resize(
         size, bounds = x.shape[axis], (roi[place], roi[len(scalings) + place]) if roi else (0.0, 1.0)
         # An image that happens to have the wanted size already must not need kernels of its own.
         may_change = axis >= 2 and is_symbolic(size) and same(down, size)
-        is_whole = transform != "tf_half_pixel_for_nn" and derive(_is_whole, *bounds) == 1
+        is_whole = transform != "tf_half_pixel_for_nn" and derive(is_whole_roi, *bounds) == 1
         if may_change or not (is_whole and up == down):
             axes.append(Axis(axis, size, outputs, up, down, transform, bounds))
     result = resample(x, sorted(axes, key=lambda axis: x.layout.order.index(axis.number)), method)
     return extrapolated(result, axes, fill) if transform == CROP else result
-
-
-def _is_whole(start: float, end: float) -> int:
-    return int((start, end) == (0, 1))
 
 
 @operator("Upsample")

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from anygpu_graph.errors import Error
+from anygpu_graph.symbolic.functions import inverse_root
 from anygpu_graph.symbolic.sizes import Shape, derive, same
 from anygpu_kernels.attention.cache import Append
 from anygpu_kernels.attention.selection import fuse
@@ -80,7 +81,7 @@ class ScaledDotProduct:
         return reshape(x, [x.shape[0], *parts, *x.shape[2:]])
 
     def _scaled(self, x: LazyTensor) -> LazyTensor:
-        scale = derive(_default_scale, self.q.shape[3]) if self.scale is None else self.scale
+        scale = derive(inverse_root, self.q.shape[3]) if self.scale is None else self.scale
         return pointwise(python.mul, x, from_array(scale, self.q.dtype.register), dtype=self.q.dtype)
 
     @property
@@ -127,10 +128,6 @@ def _softmax(scores: LazyTensor, sinks: LazyTensor | None, zeroes_masked: bool) 
     if sinks:
         total = pointwise(python.add, total, pointwise(weight, sinks, top, dtype=top.dtype))
     return pointwise(share, weights, total, dtype=scores.dtype)
-
-
-def _default_scale(width: int) -> float:
-    return max(width, 1) ** -0.5
 
 
 def _applied(score: Value, mask: Value) -> Value:

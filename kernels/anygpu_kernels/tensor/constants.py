@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from anygpu_graph.errors import Unsupported
+from anygpu_graph.symbolic.functions import word_of
 from anygpu_graph.symbolic.known import Known
 from anygpu_graph.symbolic.sizes import Size, derive, is_symbolic
 from anygpu_graph.weights.recipe import Weight
@@ -62,10 +63,6 @@ def from_array(array: Any, dtype: Scalar | None = None) -> LazyTensor:
     return from_known(Known.of(array, np.asarray(array).dtype if dtype is None else dtype.numpy))
 
 
-def _word(item: Any, dtype: Any, position: int) -> int:
-    return int(np.array([item], dtype).view(np.int32)[position])
-
-
 def number(item: Any, dtype: Scalar) -> Value:
     """A Python number or a symbolic one, inside a kernel."""
     if not is_symbolic(item):
@@ -73,7 +70,7 @@ def number(item: Any, dtype: Scalar) -> Value:
     if isinstance(item, Size) and -(2**31) < item < 2**31:
         return cast(as_index(item), dtype)
     type = dtype.register
-    words = [as_index(derive(_word, item, type.numpy, i)).to(U32) for i in range(type.bits // 32)]
+    words = [as_index(derive(word_of, item, type.name, i)).to(U32) for i in range(type.bits // 32)]
     return unpack(words, Index(), type)
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from anygpu.execute.signature import argument_of
+from anygpu.compile.interface import port_of
 from anygpu_graph.errors import Error
 from anygpu_graph.nodes import constant_of
 
@@ -24,7 +24,7 @@ Sampler = Callable[[str, tuple[int, ...], np.random.Generator], np.ndarray]
 def dimensions_of(value: ir.Value) -> list[int | str]:
     """A dynamic size that has no name is called INPUT.AXIS."""
     return [
-        f"{value.name}.{axis}" if size in (None, "") else size for axis, size in enumerate(argument_of(value).shape)
+        f"{value.name}.{axis}" if size in (None, "") else size for axis, size in enumerate(port_of(value).dims or ())
     ]  # type: ignore[misc]
 
 

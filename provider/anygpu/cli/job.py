@@ -17,6 +17,7 @@ import onnx_ir as ir
 from rich.console import Console, Group, RenderableType
 from typer import Argument, Option
 
+from anygpu.compile.interface import port_of
 from anygpu.device.discovery import NoDevice
 from anygpu.execute.signature import Input
 from anygpu.session import InferenceSession
@@ -84,7 +85,7 @@ class Job:
                 raise Error(
                     f"the model has no input {name!r}; its inputs are {some([repr(v.name) for v in needed], 20)}"
                 )
-            given[name] = Input(declared[name]).check(each, None)
+            given[name] = Input(port_of(declared[name])).check(each, None)
         return given | self._generate(needed, given)
 
     def _generate(self, needed: list[ir.Value], given: dict[str, Any]) -> dict[str, Any]:

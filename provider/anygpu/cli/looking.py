@@ -14,9 +14,8 @@ from rich.console import RenderableType
 from rich.filesize import decimal
 from typer import Option
 
-from anygpu.compile.emit import emit
-from anygpu.compile.partitioner import FallbackWarning
 from anygpu.device.discovery import find_device, open_device
+from anygpu.execute.fallbacks import FallbackWarning
 from anygpu.session import InferenceSession
 from anygpu.tools.comparison.report import placement_text
 from anygpu.tools.profiling import Profile, ProfileRow, observe
@@ -101,9 +100,7 @@ def inspect(
     ]
     if dump:
         suffix = "spv" if device.info.id.startswith("vulkan") else "cl"
-        sources = {
-            f"{s.number:03}_{s.name}.{suffix}": emit(s.kernel, device.info.api).code for s in launched if s.kernel
-        }
+        sources = {f"{s.number:03}_{s.name}.{suffix}": s.kernel.code for s in launched if s.kernel}
         _dump(dump, sources | {LISTING: plain(kernels).encode()})
         parts.append(line(f"Wrote the kernels to {dump}; {LISTING} there lists their nodes."))
     data = {"device": device_data(device.info), "inputs": ends["input"], "outputs": ends["output"]}

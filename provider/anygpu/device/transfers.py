@@ -39,7 +39,7 @@ class DeferredError:
     """The faults that a run's kernels may report."""
 
     def __init__(
-        self, device: Device, fence: Fence, status: Allocation, faults: Sequence[tuple[int, list[str]]]
+        self, device: Device, fence: Fence, status: Allocation, faults: Sequence[tuple[int, Sequence[str]]]
     ) -> None:
         self.device, self.fence, self._faults = device, fence, faults
         self._status: Allocation | None = status

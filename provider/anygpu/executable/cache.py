@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import os
-import tempfile
 from pathlib import Path
 
 import platformdirs
@@ -23,14 +22,14 @@ def folder() -> Path:
     return Path(os.environ.get("ANYGPU_CACHE_DIR") or platformdirs.user_cache_dir("anygpu"))
 
 
-def key_of(*parts: str | bytes) -> str:
+def key_of(*parts: str | bytes | memoryview) -> str:
     digest = hashlib.sha256()
     for part in parts:
         digest.update(hashlib.sha256(part.encode() if isinstance(part, str) else part).digest())
     return digest.hexdigest()
 
 
-def _digest(key: str, data: bytes) -> bytes:
+def _digest(key: str, data: bytes | memoryview) -> bytes:
     return bytes.fromhex(key_of(key, data))
 
 
@@ -46,9 +45,13 @@ def read(key: str) -> bytes | None:
     return data if entry[:DIGEST_BYTES] == _digest(key, data) else None
 
 
-def write(key: str, data: bytes) -> None:
+def write(key: str, data: bytes | memoryview) -> None:
     """An entry appears whole or not at all. What a killed process leaves behind ages out like any entry."""
     global _unmeasured
+    if len(data) > MOST_BYTES // 2:  # It would push out everything else, and then itself.
+        return
+    import tempfile  # A warm start writes nothing, and saves this import.
+
     with contextlib.suppress(OSError):
         folder().mkdir(0o700, parents=True, exist_ok=True)
         _unmeasured += len(data) + BLOCK
@@ -56,7 +59,7 @@ def write(key: str, data: bytes) -> None:
             _unmeasured = len(data) + BLOCK
             _evict(MOST_BYTES - MOST_BYTES // CHECKS)
         with tempfile.NamedTemporaryFile(suffix=SUFFIX, dir=folder(), delete=False) as file:
-            file.write(_digest(key, data) + data)
+            file.writelines([_digest(key, data), data])
         os.replace(file.name, folder() / f"{key}{SUFFIX}")
 
 

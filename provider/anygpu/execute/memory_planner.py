@@ -1,18 +1,21 @@
-"""Placing a plan's tensors in shared scratch memory, and finding where kernels must wait for each other."""
+"""The memory planner: it packs tensors into buffers by lifetime, and finds where kernels need barriers."""
 
 from __future__ import annotations
 
 import bisect
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
+from anygpu.device.interface import Device
+
+LARGEST_CHUNK = 1 << 30
 MOST_BY_SIZE = 4096  # Placing the largest first takes quadratic time, so more tensors go only in order.
 
 
 class Block(NamedTuple):
-    chunk: Hashable  # The buffer: a scratch chunk's number, or anything that names a buffer of its own.
+    chunk: int  # The buffer's number.
     offset: int
     size: int
 
@@ -22,6 +25,14 @@ class Block(NamedTuple):
             and self.offset < other.offset + other.size
             and other.offset < self.offset + self.size
         )
+
+
+def aligned(size: int, device: Device) -> int:
+    return -(-max(size, 1) // device.alignment) * device.alignment
+
+
+def chunk_limit(device: Device) -> int:
+    return min(LARGEST_CHUNK, device.largest_buffer)
 
 
 class _Chunk:
@@ -91,10 +102,11 @@ def _in_order(sizes: Sequence[int], lifetimes: Sequence[tuple[int, int]], limit:
     for _, ends, _, number in sorted(events):
         if ends:
             chunk, offset, size = blocks[number]
-            chunks[chunk].give_back(offset, size)  # type: ignore[call-overload]
+            chunks[chunk].give_back(offset, size)
             continue
         for position in range(len(chunks) + 1):
-            chunks += [_Chunk(limit)] * (position == len(chunks))
+            if position == len(chunks):
+                chunks.append(_Chunk(limit))
             if (start := chunks[position].take(sizes[number])) is not None:
                 blocks[number] = Block(position, start, sizes[number])
                 break
@@ -104,9 +116,9 @@ def _in_order(sizes: Sequence[int], lifetimes: Sequence[tuple[int, int]], limit:
 MOST_UNORDERED = 64  # A barrier now and then costs nothing, and keeps the search below linear.
 
 
-def find_waits(accesses: Sequence[tuple[Sequence[Block], Sequence[Block]]]) -> list[bool]:
+def find_barriers(accesses: Sequence[tuple[Sequence[Block], Sequence[Block]]]) -> list[bool]:
     """Given each kernel's reads and writes, say which conflict with a kernel since the last barrier."""
-    waits: list[bool] = []
+    barriers: list[bool] = []
     read: list[Block] = []
     written: list[Block] = []
     for reads, writes in accesses:
@@ -119,5 +131,5 @@ def find_waits(accesses: Sequence[tuple[Sequence[Block], Sequence[Block]]]) -> l
             read, written = [], []
         read += reads
         written += writes
-        waits.append(conflicts)
-    return waits
+        barriers.append(conflicts)
+    return barriers

@@ -1,152 +1,123 @@
-"""Running a graph: stretches of nodes on the device, and between them whatever needs the host."""
+"""A program runs one graph: its segments on the device, and between them whatever needs the host."""
 
 from __future__ import annotations
 
-import contextlib
-import gc
-import heapq
-import itertools
 from collections import defaultdict
-from collections.abc import Callable, Container, Iterator
-from typing import Any
+from collections.abc import Container, Sequence
 
-import onnx_ir as ir
+from anygpu.executable.executable import Deferral
+from anygpu.executable.module import CpuRun, If
+from anygpu_graph.errors import Error
 
-from anygpu.compile import tuning
-from anygpu.compile.fallback import CpuNodes
-from anygpu.compile.partitioner import Partitioner
-from anygpu.compile.progress import track
-from anygpu.compile.tracing import Tracer
-from anygpu_graph.errors import reported_as
-from anygpu_graph.nodes import describe, values_read
-from anygpu_kernels.operators.registry import insert_trims
-
-from .control_flow import CONTROL_FLOW
-from .engine import Engine
+from .control_flow import steering_step
+from .fallbacks import forbid
 from .frames import Frame
-from .plan import Plan, Sizes
-from .sanitizer import CheckedPlan
+from .loader import HostRunner, Loader
+from .plan import Plan
+from .sizes import Sizes
+from .variants import Variant
 
-MOST_PLANS = 64  # For each stretch.
+MOST_VARIANTS = 64  # For each segment.
 
 
 class Program:
-    _numbers = itertools.count()
+    def __init__(self, number: int, loader: Loader, earlier: Sequence[Program]) -> None:
+        """`earlier` holds the programs of its subgraphs."""
+        self.number, self.loader, self.engine = number, loader, loader.engine
+        self.graph = graph = loader.module.graphs[number]
+        self.inputs, self.outputs = graph.inputs, graph.outputs
+        self.launches = 0
+        self.variants: dict[int, list[Variant]] = defaultdict(list)  # By first node, the latest used first.
+        self._always_on_host = {at for at, step in graph.host_steps.items() if not isinstance(step, If)}
+        self._steps: dict[int, HostRunner] = {
+            at: steering_step(step, earlier, self.engine.memory)
+            for at, step in graph.host_steps.items()
+            if not isinstance(step, CpuRun)
+        }
 
-    def __init__(self, graph: ir.Graph, opsets: dict[str, int], engine: Engine, partitioner: Partitioner) -> None:
-        self.graph, self.opsets, self.engine, self.partitioner = graph, opsets, engine, partitioner
-        self.number, self.launches = next(self._numbers), 0
-        insert_trims(graph, partitioner.falls_back)
-        reads = {node: values_read(node) for node in graph}
-        self.nodes = _grouped(reads, partitioner.falls_back) if partitioner.reasons else list(reads)
-        self.last_use = {value: position for position, node in enumerate(self.nodes) for value in reads[node]}
-        self.last_use |= dict.fromkeys(graph.outputs, len(self.nodes))
-        self.plans: dict[int, list[Plan]] = defaultdict(list)  # By first node, the latest used first.
-        self._host_steps: dict[int, tuple[Any, int]] = {}
-        # These may change their subgraphs, which must not be left half done by an interrupted run.
-        steering = [node for node in self.nodes if partitioner.runs_on_host(node) and not partitioner.falls_back(node)]
-        self._steering = {node: CONTROL_FLOW[node.op_type](node, self) for node in steering}
-
-    def nested(self, graph: ir.Graph) -> Program:
-        return Program(graph, self.opsets, self.engine, self.partitioner)
-
-    def run(self, frame: Frame, downloads: Container[ir.Value] = ()) -> None:
+    def run(self, frame: Frame, downloads: Container[int] = ()) -> None:
         """Leave the graph's outputs in the frame. Those in `downloads` may already be on their way to the host."""
-        position, count = 0, len(self.nodes)
+        position, length, last_use = 0, self.graph.length, self.graph.last_use
         if self.engine.device.problem:  # Before the lock, which may stay held in a forked child.
             self.engine.device.check()
-        while position < count:
-            with self.engine.lock:
-                found = None if position in self._host_steps else self._plan(position, frame)
-                if found:
-                    found[0].run(frame, found[1], downloads)
-                    position = found[0].trace.end
-                    self.launches += 1
-                else:
-                    step, position = self._host_step(position)
-            if not found:
-                step.run(frame)
-            if self.engine.observe:
-                self.engine.observe(found[0] if found else step, frame)
-            if position < count:
-                for value in [value for value in frame.values if self.last_use.get(value, -1) < position]:
+        while position < length:
+            if position in self._always_on_host:
+                position = self._on_host(position, frame)
+            else:
+                position = self._segment(position, frame, downloads)
+            if position < length:
+                for value in [value for value in frame.values if last_use.get(value, -1) < position]:
                     frame.drop(value)
 
-    def _plan(self, position: int, frame: Frame) -> tuple[Plan, Sizes] | None:
-        plans = self.plans[position]
-        for plan in plans:
-            if sizes := plan.match(frame):
-                if plan is not plans[0]:
-                    plans.remove(plan)
-                    plans.insert(0, plan)
-                return plan, sizes
-        made = tuning.make_plan(self.engine, lambda choose: self.trace(position, frame, choose), frame)
-        if made is None:
-            return None
-        plans[:] = [made, *plans[: MOST_PLANS - 1]]
-        sizes = made.match(frame)
-        assert sizes, "a plan's guards must hold for the sizes that it was traced with"
-        return made, sizes
+    def prepare(self, frame: Frame) -> bool:
+        """Load the first segment for this frame, and run nothing. Return whether that is the whole graph."""
+        if not self.graph.length or 0 in self._always_on_host:
+            return not self.graph.length
+        with self.engine.lock:
+            variant, _ = self._match(0, frame, None)
+        if variant is None:
+            variant = self.loader.variant(self.number, 0, frame)
+            with self.engine.lock:
+                self._match(0, frame, variant)
+        return isinstance(variant.target, Plan) and variant.target.executable.end == self.graph.length
 
-    def trace(self, position: int, frame: Frame, choose: Callable[[str], int]) -> Plan | None:
-        """Make a plan from this node on, or None if the node needs the host."""
-        tracer = Tracer(self, frame, choose)
+    def _segment(self, position: int, frame: Frame, downloads: Container[int]) -> int:
+        """Run from this position, and return the next."""
+        engine, fresh = self.engine, None
+        while True:
+            with engine.lock:
+                variant, found = self._match(position, frame, fresh)
+                if type(found) is Sizes:
+                    plan: Plan = variant.target  # type: ignore[union-attr, assignment]
+                    plan.run(frame, found, downloads)
+                    self.launches += 1
+                    break
+            if variant and isinstance(found, Deferral):
+                return self._defer(position, variant, found, frame)
+            assert not fresh, "a variant's guards must hold for the sizes that it was loaded for"
+            fresh = self.loader.variant(self.number, position, frame)
+        if engine.observe:
+            engine.observe(plan, frame)
+        return plan.executable.end
 
-        def failure() -> str:
-            if tracer.trace.outputs or tracer.trace.end == len(self.nodes):
-                return f"the kernels from {describe(self.nodes[position])} on cannot be made"
-            return f"{describe(self.nodes[tracer.trace.end])} cannot take its inputs or attributes"
+    def _match(
+        self, position: int, frame: Frame, fresh: Variant | None
+    ) -> tuple[Variant | None, Sizes | Deferral | None]:
+        variants = self.variants[position]
+        if fresh:
+            variants[:] = [fresh, *variants[: MOST_VARIANTS - 1]]
+        for variant in variants:
+            if found := variant.match(frame, self.launches, self.engine.random_seed):
+                if variant is not variants[0]:
+                    variants[:] = [variant, *(each for each in variants if each is not variant)]
+                return variant, found
+        return None, None
 
-        with reported_as(failure):
-            with _no_cycle_collection(), contextlib.closing(tracer.run(position)) as dispatches:  # type: ignore[type-var]
-                compiling = [self.engine.compiler.start(each.kernel) for each in track(dispatches, "Writing kernels")]
-            del tracer.frame  # The tracer is in cycles, and would keep this run's tensors until they are collected.
-            if tracer.trace.end == position:
-                return None
-            programs = [job.result() for job in track(compiling, "Compiling kernels")]
-            kind = Plan if self.engine.memory_check in ("", "0") else CheckedPlan
-            return kind(self.engine, tracer.trace, programs, frame)
+    def _defer(self, position: int, variant: Variant, deferral: Deferral, frame: Frame) -> int:
+        """If onnxruntime runs a node that has no kernel for these inputs, so do we. If not, the error is ours."""
+        fallbacks, node = self.loader.fallbacks, deferral.fallback
+        if node is None:
+            return self._on_host(position, frame)
+        if not fallbacks.are_allowed:
+            forbid([node])
+        frame.check()
+        try:
+            end = self._on_host(position, frame)
+        except Error:
+            with self.engine.lock:
+                self.variants[position] = [each for each in self.variants[position] if each is not variant]
+            if deferral.error:
+                raise Error(deferral.error) from None
+            raise
+        fallbacks.add(node)
+        return end
 
-    def _host_step(self, position: int) -> tuple[Any, int]:
-        if position not in self._host_steps:
-            nodes = list(itertools.takewhile(self.partitioner.falls_back, self.nodes[position:]))
-            end = position + max(len(nodes), 1)
-            outputs = [value for node in nodes for value in node.outputs if self.last_use.get(value, -1) >= end]
-            first = self.nodes[position]
-            step = CpuNodes(nodes, outputs, self.opsets) if nodes else self._steering[first]
-            self._host_steps[position] = step, end
-        return self._host_steps[position]
-
-
-@contextlib.contextmanager
-def _no_cycle_collection() -> Iterator[None]:
-    """Writing kernels makes a great many small objects, and collecting as it goes would double its time."""
-    was_enabled = gc.isenabled()
-    try:
-        if was_enabled:  # Otherwise another thread has disabled it, and may enable it at any moment.
-            gc.disable()
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
-
-
-def _grouped(reads: dict[ir.Node, list[ir.Value]], on_cpu: Callable[[ir.Node], bool]) -> list[ir.Node]:
-    """Order the nodes so that the run crosses between the device and the CPU seldom."""
-    nodes = list(reads)
-    waiting = {node: {value.producer() for value in reads[node]} & reads.keys() for node in nodes}
-    readers: dict[Any, list[int]] = defaultdict(list)
-    ready: dict[bool, list[int]] = {False: [], True: []}
-    for number, node in enumerate(nodes):
-        for producer in waiting[node]:
-            readers[producer].append(number)
-        if not waiting[node]:
-            ready[on_cpu(node)].append(number)
-    ordered, side = [], False
-    while ready[side] or ready[side := not side]:
-        ordered.append(node := nodes[heapq.heappop(ready[side])])
-        for number in readers[node]:
-            waiting[nodes[number]].remove(node)
-            if not waiting[nodes[number]]:
-                heapq.heappush(ready[on_cpu(nodes[number])], number)
-    return ordered
+    def _on_host(self, position: int, frame: Frame) -> int:
+        described = self.graph.host_steps.get(position)
+        count = described.count if isinstance(described, CpuRun) else 1
+        if position not in self._steps:
+            self._steps[position] = self.loader.cpu_step(self.number, position, count)
+        self._steps[position].run(frame)
+        if self.engine.observe:
+            self.engine.observe(self._steps[position], frame)
+        return position + count

@@ -8,11 +8,16 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import onnx_ir as ir
 
 from anygpu.device.transfers import DeviceMemory, Tensor
-from anygpu_graph.errors import Error, reported_as
+from anygpu.executable.module import Interface, Port
+from anygpu_graph.errors import Error, Unsupported, reported_as
 from anygpu_graph.limits import MOST_ELEMENTS
+from anygpu_shaders.ir.types import SCALARS
+
+from .donation import GONE, Donated
+
+NO_NUMBERS = "only an array of numbers can be uploaded"
 
 
 @dataclass(frozen=True)
@@ -24,17 +29,21 @@ class Argument:
     shape: list[int | str | None]
 
 
-def argument_of(value: ir.Value) -> Argument:
-    sizes = [size if isinstance(size, int) else size.value for size in value.shape or ()]
-    return Argument(
-        str(value.name), _type_name(value.type), [None if isinstance(s, int) and s < 0 else s for s in sizes]
-    )
+@dataclass(frozen=True)
+class ModelMetadata:
+    """A model's descriptive fields, under onnxruntime's names."""
+
+    producer_name: str
+    graph_name: str
+    domain: str
+    description: str
+    graph_description: str
+    version: int
+    custom_metadata_map: dict[str, str]
 
 
-def _type_name(type: Any) -> str:
-    if isinstance(type, (ir.SequenceType, ir.OptionalType)):
-        return f"{'seq' if isinstance(type, ir.SequenceType) else 'optional'}({_type_name(type.elem_type)})"
-    return f"tensor({type.dtype.name.lower()})" if type else "unknown"
+def argument_of(port: Port) -> Argument:
+    return Argument(port.name, port.type, list(port.dims or ()))
 
 
 def check_count(what: str, shape: tuple[int, ...]) -> None:
@@ -44,6 +53,18 @@ def check_count(what: str, shape: tuple[int, ...]) -> None:
 
 def native(dtype: np.dtype[Any]) -> np.dtype[Any]:
     return dtype if dtype.isnative else dtype.newbyteorder("=")
+
+
+def uploadable(given: Any) -> np.ndarray:
+    """An array of a type that kernels take, in the host's byte order."""
+    with reported_as(lambda: NO_NUMBERS):
+        array = np.asarray(given)
+    if array.dtype.kind in "OSUT":
+        raise Error(f"{NO_NUMBERS}, not this {type(given).__name__}")
+    check_count("the array", array.shape)
+    if (dtype := native(array.dtype)) not in SCALARS:
+        raise Unsupported(f"tensors of type {dtype} have no kernels")
+    return array.astype(dtype, copy=False)
 
 
 def names_in(given: Iterable[str] | str | None, what: str) -> list[str]:
@@ -58,11 +79,16 @@ def names_in(given: Iterable[str] | str | None, what: str) -> list[str]:
 class Signature:
     """The names that a run may give and ask for."""
 
-    def __init__(self, graph: ir.Graph) -> None:
-        with reported_as(lambda: "the model's inputs or outputs are malformed"):
-            self.inputs = {str(value.name): Input(value) for value in graph.inputs if value.const_value is None}
-            self.outputs = list(map(argument_of, graph.outputs))
-        self.defaults = {str(value.name) for value in graph.inputs if value.const_value is not None}
+    def __init__(self, interface: Interface) -> None:
+        self.inputs = {port.name: Input(port) for port in interface.inputs}
+        self.outputs = list(map(argument_of, interface.outputs))
+        self.defaults = set(interface.defaults)
+        self._metadata = interface.metadata
+
+    @property
+    def metadata(self) -> ModelMetadata:
+        fields = dict(vars(self._metadata))
+        return ModelMetadata(custom_metadata_map=dict(fields.pop("properties")), **fields)
 
     def overridden_by(self, feeds: Mapping[str, Any]) -> frozenset[str]:
         """Check the feeds' names, and return those that replace a default."""
@@ -74,7 +100,7 @@ class Signature:
         if unknown := [name for name in feeds if name not in self.inputs and name not in self.defaults]:
             raise Error(f"the model has no input {unknown[0]!r}; its inputs are {expected}")
         for name, each in self.inputs.items():
-            if name not in feeds and not isinstance(each.value.type, ir.OptionalType):
+            if name not in feeds and not each.argument.type.startswith("optional"):
                 raise Error(f"input {name!r} is missing; the model's inputs are {expected}")
         return frozenset(self.defaults.intersection(feeds))
 
@@ -89,10 +115,9 @@ class Signature:
 
 
 class Input:
-    def __init__(self, value: ir.Value) -> None:
-        self.value, self.argument = value, argument_of(value)
-        is_numeric = isinstance(value.type, ir.TensorType) and value.dtype != ir.DataType.STRING
-        self._dtype = value.dtype.numpy() if value.dtype and is_numeric else None
+    def __init__(self, port: Port) -> None:
+        self.argument = argument_of(port)
+        self._dtype = np.dtype(port.dtype) if port.dtype else None
         self._accepted: tuple[int, ...] | None = None
 
     def check(self, given: Any, memory: DeviceMemory | None) -> Any:
@@ -101,6 +126,8 @@ class Input:
         if dtype is None:
             return given
         if isinstance(given, Tensor):
+            if type(given) is Donated:
+                raise Error(f"input {name!r} {GONE}")
             if given._memory is not memory:
                 raise Error(f"input {name!r} is a tensor on another device, or on one that was lost")
         elif type(given) is not np.ndarray:
@@ -118,7 +145,7 @@ class Input:
             fits = len(wanted) == len(given.shape) and all(
                 w == n or not isinstance(w, int) for w, n in zip(wanted, given.shape)
             )
-            if self.value.shape is not None and not fits:
+            if wanted and not fits:  # As in onnxruntime, a declared scalar takes any shape: callers often give [1].
                 raise Error(f"input {name!r} must have the shape {wanted}, not {list(given.shape)}")
             check_count(f"input {name!r}", given.shape)
             self._accepted = given.shape

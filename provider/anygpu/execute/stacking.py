@@ -3,91 +3,85 @@
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING, Any
+from collections.abc import Container
+from typing import Any, Protocol
 
 import numpy as np
-import onnx_ir as ir
 
 from anygpu.device.transfers import Tensor
+from anygpu.executable.module import ScanOutput
 from anygpu_graph.errors import Error
-from anygpu_graph.nodes import describe
 from anygpu_graph.symbolic.known import Known
 from anygpu_graph.symbolic.shapes import axis_of
 
 from .frames import Frame, Label
 
-if TYPE_CHECKING:
-    from .program import Program
 
+class Runnable(Protocol):
+    """A subgraph's program, as a host step sees it."""
 
-class Stacker:
-    """One scan output of a Loop or a Scan. Its program joins two blocks of shape (before, rows, after)."""
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
 
-    def __init__(self, node: ir.Node, row: ir.Value, parent: Program) -> None:
-        self.node, self.row, self.axis, self.backwards = node, row, 0, False
-        blocks = [ir.Value(name=name, type=row.type) for name in ("first", "second")]
-        join = ir.node("Concat", blocks, {"axis": 1}, version=node.version, metadata_props=dict(node.metadata_props))
-        self.program = parent.nested(ir.Graph(blocks, join.outputs, nodes=[join]))
-
-    def start(self) -> Stack:
-        return Stack(self)
+    def run(self, frame: Frame, downloads: Container[int] = ()) -> None: ...
 
 
 class Stack:
-    """Blocks of equal length are joined at once, like the carries of a binary counter, so few buffers are alive."""
+    """One scan output. Blocks of equal length are joined at once, like a counter's carries, so few buffers live."""
 
-    def __init__(self, stacker: Stacker) -> None:
-        self.stacker = stacker
-        self.blocks: list[Any] = []
-        self.shape: tuple[int, ...] = ()
-        self.labels: tuple[Label, ...] = ()
+    def __init__(self, output: ScanOutput, join: Runnable, node: str) -> None:
+        self._output, self._join_program, self._node = output, join, node
+        self._blocks: list[Any] = []
+        self._shape: tuple[int, ...] = ()
+        self._labels: tuple[Label, ...] = ()
 
     def push(self, frame: Frame) -> None:
-        value, blocks = self.stacker.row, self.blocks
+        (value, dims), blocks = self._output.row, self._blocks
         row = frame[value].array if isinstance(frame[value], Known) else frame[value]
         if not blocks:
-            self.shape = row.shape
-            self.labels = frame.labels_of(value) if frame.values.get(value) is row else (None,) * len(row.shape)
-        elif row.shape != self.shape:
-            problem = f"its scan output {value.name!r} changes shape from {list(self.shape)} to {list(row.shape)}"
-            raise Error(f"{describe(self.stacker.node)}: {problem}")
+            self._shape = row.shape
+            self._labels = frame.labels_of(value, dims) if frame.values.get(value) is row else (None,) * len(row.shape)
+        elif row.shape != self._shape:
+            change = f"changes shape from {list(self._shape)} to {list(row.shape)}"
+            raise Error(f"{self._node}: its scan output {self._output.name!r} {change}")
         axis = self._axis()
         blocks.append(_reshaped(row, (math.prod(row.shape[:axis]), 1, math.prod(row.shape[axis:]))))
         while len(blocks) > 1 and blocks[-1].shape == blocks[-2].shape:
             self._join(frame)
 
-    def finish(self, frame: Frame, value: ir.Value) -> None:
+    def finish(self, frame: Frame, value: int) -> None:
         """Leave the whole stack in the frame."""
-        while len(self.blocks) > 1:
+        while len(self._blocks) > 1:
             self._join(frame)
-        whole = self.blocks[0] if self.blocks else self._no_rows()
+        whole = self._blocks[0] if self._blocks else self._no_rows()
         axis = self._axis()
-        frame.values[value] = _reshaped(whole, (*self.shape[:axis], whole.shape[1], *self.shape[axis:]))
-        frame.labels[value] = (*self.labels[:axis], (value, axis), *self.labels[axis:])
+        frame.values[value] = _reshaped(whole, (*self._shape[:axis], whole.shape[1], *self._shape[axis:]))
+        frame.labels[value] = (*self._labels[:axis], (value, axis), *self._labels[axis:])
 
     def _no_rows(self) -> np.ndarray:
         """The body never ran, so all that is known of a row is what the model declares."""
-        row = self.stacker.row
-        if row.dtype is None:
-            raise Error(f"{describe(self.stacker.node)}: it made no turn, and {row.name!r} has no declared type")
-        self.shape = tuple(max(size, 0) if isinstance(size, int) else 0 for size in row.shape or ())
-        self.labels = (None,) * len(self.shape)
-        return np.zeros((0, 0, 0), row.dtype.numpy())
+        output = self._output
+        if output.dtype is None:
+            raise Error(f"{self._node}: it made no iteration, and {output.name!r} has no declared type")
+        self._shape = tuple(size if isinstance(size, int) else 0 for size in output.row.dims or ())
+        self._labels = (None,) * len(self._shape)
+        return np.zeros((0, 0, 0), output.dtype)
 
     def _axis(self) -> int:
         try:
-            return axis_of(self.stacker.axis, len(self.shape) + 1)
+            return axis_of(self._output.axis, len(self._shape) + 1)
         except Error as error:
-            raise Error(f"{describe(self.stacker.node)}: {error}") from None
+            raise Error(f"{self._node}: {error}") from None
 
     def _join(self, frame: Frame) -> None:
-        program, axis = self.stacker.program, self._axis()
-        pair = self.blocks[-2:][:: -1 if self.stacker.backwards else 1]
-        inner = Frame(dict(zip(program.graph.inputs, pair)), frame.deferred_errors)
-        before, after = ("before" if any(self.labels[:axis]) else None), ("after" if any(self.labels[axis:]) else None)
-        inner.labels = {value: (before, value.name, after) for value in program.graph.inputs}
+        program, axis = self._join_program, self._axis()
+        pair = self._blocks[-2:][:: -1 if self._output.backwards else 1]
+        inner = frame.nested(dict(zip(program.inputs, pair)))
+        before = "before" if any(self._labels[:axis]) else None
+        after = "after" if any(self._labels[axis:]) else None
+        inner.labels = {value: (before, (value, 1), after) for value in program.inputs}
         program.run(inner)
-        self.blocks[-2:] = [inner[program.graph.outputs[0]]]
+        self._blocks[-2:] = [inner[program.outputs[0]]]
 
 
 def _reshaped(given: Any, shape: tuple[int, ...]) -> Any:

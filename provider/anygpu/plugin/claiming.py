@@ -8,7 +8,8 @@ from collections.abc import Container, Iterator, Sequence
 import onnx
 import onnx_ir as ir
 
-from anygpu.compile.partitioner import CpuNode, should_expand, unsupported_reason
+from anygpu.compile.partitioner import should_expand, unsupported_reason
+from anygpu.execute.fallbacks import CpuNode
 from anygpu_graph.nodes import name_of, subgraphs_of, values_read
 from anygpu_graph.passes.simplify import simplify
 from anygpu_shaders.language import Capabilities

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 
-from anygpu.execute.engine import Options
+from anygpu.executable.options import Options
 from anygpu_graph.errors import Error
 
 from . import NAME

@@ -9,8 +9,7 @@ from typing import Any
 import numpy as np
 
 from anygpu.device.transfers import SMALLEST_LENT, Tensor
-from anygpu.execute.frames import Frame
-from anygpu.execute.program import Program
+from anygpu.execute.model import LoadedModel
 
 from . import abi, contents
 from .abi import api, get
@@ -19,21 +18,21 @@ from .abi import api, get
 class Partition:
     """It only submits the work. The wait comes when onnxruntime copies an output, and hides the calls before that."""
 
-    def __init__(self, program: Program, struct: Any) -> None:
-        self.program, self._struct, self.address = program, struct, abi.address_of(struct)
-        self._inputs, self._outputs = list(program.graph.inputs), list(program.graph.outputs)
+    def __init__(self, model: LoadedModel, struct: Any) -> None:
+        self.model, self._struct, self.address = model, struct, abi.address_of(struct)
+        self._inputs, self._outputs = model.main.inputs, model.main.outputs
         # Only later do we learn which outputs go to the host. The small ones that did last time come with the run.
         self._fetched = [False] * len(self._outputs)
 
     def compute(self, context: int) -> None:
-        frame, memory = Frame({}), self.program.engine.memory
+        frame, memory = self.model.frame([]), self.model.engine.memory
         for number, value in enumerate(self._inputs):
             tensor, array = contents.read(get(api.KernelContext_GetInput, context, number), memory)
             frame.values[value] = tensor or array
             if tensor and array is not None:
                 frame.copies[value] = array
         fetched, self._fetched = self._fetched, [False] * len(self._outputs)
-        self.program.run(frame, set(itertools.compress(self._outputs, fetched)))
+        self.model.main.run(frame, set(itertools.compress(self._outputs, fetched)))
         note_fetch = self._fetched.__setitem__
         fetches: list[contents.Fetch] = []
         for number, value in enumerate(self._outputs):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import dataclasses
 import functools
 import logging
@@ -11,14 +10,16 @@ import warnings
 import weakref
 from typing import Any
 
-from anygpu.compile.partitioner import CpuNode, FallbackWarning
 from anygpu.device.discovery import NoDevice, is_automatic, open_device
 from anygpu.execute.engine import Engine
+from anygpu.execute.fallbacks import CpuNode, FallbackWarning
 from anygpu.execute.leftovers import leave_to_collector
-from anygpu.session import build_program
+from anygpu.execute.source import Source
+from anygpu.opening import open_model
 from anygpu_graph.errors import Error
 from anygpu_graph.importing.weights import weight_bytes
 from anygpu_graph.nodes import name_of
+from anygpu_graph.weights.buffers import Buffers
 
 from . import NAME, abi
 from .abi import api, check, get, get_all
@@ -68,10 +69,11 @@ class Provider:
 
     def _open(self, config: dict[str, str], selected: str | None) -> None:
         device, options = read_options(config)
+        self.options = options
         if (device := device or selected) is None:
             return
         try:
-            self.engine = Engine(open_device(device), options)
+            self.engine = Engine(open_device(device))
         except NoDevice as problem:
             if not options.fallback or not is_automatic(device):
                 raise
@@ -121,9 +123,8 @@ class Provider:
             names = {name_of(node) for node in model.graph.all_nodes()}
             self._names |= names
             self.weight_bytes += weight_bytes(model)
-            engine, options = copy.copy(self.engine), self.engine.options  # The copies share scratch and weights.
-            engine.options = dataclasses.replace(options, keep_fp32=options.keep_fp32 & names)
-            program = build_program(model, engine)
+            options = dataclasses.replace(self.options, keep_fp32=self.options.keep_fp32 & names)
+            program = open_model(Source(None, Buffers(), lambda: model), self.engine, options)  # noqa: B023
             self.partitions.append(partition := Partition(program, _compute_struct().copy()))
             _partitions[partition.address] = partition
             infos[number] = partition.address
@@ -138,12 +139,12 @@ class Provider:
             return
         if left := self.left:
             first = f"{left[0].op_type} node {left[0].name!r}"
-            if not self.engine.options.fallback:
+            if not self.options.fallback:
                 raise Error(f"{first} would run on the CPU, and fallback is off: {left[0].reason}")
             kinds = ", ".join(sorted({node.op_type for node in left}))
             message = f"{len(left)} of the model's nodes are left to onnxruntime ({kinds}); {first}: {left[0].reason}"
             warnings.warn(message, FallbackWarning, stacklevel=1)
-        if unknown := self.engine.options.keep_fp32 - self._names - {node.name for node in left}:
+        if unknown := self.options.keep_fp32 - self._names - {node.name for node in left}:
             raise Error(
                 f"keep_fp32 names no node that the model runs: {', '.join(map(repr, sorted(unknown)))} "
                 "(onnxruntime renames the nodes that it fuses, unless its graph optimizations are off)"

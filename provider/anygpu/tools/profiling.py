@@ -5,19 +5,18 @@ from __future__ import annotations
 import statistics
 import time
 from collections import defaultdict
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from anygpu.compile.fallback import CpuNodes
+from anygpu.device.interface import KernelCode
+from anygpu.executable.executable import Dispatch
 from anygpu.execute.frames import Frame
 from anygpu.execute.plan import Plan
 from anygpu.session import InferenceSession
 from anygpu_graph.nodes import name_of
-from anygpu_graph.symbolic.sizes import Dim, Size
-from anygpu_kernels.codegen.writer import Dispatch
 from anygpu_kernels.context import Origin
-from anygpu_shaders.ir.tree import Kernel
 
 
 @dataclass(eq=False)
@@ -26,7 +25,7 @@ class ProfileRow:
 
     number: int
     nodes: list[Origin]
-    kernel: Kernel | None = None
+    kernel: KernelCode | None = None
     bytes: int = 0
     flops: int = 0
     calls: int = 0  # More than one in a loop.
@@ -74,7 +73,7 @@ class _Watcher:
     def __init__(self, session: InferenceSession) -> None:
         self.session, self.engine = session, session._on_device()
         self.steps: dict[Hashable, ProfileRow] = {}
-        self.plans: set[Plan] = set()
+        self.tensor_bytes: dict[Plan, list[int]] = {}
 
     def run(self, feeds: Mapping[str, Any], timed: bool) -> Profile:
         self.timeline: list[tuple[ProfileRow, float]] = []
@@ -92,30 +91,38 @@ class _Watcher:
             step = self.steps.setdefault(part, ProfileRow(len(self.steps), nodes))
             self.timeline.append((step, time.perf_counter() - self.mark))
         elif isinstance(part, Plan):
-            self.plans.add(part)
-            dispatches = part.trace.dispatches
-            for dispatch, seconds in zip(dispatches, part.time_kernels() if self.timed else [0.0] * len(dispatches)):
-                if (key := (part, id(dispatch))) not in self.steps:
-                    work = _traffic(dispatch), _now(dispatch.flops)
-                    self.steps[key] = ProfileRow(len(self.steps), dispatch.origins, dispatch.kernel, *work)
-                self.timeline.append((self.steps[key], seconds))
+            self._saw_plan(part)
         self.mark = time.perf_counter()
 
+    def _saw_plan(self, plan: Plan) -> None:
+        assert plan.last_run
+        executable, sizes = plan.executable, plan.last_run[1]
+        self.tensor_bytes[plan] = tensors = [sizes.numbers[slot.bytes] for slot in executable.slots]
+        tensors += [weight.nbytes for weight in executable.weights]
+        flops = (executable.work.run(sizes.arguments) or [])[2::3]
+        times = plan.time_kernels() if self.timed else [0.0] * len(flops)
+        for number, (dispatch, seconds) in enumerate(zip(executable.dispatches, times)):
+            if (key := (plan, number)) not in self.steps:
+                kernel, traffic = executable.kernels[dispatch.kernel], _traffic(dispatch, tensors)
+                nodes = [Origin(*origin) for origin in dispatch.origins]
+                self.steps[key] = ProfileRow(len(self.steps), nodes, kernel, traffic, flops[number])
+            self.timeline.append((self.steps[key], seconds))
+
     def _memory(self) -> dict[str, int]:
-        weights = {storage.weight: _now(storage.bytes) for plan in self.plans for storage in plan.weights}
-        edges = [sum(_now(storage.bytes) for storage in (*plan.inputs, *plan.trace.outputs)) for plan in self.plans]
-        scratch = sum(buffer.size for buffer in self.engine.scratch)
-        return {"weights": sum(weights.values()), "scratch": scratch, "inputs_and_outputs": max(edges, default=0)}
+        weights = {weight for plan in self.tensor_bytes for weight in plan.executable.weights}
+        edges = [sum(sizes[: plan.executable.first_scratch]) for plan, sizes in self.tensor_bytes.items()]
+        return {
+            "weights": sum(weight.nbytes for weight in weights),
+            "scratch": sum(buffer.size for buffer in self.engine.scratch),
+            "inputs_and_outputs": max(edges, default=0),
+        }
 
 
-def _now(size: Dim) -> int:
-    return size.samples.now if isinstance(size, Size) else size
-
-
-def _traffic(dispatch: Dispatch) -> int:
+def _traffic(dispatch: Dispatch, tensor_bytes: Sequence[int]) -> int:
     """The bytes of the tensors that a kernel binds. A gather reads no more of its table than it writes."""
-    written = sum(_now(storage.bytes) for storage in dispatch.storages(written=True))
-    read = sorted(_now(storage.bytes) for storage in dispatch.storages(written=False))
+    bound = {(each.tensor, each.is_written) for each in dispatch.bindings if each.tensor >= 0}
+    written = sum(tensor_bytes[tensor] for tensor, is_written in bound if is_written)
+    read = [tensor_bytes[tensor] for tensor, is_written in bound if not is_written]
     if any(origin.op_type.startswith(("Gather", "EmbedLayerNorm")) for origin in dispatch.origins):
         read = [min(size, written) for size in read]
     return written + sum(read)

@@ -34,7 +34,7 @@ def patience(device):
 
 def weight_forms(session):
     """How each weight on the device is packed. Only fragments move as words."""
-    distinct = {storage.weight for plan in plans_of(session) for storage in plan.weights}
+    distinct = {weight for plan in plans_of(session) for weight in plan.executable.weights}
     return ["fragments" if "uint32" in {step.dtype for step in weight.steps} else "other" for weight in distinct]
 
 
@@ -107,5 +107,5 @@ def test_keys_that_qualify_for_fragments_are_still_stored_for_attention(device, 
     feeds = {name: normal(64, 64, seed=seed) / 4 for seed, name in enumerate("qkv")}
     nodes = [node("Erf", "k", "keys"), node("MatMul", "q keys", "s"), node("Softmax", "s", "p"), node("MatMul", "p v")]
     session = check(device, build(nodes, feeds), feeds, TOLERANCE, precision="fp16")
-    *_, attention = plans_of(session)[0].trace.dispatches
-    assert attention.kernel.name == "attention" and "Erf" not in [origin.op_type for origin in attention.origins]
+    *_, attention = plans_of(session)[0].executable.dispatches
+    assert kernels_of(session)[-1] == "attention" and "Erf" not in [origin.op_type for origin in attention.origins]

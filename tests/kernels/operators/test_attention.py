@@ -36,9 +36,9 @@ def test_grouped_heads_with_a_cache_are_one_attention_kernel_at_any_length(devic
     feeds = cached_feeds(20, 18)
     model = model_of("Attention", "q k v mask pk pv", feeds, "y key value", dynamic, "", **options)
     session = check(device, model, feeds, reference=on_reference)
-    compiled = session._engine.compiler.compiled
+    compiled = session._engine.pipelines.compiled
     assert_same(session.run(None, cached_feeds(23, 31)), on_reference(model, cached_feeds(23, 31)))
-    assert session._engine.compiler.compiled == compiled
+    assert session._engine.pipelines.compiled == compiled
     assert kernels_of(session).count("attention") == 1
 
 
@@ -152,10 +152,10 @@ def test_generating_with_a_growing_cache_compiles_once(device):
     feeds, dynamic = group_feeds(1, 17, [18]), {"pk": {2: "past"}, "pv": {2: "past"}}
     model = model_of("GroupQueryAttention", list(feeds), feeds, "y key value", dynamic, do_rotary=1, **GROUPS)
     session = check(device, model, feeds)
-    compiled = session._engine.compiler.compiled
+    compiled = session._engine.pipelines.compiled
     for held in (18, 19, 30):
         assert_same(session.run(None, feeds := group_feeds(1, held, [held + 1])), on_onnxruntime(model, feeds))
-    assert session._engine.compiler.compiled == compiled
+    assert session._engine.pipelines.compiled == compiled
 
 
 @pytest.mark.parametrize(

@@ -101,7 +101,10 @@ def test_weights_of_a_few_bits(device, bits, block, rows, zeros, as_constants):
     options = {"domain": "com.microsoft", "K": depth, "N": columns, "bits": bits, "block_size": block}
     model, feeds = with_weights("MatMulNBits", normal(2, rows, depth), arrays, as_constants, **options)
     (plan,) = plans_of(check(device, model, feeds))
-    assert all(storage.count < depth * columns for storage in [*plan.weights, *plan.scratch] if storage.type.is_float)
+    executable, numbers = plan.executable, plan.last_run[1].numbers
+    stored = [(weight.dtype, weight.nbytes) for weight in executable.weights]
+    stored += [(slot.dtype, numbers[slot.bytes]) for slot in executable.slots[executable.first_scratch :]]
+    assert all(size // np.dtype(dtype).itemsize < depth * columns for dtype, size in stored if "float" in dtype)
 
 
 def test_two_bit_weights_and_a_refused_group_index(device):

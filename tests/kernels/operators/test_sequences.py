@@ -103,7 +103,7 @@ def test_cut_padded_and_inverse_transforms(device, length, inverse, onesided):
 
 
 def test_short_time_transform_of_a_new_length_compiles_nothing(device):
-    feeds = [{"x": normal(2, length, 1)} for length in (500, 777)]
+    feeds = [{"x": normal(2, length, 1)} for length in (600, 977)]
     model, _ = with_constants("STFT", feeds[0]["x"], np.int64(16), np.hanning(48).astype("f4"), dynamic={1: "length"})
     check_one_plan_serves(device, model, *feeds, tolerance=1e-4)
 

@@ -5,7 +5,6 @@ import pytest
 from support import build, check, i64, kernels_of, node, normal, plans_of
 
 from anygpu.execute.plan import Plan
-from anygpu_graph.nodes import INTERNAL
 from anygpu_kernels.schedule import geometry
 
 
@@ -31,7 +30,7 @@ def test_spelled_out_layer_norm_and_gelu_are_one_kernel(device):
     feeds = {"x": normal(3, 5, 96)}
     session = check(device, build(nodes, feeds, constants), feeds)
     assert kernels_of(session) == ["reduce"]
-    assert [each.op_type for each in session._program.nodes if each.domain == INTERNAL] == ["GeluGate"]
+    assert "GeluGate" in [each.op_type for each in plans_of(session)[0].executable.dispatches[0].origins]
 
 
 def test_scaled_factors_give_the_scaled_product(device):
@@ -40,7 +39,7 @@ def test_scaled_factors_give_the_scaled_product(device):
     check(device, build(nodes, feeds, {"half": f32(0.5), "three": np.array([3], np.float32)}), feeds)
 
 
-def test_only_layers_that_compute_the_same_share_a_kernel(device):
+def test_only_layers_that_compute_the_same_share_a_kernel(device, written_kernels):
     """The three layers differ in their weights; the last one also in a constant inside its epilogue."""
     nodes, constants = [], {}
     for layer, slope in enumerate((0.5, 0.5, 0.25)):
@@ -52,9 +51,9 @@ def test_only_layers_that_compute_the_same_share_a_kernel(device):
         ]
     feeds = {"x0": normal(10, 8)}
     (plan,) = plans_of(check(device, build(nodes, feeds, constants), feeds))
-    first, second, third = (dispatch.kernel for dispatch in plan.trace.dispatches)
-    assert first is second
-    assert second is not third
+    first, second, third = (dispatch.kernel for dispatch in plan.executable.dispatches)
+    assert first == second
+    assert second != third and len(written_kernels) == 2
 
 
 @pytest.fixture
@@ -66,7 +65,7 @@ def tunable(monkeypatch, tmp_path):
 
     def rigged(plan):
         assert all(seconds >= 0 for seconds in time_kernels(plan))
-        timed.append(threads := plan.trace.dispatches[0].kernel.workgroup_size)
+        timed.append(threads := plan.executable.kernels[0].workgroup_size)
         return [{128: 3.0, 64: 1.0, 32: 2.0}[threads]]
 
     monkeypatch.setattr(Plan, "time_kernels", rigged)
@@ -75,7 +74,7 @@ def tunable(monkeypatch, tmp_path):
 
 
 def threads_of(session):
-    return plans_of(session)[0].trace.dispatches[0].kernel.workgroup_size
+    return plans_of(session)[0].executable.kernels[0].workgroup_size
 
 
 def test_tuning_keeps_the_winner_on_disk(device, tunable):

@@ -5,7 +5,6 @@ import pytest
 from random_graphs import RandomGraph, compiles_slowly
 from support import build, check, i64, kernels_of, node, normal
 
-from anygpu_graph.symbolic.sizes import Scope, derive
 from anygpu_shaders.ir.tree import Builder, building
 from anygpu_shaders.language import Capabilities, break_if, loop, thread_id
 
@@ -57,13 +56,6 @@ def test_a_loop_of_one_turn_can_be_left():
         for _ in loop(1):
             break_if(thread_id() < 3)
     assert [op.code for op in builder.finish().body] == ["loop"]
-
-
-def test_derived_sizes_tell_apart_arrays_that_print_alike():
-    scope, tables = Scope(), np.zeros((2, 2000), int)
-    tables[1, 1000] = 7
-    position, look_up = scope.symbol(0, 1000), lambda table, at: int(table[at])
-    assert scope.evaluator([derive(look_up, table, position) for table in list(tables)])([1000]) == [0, 7]
 
 
 @pytest.mark.parametrize("start", [2**40, 2**31 - 50, -(2**40)])

@@ -14,8 +14,8 @@ from conftest import DEVICES
 from faults import at_one_element, chain, named, plant
 from support import assert_same, build, i64, node, normal, on_onnxruntime
 
+from anygpu import progress
 from anygpu.cli import generating, main
-from anygpu.compile import progress
 from anygpu_graph.importing.loading import load
 
 HOSTILE = "<script>alert(1)</script>\x1b[31m[bold]/../x"

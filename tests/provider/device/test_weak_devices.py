@@ -12,8 +12,8 @@ from random_graphs import RandomGraph, compiles_slowly
 from support import assert_same, build, check, i64, kernels_of, node, normal, on_reference, plans_of, single
 
 import anygpu
-from anygpu.compile.partitioner import FallbackWarning
 from anygpu.device.discovery import TRAITS, open_device
+from anygpu.execute.fallbacks import FallbackWarning
 from anygpu.testing import assert_matches_onnxruntime
 from anygpu_models import zoo
 from anygpu_shaders.language import I64, U64, Capabilities
@@ -114,7 +114,7 @@ def wide_integers(dtype):
 
 
 @pytest.mark.parametrize("dtype", [np.int64, np.uint64])
-def test_wide_integers_are_exact_as_pairs_of_words(device, limit, dtype):
+def test_wide_integers_are_exact_as_pairs_of_words(device, limit, dtype, written_kernels):
     limit("int64")
     a, b = wide_integers(dtype)
     b[(b == 0) | (b.astype(np.int64) == -1)] = 3
@@ -144,8 +144,8 @@ def test_wide_integers_are_exact_as_pairs_of_words(device, limit, dtype):
     session = anygpu.InferenceSession(build(nodes, feeds), device, fallback=False)
     for found, (name, inputs, _, expected) in zip(session.run(None, feeds), cases, strict=True):
         np.testing.assert_array_equal(found, expected, f"{name} of {inputs}", strict=True)
-    used = {type for each in plans_of(session)[0].trace.dispatches for type in types_in(each.kernel.body)}
-    assert not used & {I64, U64}
+    used = {type for kernel in written_kernels for type in types_in(kernel.body)}
+    assert used and not used & {I64, U64}
 
 
 def test_float64_is_a_reported_fallback(device, limit):
@@ -204,7 +204,9 @@ def test_launches_above_the_group_limit(device, limit, dynamic):
     feeds = {"x": normal(150, 130)}
     nodes = [node("Softmax", "x"), node("CumSum", "x axis", "z")]
     session = check(device, build(nodes, feeds, {"axis": i64(1)[0]}, dynamic=dynamic), feeds)
-    groups = [[int(count) for count in each.groups] for each in plans_of(session)[0].trace.dispatches]
+    (plan,) = plans_of(session)
+    counts, words = [each.workgroups for each in plan.executable.dispatches], plan.last_run[1].parameters
+    groups = [words[each // 4 :][:2] if isinstance(each, int) else each for each in counts]
     assert all(across == 7 and down > 1 for across, down in groups)
 
 

@@ -20,7 +20,7 @@ def folder(tmp_path, monkeypatch):
 
 
 def compile_afresh(device):
-    check(device, *single("Neg", normal(3, 37)))._engine.compiler._programs.clear()
+    check(device, *single("Neg", normal(3, 37)))._engine.pipelines._jobs.clear()
     check(device, *single("Neg", normal(3, 37)))
 
 

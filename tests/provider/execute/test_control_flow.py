@@ -6,8 +6,8 @@ import pytest
 from support import assert_same, check, i64, normal, on_onnxruntime
 
 import anygpu
-from anygpu.compile.partitioner import FallbackWarning
 from anygpu.device import transfers
+from anygpu.execute.fallbacks import FallbackWarning
 
 
 def parse(text, opset=21):
@@ -48,10 +48,10 @@ def counted_feeds(count, start=True):
 def test_a_counted_loop_never_waits_and_compiles_nothing_for_more_turns(device, monkeypatch, unguarded_memory):
     model = parse(COUNTED)
     session = check(device, model, counted_feeds(7))
-    compiled = session._engine.compiler.compiled
+    compiled = session._engine.pipelines.compiled
     for count in (1, 2, 37):
         rerun(session, model, counted_feeds(count))
-    assert session._engine.compiler.compiled == compiled
+    assert session._engine.pipelines.compiled == compiled
     assert waits_in_a_run(session, counted_feeds(20), monkeypatch) == 0
 
 
@@ -124,9 +124,9 @@ growing (int64 count, float[2, 4] x) => (float[?, 4] y ROWS_OUT) <bool yes = {1}
 def test_state_that_grows_compiles_once(device):
     model = parse(GROWING.replace("ROWS_OUT", "").replace("ROWS", "").replace("ROW", ""))
     session = check(device, model, {"count": np.array(3), "x": normal(2, 4)})
-    compiled = session._engine.compiler.compiled
+    compiled = session._engine.pipelines.compiled
     rerun(session, model, {"count": np.array(7), "x": normal(2, 4)})
-    assert session._engine.compiler.compiled <= compiled + 1  # The first turn now knows that the axis changes.
+    assert session._engine.pipelines.compiled <= compiled + 1  # The first turn now knows that the axis changes.
 
 
 def test_rows_that_change_shape_are_an_error(device):

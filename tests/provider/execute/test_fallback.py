@@ -8,7 +8,7 @@ from onnx import TensorProto, helper, numpy_helper
 from support import assert_same, build, check, i64, node, normal, on_onnxruntime, on_reference
 
 import anygpu
-from anygpu.compile.partitioner import FallbackWarning
+from anygpu.execute.fallbacks import FallbackWarning
 
 
 def parse(text, opset=21):
@@ -179,7 +179,7 @@ def test_types_are_known_after_onnxruntimes_own_operators(device):
     assert_same(session.run(None, feeds), on_onnxruntime(model, feeds))
 
 
-def test_an_operator_that_nothing_runs_is_named(device):
+def test_an_operator_that_nothing_runs_is_named_when_the_session_is_made(device):
     model = parse("unknown (float[3] x) => (float[3] y) { y = local.Mystery(x) }")
     with pytest.raises(anygpu.Error, match="onnxruntime cannot run Mystery node"):
-        opened(model, device, "Mystery").run(None, {"x": normal(3)})
+        anygpu.InferenceSession(model, device)

@@ -15,11 +15,10 @@ import pytest
 from support import assert_same, build, check, kernels_of, node, normal, on_onnxruntime, plans_of, single
 
 import anygpu
-from anygpu.compile import watchdog
 from anygpu.device import discovery
 from anygpu.device.interface import Fence
 from anygpu.device.workers import Workers
-from anygpu.execute.frames import Frame
+from anygpu.execute import watchdog
 
 CALLS = ("allocate", "allocate_pinned", "compile", "record", "_enqueue")
 
@@ -74,13 +73,13 @@ def break_calls(patch, device, positions):
 @pytest.mark.parametrize("lasts", [1, 1000], ids=["once", "from_then_on"])
 def test_a_failure_at_every_call(device, own_devices, lasts):
     assert_same(expected(feeds_of(0)), on_onnxruntime(MODEL, feeds_of(0)))
-    kernels = len(set(plans_of(check(device, MODEL, feeds_of(0)))[0].programs))
+    kernels = len(plans_of(check(device, MODEL, feeds_of(0)))[0].pipelines)
     opened, seen = discovery.open_device(device), set()
     for position in itertools.count():
         session = anygpu.InferenceSession(MODEL, device, fallback=False)
         session._engine.memory.trim()
         if position < kernels:  # Compiling comes first. It is slow, so the later positions leave it out.
-            session._engine.compiler._programs.clear()
+            session._engine.pipelines._jobs.clear()
         first = position if position < kernels else position - kernels
         with pytest.MonkeyPatch.context() as patch:
             failed = break_calls(patch, opened, range(first, first + lasts))
@@ -133,7 +132,7 @@ def test_a_fault_follows_a_tensor_into_later_runs(device):
     (worse,) = negating.run_on_device(None, {"x0": bad})
     for seed in range(50):
         gathering.run_on_device(None, feeds_of(seed))[0].numpy()
-    assert len(gathering._unchecked) < 3
+    assert len(gathering._pending._unchecked) < 3
     for attempt in worse.numpy, lambda: negating.run(None, {"x0": worse}), gathering.synchronize:
         with pytest.raises(anygpu.Error, match="Gather node"):
             attempt()
@@ -176,11 +175,11 @@ def test_a_long_plan_is_cut_into_submissions(device, monkeypatch):
 
 
 def test_cuts_follow_the_kind_of_device():
-    layers = [Fake(flops=5e9, storages=lambda written: [Fake(bytes=25e6)])] * 53  # Like ResNet-50 on 32 images.
+    layers = [5e9, 50e6, 5e9] * 53  # Like ResNet-50 on 32 images.
 
     def lengths(kind, units):
         device = Fake(info=Fake(kind=kind), capabilities=Fake(compute_units=units))
-        return [len(layers[part]) for part in watchdog.cut(layers, device)]
+        return [part.stop - part.start for part in watchdog.cut(layers, device)]
 
     assert lengths("discrete", 40) == [53]
     assert lengths("discrete", 8) == [19, 19, 15]
@@ -192,9 +191,10 @@ def test_long_work_on_little_memory_is_cut_too(device):
     nodes = [node("Sub", "column x", "d"), node("Abs", "d", "a"), node("ReduceMax", "a axes", "m")]
     nodes += [node("Transpose", "m", "t"), node("Sub", "t m", "e"), node("ReduceL1", "e axes")]
     feeds = {"x": normal(1, 40_000), "column": normal(40_000, 1)}
-    program = anygpu.InferenceSession(build(nodes, feeds, {"axes": [1]}), device, fallback=False)._program
-    plan = program.trace(0, Frame(dict(zip(program.graph.inputs, feeds.values()))), lambda key: 0)
-    assert len(watchdog.cut(plan.trace.dispatches * 8, Fake(info=Fake(kind="integrated")))) > 2
+    model = anygpu.InferenceSession(build(nodes, feeds, {"axes": [1]}), device, fallback=False)._model
+    assert model.main.prepare(model.frame(list(feeds.values())))
+    work = (each := model.plans[0].executable.work).run([0] * each.arguments)
+    assert len(watchdog.cut(work * 8, Fake(info=Fake(kind="integrated")))) > 2
 
 
 def in_a_process(function, *arguments):

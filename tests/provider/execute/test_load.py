@@ -8,13 +8,13 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 from allocations import Allocations
-from support import build, check, node, normal, single
+from support import build, check, node, normal, plans_of, single
 from test_faults import MODEL, expected, feeds_of
 
 import anygpu
 from anygpu.device import discovery
 from anygpu.device.transfers import memory_of
-from anygpu.execute import plan
+from anygpu.execute import plan, variants
 
 THREADS = 8
 
@@ -49,7 +49,7 @@ def allocations(device, monkeypatch):
 
 @pytest.mark.parametrize("sessions", [1, 4])
 def test_threads_give_the_serial_bits(device, hasty_threads, monkeypatch, sessions):
-    monkeypatch.setattr(plan, "MOST_SHAPES", 3)
+    monkeypatch.setattr(variants, "MOST_SHAPES", 3)
     monkeypatch.setattr(plan, "MOST_RECORDINGS", 3)
     cases = [feeds_of(seed, 3 + seed % 13) for seed in range(40)]
     serial = check(device, MODEL, cases[0])
@@ -96,7 +96,7 @@ def test_memory_goes_with_the_session(device, allocations, monkeypatch):
     session = check(device, build([node("Add", "x w")], feeds, {"w": weight}), feeds)
     (kept,) = session.run_on_device(None, feeds)
     session.synchronize()
-    on_host = weakref.ref(session._program.graph.initializers["w"].const_value.numpy())
+    on_host = weakref.ref(session._file.data)
     assert on_host() is not None and allocations[0].now >= weight.nbytes + kept.nbytes
     del session
     assert on_host() is None
@@ -104,8 +104,8 @@ def test_memory_goes_with_the_session(device, allocations, monkeypatch):
     assert np.array_equal(kept.numpy(), feeds["x"] + weight)
 
 
-def test_plans_share_one_host_copy_of_a_weight(device):
+def test_a_weight_is_a_view_of_the_model_s_bytes(device):
     feeds = {"x": normal(1, 1)}
-    session = check(device, build([node("Add", "x w")], feeds, {"w": normal(37)}, dynamic={"x": {0: "n"}}), feeds)
-    ((value, weight),) = session._engine.weights.items()
-    assert np.shares_memory(weight.load(), value.const_value.numpy())
+    session = check(device, build([node("Add", "x w")], feeds, {"w": normal(370)}), feeds)
+    (weight,) = plans_of(session)[0].executable.weights
+    assert np.shares_memory(session._file.buffers.build(weight), session._file.data)

@@ -13,12 +13,12 @@ from plugin_support import ON_CPU, newest_partitions, placement, plugin_session,
 from support import assert_same, build, i64, node, normal, on_onnxruntime
 
 import anygpu
-from anygpu.compile.partitioner import FallbackWarning
+from anygpu.execute.fallbacks import FallbackWarning
 
 NAME = "AnyGpuExecutionProvider"
 X = {"x": normal(3, 4)}
 
-pytestmark = pytest.mark.filterwarnings("ignore::anygpu.compile.partitioner.FallbackWarning")
+pytestmark = pytest.mark.filterwarnings("ignore::anygpu.execute.fallbacks.FallbackWarning")
 
 
 @pytest.fixture(autouse=True)
@@ -96,7 +96,7 @@ def test_every_way_of_choosing_a_device(device):
         assert_runs(session := open_session(), affine(), X, 2e-3)
         assert placement(session) == ([["Mul", "Tanh"]], [])
         (partition,) = newest_partitions()
-        assert (partition.program.engine.device.info, partition.program.engine.options.precision) == (info, precision)
+        assert (partition.model.engine.device.info, partition.model.loader.options.precision) == (info, precision)
 
 
 def test_the_environment_names_the_default_device(device, monkeypatch):
@@ -104,14 +104,14 @@ def test_the_environment_names_the_default_device(device, monkeypatch):
     assert_runs(session := open_plainly(affine()), affine(), X)
     assert placement(session) == ([["Mul", "Tanh"]], [])
     (partition,) = newest_partitions()
-    assert partition.program.engine.device.info.id.startswith(device)
+    assert partition.model.engine.device.info.id.startswith(device)
 
 
 @pytest.mark.parametrize("names", [["first", "second"], "first, second"])
 def test_options_reach_each_partition(device, names):
     model = build([node("Exp", "x", "a", name="first"), *through_cpu("a", "b"), node("Abs", "b", name="second")], X)
     session = plugin_session(model, device, ON_CPU, precision="fp16", keep_fp32=names, tune=True)
-    options = [partition.program.engine.options for partition in newest_partitions()]
+    options = [partition.model.loader.options for partition in newest_partitions()]
     assert sorted((*each.keep_fp32, each.tune) for each in options) == [("first", True), ("second", True)]
     assert_runs(session, model, X)
 
@@ -265,10 +265,11 @@ def test_a_weight_is_a_view_that_goes_to_the_device_once(device, is_external, tm
     session = plugin_session(tmp_path / "model.onnx", device, ON_CPU)
     gc.collect()
     assert_same(session.run(None, feeds), expected)
-    first, second = (each.program.plans[0][0].weights[0].weight for each in newest_partitions())
-    assert first is second
-    assert not first.load().flags.owndata
-    np.testing.assert_array_equal(first.load(), weight)
+    first, second = (each.model.plans[0] for each in newest_partitions())
+    assert first._weights == second._weights and len(first.engine.weights) == 1
+    on_host = first._buffers.build(first.executable.weights[0])
+    assert not on_host.flags.owndata
+    np.testing.assert_array_equal(on_host, weight)
 
 
 def test_add_initializer_replaces_a_weight(device):
@@ -291,7 +292,7 @@ def test_dynamic_shapes_share_kernels(device):
     (partition,) = newest_partitions()
     for rows in (5, 9, 6, 11):
         assert_runs(session, affine(), {"x": normal(rows, 4)})
-    assert len(partition.program.plans[0]) == 1
+    assert len(partition.model.plans) == 1
     for rows in (0, 1, 40_000):
         assert_runs(session, affine(), {"x": normal(rows, 4)})
 

@@ -43,7 +43,7 @@ def test_a_failure_at_every_call(device, own_device, columns):
     (model, feeds), seen = lookup(columns), set()
     for position in itertools.count():
         session = plugin_session(model, device)
-        newest_partitions()[0].program.engine.memory.trim()
+        newest_partitions()[0].model.engine.memory.trim()
         with pytest.MonkeyPatch.context() as patch:
             failed = break_calls(patch, own_device, range(position - ("compile" in seen), 1000))
             try:
@@ -97,7 +97,7 @@ def test_a_bad_index_fails_the_run_that_meets_it(device, columns):
         run_bound(session, on_device(device, feeds["x"]), unwritten, **BAD)
 
 
-@pytest.mark.filterwarnings("ignore::anygpu.compile.partitioner.FallbackWarning")
+@pytest.mark.filterwarnings("ignore::anygpu.execute.fallbacks.FallbackWarning")
 def test_a_bad_index_is_not_lost_on_its_way_out(device):
     """It leaves through a node on the CPU, through a later group, or beside an output that needs no kernel."""
     for after, left in (
@@ -148,7 +148,7 @@ def test_memory_goes_with_the_session(device, allocations, monkeypatch):  # noqa
     feeds, weight = {"x": normal(2, 1)}, normal(1, 300_000)
     session = plugin_session(build([node("Add", "x w")], feeds, {"w": weight}), device)
     assert_same(session.run(None, feeds), [feeds["x"] + weight])
-    on_host = weakref.ref(newest_partitions()[0].program.graph.initializers["w"].const_value.numpy())
+    on_host = weakref.ref(newest_partitions()[0].model.plans[0].executable.weights[0].data)
     assert on_host() is not None and allocations[0].now >= weight.nbytes and not gc.isenabled()
     del session
     assert on_host() is None

@@ -10,9 +10,10 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from anygpu.compile.partitioner import FallbackWarning
+from anygpu.compile.interface import port_of
 from anygpu.device.discovery import find_device
 from anygpu.device.transfers import Tensor
+from anygpu.execute.fallbacks import FallbackWarning
 from anygpu.execute.signature import Input, names_in
 from anygpu.session import InferenceSession
 from anygpu_graph.errors import Error
@@ -98,7 +99,7 @@ def _as_arrays(model: ir.Model, feeds: Mapping[str, Any]) -> Values:
     return {
         str(value.name): given.numpy()
         if isinstance(given := feeds[str(value.name)], Tensor)
-        else Input(value).check(given, None)
+        else Input(port_of(value)).check(given, None)
         for value in model.graph.inputs
         if value.name in feeds
     }

@@ -8,8 +8,8 @@ from typing import Any, Literal
 
 from rich.console import Group, RenderableType
 
-from anygpu.compile.partitioner import CpuNode
 from anygpu.device.interface import DeviceInfo
+from anygpu.execute.fallbacks import CpuNode
 from anygpu.tools.text import device_data, device_text, line, plain, shape_text, some, table
 from anygpu_graph.errors import Error
 

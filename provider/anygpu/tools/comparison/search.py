@@ -18,8 +18,8 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from anygpu.compile.partitioner import FallbackWarning
-from anygpu.compile.progress import track
+from anygpu.execute.fallbacks import FallbackWarning
+from anygpu.progress import track
 from anygpu.session import InferenceSession
 from anygpu_graph.errors import Error
 from anygpu_graph.nodes import values_read

@@ -1,0 +1,96 @@
+"""Compiling one segment: trace it, schedule and write its kernels, and link them."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import sys
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from anygpu.device.interface import KernelCode
+from anygpu.executable.executable import Deferral, Executable, Guards
+from anygpu.executable.printer import executable_text, guards_text
+from anygpu.execute.engine import Engine
+from anygpu.progress import track
+from anygpu_graph.errors import Error, TooLarge, reported_as
+from anygpu_graph.nodes import describe
+from anygpu_kernels.codegen.generate import generate
+from anygpu_kernels.codegen.writer import Dispatch
+from anygpu_kernels.context import planning
+from anygpu_shaders.ir.text import format_kernel
+
+from .emit import emit
+from .linking import link
+from .partitioner import fallback_of
+from .tracing import Segment, Trace, Tracer
+
+Dump = Callable[[str, str], object]  # Takes a stage's name, and its result as text.
+SWITCH_SECONDS = 1e-4
+
+
+@dataclass
+class Compiled:
+    guards: Guards
+    target: Executable | Deferral
+    trace: Trace
+    failure: str | None = None  # Why the kernels of the traced nodes could not be written.
+
+
+def compile_segment(segment: Segment, engine: Engine, choose: Callable[[str], int], dump: Dump | None) -> Compiled:
+    tracer = Tracer(segment, engine.device.capabilities, choose)
+    first = segment.ordered.nodes[segment.start]
+    failure = f"the kernels from {describe(first)} on cannot be made"
+    with _as_a_guest(), planning(tracer.context), reported_as(lambda: failure):
+        trace = tracer.run()
+        if trace.end == segment.start:
+            reason = None if first.op_type == "If" else fallback_of(first, "its sizes depend on data")
+            return Compiled(tracer.prober.guards(), trace.obstacle or Deferral(reason, None), trace)
+        try:
+            with reported_as(lambda: failure):
+                dispatches = _write_kernels(trace, engine, dump)
+        except TooLarge:
+            raise
+        except Error as error:
+            deferral = Deferral(None if first.op_type == "If" else fallback_of(first, str(error)), str(error))
+            return Compiled(tracer.prober.guards(), deferral, trace, str(error))
+        executable = link(trace, dispatches, segment.numbers, engine.device.alignment)
+    guards = tracer.prober.guards()
+    if dump:
+        dump("executable", f"{guards_text(guards)}\n{executable_text(executable)}")
+    return Compiled(guards, executable, trace)
+
+
+def _write_kernels(trace: Trace, engine: Engine, dump: Dump | None) -> list[tuple[Dispatch, KernelCode]]:
+    """The driver compiles each kernel while the next is written."""
+    codes: dict[int, KernelCode] = {}  # By the kernel's identity, since layers share kernels.
+    dispatches = []
+    written: Any = generate(list(trace.outputs), (lambda text: dump("schedule", text)) if dump else None)
+    with contextlib.closing(written):
+        for dispatch in track(written, "Writing kernels"):
+            if (key := id(dispatch.kernel)) not in codes:
+                codes[key] = emit(dispatch.kernel, engine.device.info.api)
+                engine.pipelines.start(codes[key])
+                if dump:
+                    dump("kernels", format_kernel(dispatch.kernel))
+            dispatches.append((dispatch, codes[key]))
+    return dispatches
+
+
+@contextlib.contextmanager
+def _as_a_guest() -> Iterator[None]:
+    """Hand the GIL over promptly, since another thread's run needs it back after each call to the driver.
+
+    Collecting cycles among the compiler's many small objects would double its time, and stall those threads too.
+    """
+    was_collecting, interval = gc.isenabled(), sys.getswitchinterval()
+    try:
+        if was_collecting:  # Otherwise another thread is compiling, and will put both back.
+            gc.disable()
+            sys.setswitchinterval(min(interval, SWITCH_SECONDS))
+        yield
+    finally:
+        if was_collecting:
+            sys.setswitchinterval(interval)
+            gc.enable()

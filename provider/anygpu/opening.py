@@ -1,0 +1,38 @@
+"""Opening a model on a device. This is the one place where the runtime is joined to the compiler."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+from anygpu.executable.keys import digest_of, module_key
+from anygpu.executable.options import Options
+from anygpu.execute.engine import Engine
+from anygpu.execute.loader import Compiler, Loader
+from anygpu.execute.model import LoadedModel
+from anygpu.execute.source import Source
+from anygpu_graph.weights.model_file import ModelFile
+
+
+def source_of(file: ModelFile) -> Source:
+    digest = None if file.oversized else digest_of(file.data)
+    return Source(digest, file.buffers, functools.partial(parse, file))
+
+
+def parse(file: ModelFile) -> Any:
+    from anygpu_graph.importing.loading import load
+
+    return load(file)
+
+
+def open_model(source: Source, engine: Engine, options: Options) -> LoadedModel:
+    def new_compiler() -> Compiler:
+        from anygpu.compile.compiler import ModelCompiler  # A start with a warm cache never pays for this import.
+
+        return ModelCompiler(source, engine, options)
+
+    key = None
+    if source.digest and not source.dump:
+        variant = source.digest, sorted(source.overridden), sorted(source.limits.items())
+        key = module_key(repr(variant), options, engine.device)
+    return LoadedModel(Loader(engine, options, key, source.buffers, new_compiler))
