@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,19 @@ import onnx_ir as ir
 INTERNAL = "anygpu"  # The domain of the operators that rewrites introduce.
 ORIGIN = "anygpu.node"  # The metadata key for the name of the model's node that a node came from.
 MERGED = "anygpu.merged"  # The key, in a node's meta, of the names of the model's other nodes whose work it does.
+# Operators that only rearrange or repeat the elements of their first input.
+MOVEMENTS = (
+    "Expand",
+    "Flatten",
+    "Gather",
+    "Identity",
+    "Reshape",
+    "Slice",
+    "Split",
+    "Squeeze",
+    "Transpose",
+    "Unsqueeze",
+)
 
 
 def attributes_of(node: ir.Node) -> dict[str, Any]:
@@ -68,23 +81,45 @@ def number_in(value: ir.Value | None) -> Any:
 def constant_of(value: ir.Value | None) -> np.ndarray | None:
     if value is None or value.const_value is None or value.is_graph_input():
         return None
-    array = value.const_value.numpy()
-    is_text = value.const_value.dtype == ir.DataType.STRING  # onnx-ir gives bytes, where onnxruntime gives str.
-    return np.char.decode(array.astype(bytes), "utf-8").astype(object) if is_text else array
+    tensor = value.const_value
+    if isinstance(tensor, ir.StringTensor):  # onnx-ir gives bytes, where onnxruntime gives str.
+        return np.array([text.decode() for text in tensor.string_data()], object).reshape(tensor.shape.numpy())
+    return tensor.numpy()
 
 
-def subgraphs_of(node: ir.Node) -> Iterator[ir.Graph]:
-    for attribute in node.attributes.values():
-        if attribute.type == ir.AttributeType.GRAPH:
-            yield attribute.value
-        elif attribute.type == ir.AttributeType.GRAPHS:
-            yield from attribute.value
+def subgraphs_of(node: ir.Node) -> list[ir.Graph]:
+    """A function's reference to a graph that its caller gives is none."""
+    graphs = []
+    for attribute in node.attributes.data.values():
+        if attribute.type == ir.AttributeType.GRAPH and not attribute.is_ref():
+            graphs.append(attribute.value)
+        elif attribute.type == ir.AttributeType.GRAPHS and not attribute.is_ref():
+            graphs += attribute.value
+    return graphs
+
+
+def all_nodes(graph: ir.Graph) -> list[ir.Node]:
+    """Each node, followed by those of its subgraphs. Unlike onnx-ir's walk, it takes a function's body too."""
+    nodes = []
+    for node in graph:
+        nodes.append(node)
+        for subgraph in subgraphs_of(node):
+            nodes += all_nodes(subgraph)
+    return nodes
+
+
+def all_graphs(graph: ir.Graph) -> list[ir.Graph]:
+    return [graph, *(subgraph for node in all_nodes(graph) for subgraph in subgraphs_of(node))]
+
+
+def defined_in(graph: ir.Graph) -> list[ir.Value]:
+    return [*graph.inputs, *graph.initializers.values(), *(value for node in graph for value in node.outputs)]
 
 
 def captured_by(graph: ir.Graph) -> list[ir.Value]:
     """The values that a subgraph reads from the graphs around it."""
     read = [value for node in graph for value in values_read(node)] + list(graph.outputs)
-    own = {*graph.inputs, *graph.initializers.values(), *(value for node in graph for value in node.outputs)}
+    own = set(defined_in(graph))
     return [value for value in dict.fromkeys(read) if value not in own]
 
 
@@ -97,7 +132,7 @@ def values_read(node: ir.Node) -> list[ir.Value]:
 def remove_node(node: ir.Node) -> None:
     """Take a node out of its graph, so that neither it nor its subgraphs count as reading anything."""
     for subgraph in subgraphs_of(node):
-        for inner in subgraph.all_nodes():
+        for inner in all_nodes(subgraph):
             inner.resize_inputs(0)
     assert node.graph is not None
     node.graph.remove(node, safe=True)

@@ -74,6 +74,10 @@ def check_values(graph: ir.Graph) -> None:
 
 def check_node(node: ir.Node, opset: int) -> None:
     """Hold a node to its operator's schema. Unknown operators and attributes are left for onnxruntime to judge."""
+    if node.op_type == "Constant" and not node.domain:  # onnxruntime takes its first attribute, and checks no more.
+        if not node.attributes:
+            raise Error(f"{describe(node)}: its attribute 'value' is missing")
+        return
     schema = _schema(node.domain, node.op_type, opset)
     if schema and (problem := _wrong_arity(node, schema) or _wrong_attribute(node, schema) or _mixed(node, schema)):
         raise Error(f"{describe(node)}: {problem}")
@@ -85,8 +89,8 @@ class _Schema:
     def __init__(self, schema: onnx.defs.OpSchema) -> None:
         self.most_inputs, self.most_outputs = schema.max_input, schema.max_output
         self.required = {n: each.name for n, each in enumerate(schema.inputs) if each.option != Option.Optional}
-        if len(self.required) > schema.min_input:  # A variadic input that may be empty.
-            self.required.popitem()
+        if schema.inputs and schema.inputs[-1].option == Option.Variadic and len(schema.inputs) > schema.min_input:
+            self.required.popitem()  # It may be empty, as a Loop's state may.
         self.attributes = {name: (each.type.name, each.required) for name, each in schema.attributes.items()}  # type: ignore[attr-defined]
         self.variables = [each.type_str if each.is_homogeneous else None for each in schema.inputs]
 

@@ -11,6 +11,7 @@ import onnx
 import onnx_ir as ir
 
 from anygpu_graph.errors import Error, reported_as
+from anygpu_graph.nodes import all_graphs, all_nodes
 from anygpu_graph.weights.buffers import Buffers
 from anygpu_graph.weights.model_file import EMBEDDED
 from anygpu_graph.weights.recipe import Extent
@@ -26,7 +27,9 @@ def read_weights(proto: onnx.ModelProto, buffers: Buffers) -> ir.Model:
         for entry in tensor.external_data:
             if entry.key == "location" and tensor.data_location == onnx.TensorProto.EXTERNAL:
                 buffers[entry.value]
-    model = ir.serde.deserialize_model(lowered(proto))
+    model = ir.serde.deserialize_model(
+        lowered(proto, lambda each: reader.read(ir.serde.deserialize_tensor(each)).numpy())
+    )
     _read_graph(model.graph, reader)
     for function in model.functions.values():
         _read_attributes(function.attributes, reader)
@@ -46,14 +49,19 @@ def tensors_in(message: Any) -> Iterator[onnx.TensorProto]:
 
 
 def _read_graph(graph: ir.Graph, reader: _Reader) -> None:
-    for value in graph.initializers.values():
-        value.const_value = reader.read(value.const_value)
+    for name, value in list(graph.initializers.items()):
+        if not (value.uses() or value.is_graph_input() or value.is_graph_output()):
+            del graph.initializers[name]  # onnxruntime does not look at it either.
+            continue
+        value.const_value = tensor = reader.read(value.const_value)
+        if not value.is_graph_input():  # Converters leave stale declarations behind.
+            value.type, value.shape = ir.TensorType(tensor.dtype), tensor.shape
     for node in graph:
         _read_attributes(node.attributes, reader)
 
 
 def _read_attributes(attributes: Any, reader: _Reader) -> None:
-    for name, attribute in list(attributes.items()):
+    for name, attribute in list(attributes.data.items()):
         if attribute.is_ref():
             continue
         if attribute.type == ir.AttributeType.TENSOR:
@@ -69,8 +77,8 @@ def _read_attributes(attributes: Any, reader: _Reader) -> None:
 
 def weight_bytes(model: ir.Model) -> int:
     """The size of the constants, whether they are initializers or attributes."""
-    graphs, attributes = model.graphs(), (each for node in model.graph.all_nodes() for each in node.attributes.values())
-    tensors: list[Any] = [value.const_value for graph in graphs for value in graph.initializers.values()]
+    attributes = (each for node in all_nodes(model.graph) for each in node.attributes.data.values())
+    tensors: list[Any] = [each.const_value for graph in all_graphs(model.graph) for each in graph.initializers.values()]
     tensors += [each.value for each in attributes if each.type == ir.AttributeType.TENSOR]
     return sum(tensor.nbytes for tensor in tensors if isinstance(tensor, (ir.Tensor, ir.PackedTensor, MappedTensor)))
 

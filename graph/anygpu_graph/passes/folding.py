@@ -22,7 +22,8 @@ from anygpu_graph.symbolic import arithmetic, shapes
 from anygpu_graph.symbolic.known import Known
 from anygpu_graph.symbolic.sizes import derive
 
-from .reference import by_reference
+from .reference import TRUSTED, by_reference, is_trusted
+from .widening import Rounded, narrow_type, widened
 
 HUGE_WEIGHT = 32 << 20  # Bytes.
 LARGEST_GENERATED = 1024  # Larger ranges and fills are cheaper to compute inside a kernel than to read.
@@ -39,25 +40,42 @@ def _takes(rule: Rule, attribute: str) -> bool:
     return attribute in takes.kwonlyargs or takes.varkw is not None
 
 
+def may_fold(node: ir.Node) -> bool:
+    return not node.domain and (node.op_type in RULES or node.op_type in TRUSTED)
+
+
 def fold(node: ir.Node, inputs: Sequence[Known | None]) -> list[Known] | None:
-    """Return the node's outputs, or None if it is better left to the device."""
-    if node.domain or any(each and each.dtype.kind in "OSU" for each in inputs):
+    """Return the node's outputs, or None if it is better left to the device. It then has read no large input."""
+    given = [each for each in inputs if each]
+    if not may_fold(node) or any(each.dtype.kind in "OSU" for each in given):
         return None
     try:
         with np.errstate(all="ignore"):
-            if _grows_huge(node, [each.array for each in inputs if each]):
+            if _grows_huge(node, [each.unread for each in given]):
                 return None
-            if node.op_type in RULES:
-                rule = RULES[node.op_type]
-                defaults = {name: value for name, value in defaults_of(node).items() if _takes(rule, name)}
-                results = rule(*inputs, **{**defaults, **attributes_of(node)})
-                return [results] if isinstance(results, Known) else results
-            if not any(each and each.is_symbolic for each in inputs):
-                arrays = by_reference(node, [each.array if each else None for each in inputs], LARGEST_GENERATED)
-                return None if arrays is None else [Known(array, array.dtype) for array in arrays]
+            if node.op_type not in RULES and not is_trusted(node, given, LARGEST_GENERATED):
+                return None
+            narrow = narrow_type(node.op_type, given)
+            if narrow is None:
+                return _evaluate(node, inputs)
+            results = _evaluate(node, [each and widened(each) for each in inputs], narrow)
+            if results is None or node.op_type == "Cast":
+                return results
+            return [Rounded(each, narrow) if each.dtype == np.float32 else each for each in results]
     except Exception:  # The node's kernel, or onnxruntime, will say what is wrong with it.
         return None
-    return None
+
+
+def _evaluate(node: ir.Node, inputs: Sequence[Known | None], narrow: Any = None) -> list[Known] | None:
+    """`narrow` is the type that float32 stands for, if the inputs were widened."""
+    if node.op_type not in RULES:
+        return by_reference(node, inputs, narrow)
+    rule = RULES[node.op_type]
+    keywords = {name: value for name, value in defaults_of(node).items() if _takes(rule, name)}
+    if node.op_type == "Clip" and narrow is not None:
+        keywords["stored_as"] = narrow
+    results = rule(*inputs, **{**keywords, **attributes_of(node)})
+    return [results] if isinstance(results, Known) else results
 
 
 def _grows_huge(node: ir.Node, arrays: Sequence[np.ndarray]) -> bool:
@@ -140,8 +158,12 @@ def _mod(a: Known, b: Known, *, fmod: int = 0) -> Any:
 
 
 @_rule("Clip")
-def _clip(x: Known, low: Known | None = None, high: Known | None = None, **bounds: float) -> Any:
-    least, most = arithmetic.clip_bounds(x.dtype, bounds.get("min"), bounds.get("max"))
+def _clip(
+    x: Known, low: Known | None = None, high: Known | None = None, *, stored_as: Any = None, **bounds: float
+) -> Any:
+    least, most = arithmetic.clip_bounds(
+        x.dtype if stored_as is None else stored_as, bounds.get("min"), bounds.get("max")
+    )
     return RULES["Min"](RULES["Max"](x, low or Known.of(least, x.dtype)), high or Known.of(most, x.dtype))
 
 
@@ -160,6 +182,16 @@ def _convert(x: Known, dtype: np.dtype[Any]) -> Any:
         return None  # Strings and float8 have rules of their own.
     on_sizes = _unchanged if dtype in (np.int32, np.int64) else None
     return _elementwise("Cast", on_sizes, dtype)(x)
+
+
+@_rule("Shape")
+def _shape(x: Known, *, start: int = 0, end: int | None = None) -> Known:
+    return Known.of(x.shape[start:end], np.int64)
+
+
+@_rule("Size")
+def _size(x: Known) -> Known:
+    return Known.of(x.size, np.int64)
 
 
 @_rule("Where")
@@ -185,7 +217,7 @@ def _reshape(x: Known, shape: Known, *, allowzero: int = 0) -> Known:
 @_rule("Transpose")
 def _transpose(x: Known, *, perm: Sequence[int] | None = None) -> Known | None:
     """A huge weight stays a view: an embedding is often the last layer too, and should be on the device once."""
-    return None if x.array.nbytes >= HUGE_WEIGHT else Known(x.array.transpose(perm), x.dtype)
+    return None if x.unread.nbytes >= HUGE_WEIGHT else Known(x.array.transpose(perm), x.dtype)
 
 
 @_rule("Squeeze")
@@ -211,7 +243,7 @@ def _slice(x: Known, *bounds: Known | None, **attributes: Any) -> Known | None:
 
 @_rule("ReduceProd")
 def _reduce_prod(x: Known, *given: Known | None, keepdims: int = 1, **attributes: Any) -> Known | None:
-    if x.array.ndim != 1 or x.array.size > LARGEST_GENERATED or attributes.get("noop_with_empty_axes"):
+    if len(x.shape) != 1 or x.size > LARGEST_GENERATED or attributes.get("noop_with_empty_axes"):
         return None
     factors = (Known.of(np.array(item, x.array.dtype), x.dtype) for item in x.array)
     total = functools.reduce(RULES["Mul"], factors, Known.of(1, x.dtype))  # type: ignore[arg-type]

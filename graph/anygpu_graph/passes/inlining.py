@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Mapping, Sequence
 
@@ -9,7 +10,17 @@ import onnx_ir as ir
 
 from anygpu_graph.errors import Error
 from anygpu_graph.limits import DEEPEST_NESTING, MOST_NODES
-from anygpu_graph.nodes import MERGED, ORIGIN, describe, name_of, names_of, remove_node, subgraphs_of
+from anygpu_graph.nodes import (
+    MERGED,
+    ORIGIN,
+    all_graphs,
+    defined_in,
+    describe,
+    name_of,
+    names_of,
+    remove_node,
+    subgraphs_of,
+)
 
 
 class Inliner:
@@ -17,9 +28,12 @@ class Inliner:
 
     def __init__(self, model: ir.Model) -> None:
         self._model = model
-        self._taken = {value.name for graph in model.graphs() for value in _defined_in(graph)}
         self._numbers = itertools.count()
         self._written = 0
+
+    @functools.cached_property
+    def _taken(self) -> set[str | None]:
+        return {value.name for graph in all_graphs(self._model.graph) for value in defined_in(graph)}
 
     def inline_calls(self, nodes: Sequence[ir.Node], depth: int = 0) -> None:
         """Write out the calls among these nodes, in their subgraphs, and in what those calls become."""
@@ -125,7 +139,3 @@ class _Copier:
         copy = ir.Value(name=name, type=value.type, shape=value.shape, const_value=value.const_value)
         self.values[value] = copy
         return copy
-
-
-def _defined_in(graph: ir.Graph) -> list[ir.Value]:
-    return [*graph.inputs, *graph.initializers.values(), *(value for node in graph for value in node.outputs)]

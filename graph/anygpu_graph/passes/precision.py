@@ -13,7 +13,7 @@ from collections.abc import Collection, Iterator
 import onnx_ir as ir
 
 from anygpu_graph.errors import Error
-from anygpu_graph.nodes import name_of, names_of, subgraphs_of
+from anygpu_graph.nodes import all_nodes, name_of, names_of, subgraphs_of
 
 ALL_NAMES = "anygpu.names"  # The key, in a graph's meta, of the names that its nodes had before any pass.
 
@@ -36,19 +36,19 @@ LARGEST_GEOMETRIC = 4096  # Elements. A GEMM with a larger weight is a learned l
 
 def record_names(model: ir.Model) -> None:
     """Note every node's name, before passes fold, merge or drop it."""
-    inside = (node.name for function in model.functions.values() for node in function.all_nodes() if node.name)
-    model.graph.meta[ALL_NAMES] = {*map(name_of, model.graph.all_nodes()), *inside}
+    inside = (node.name for function in model.functions.values() for node in all_nodes(function.graph) if node.name)
+    model.graph.meta[ALL_NAMES] = {*map(name_of, all_nodes(model.graph)), *inside}
 
 
 def float32_nodes(graph: ir.Graph, keep_fp32: Collection[str]) -> set[ir.Node]:
     """The nodes of a simplified graph that may not round to float16."""
     kept = set(_feeding_sensitive_inputs(graph))
-    for node in graph.all_nodes():
+    for node in all_nodes(graph):
         if node.op_type in TRANSFORMS:
             kept.add(node)
         if not names_of(node).isdisjoint(keep_fp32):
             kept.add(node)
-            kept.update(inner for subgraph in subgraphs_of(node) for inner in subgraph.all_nodes())
+            kept.update(inner for subgraph in subgraphs_of(node) for inner in all_nodes(subgraph))
     return kept
 
 
@@ -62,8 +62,8 @@ def _feeding_sensitive_inputs(graph: ir.Graph) -> Iterator[ir.Node]:
 
     Going further would keep the whole of a network such as a detector in float32.
     """
-    owners = {subgraph: node for node in graph.all_nodes() for subgraph in subgraphs_of(node)}
-    pending = [value for node in graph.all_nodes() for value in _sensitive_inputs(node)]
+    owners = {subgraph: node for node in all_nodes(graph) for subgraph in subgraphs_of(node)}
+    pending = [value for node in all_nodes(graph) for value in _sensitive_inputs(node)]
     seen: set[ir.Value] = set()
     while pending:
         value = pending.pop()

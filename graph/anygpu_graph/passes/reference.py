@@ -11,6 +11,7 @@ import onnx
 import onnx_ir as ir
 
 from anygpu_graph.nodes import opset_of
+from anygpu_graph.symbolic.known import Known
 
 # Other operators are left to their kernels: the reference is slow on them, or ignores an attribute or an old opset.
 TRUSTED = frozenset(
@@ -19,28 +20,38 @@ TRUSTED = frozenset(
         "Compress", "Cos", "CumSum", "DequantizeLinear", "Einsum", "Exp", "EyeLike", "Flatten",
         "GatherElements", "GatherND", "HammingWindow", "HannWindow", "IsInf", "IsNaN", "Log", "MatMul",
         "MelWeightMatrix", "NonZero", "Pad", "QuantizeLinear", "ReduceMax", "ReduceMean", "ReduceMin",
-        "ReduceSum", "Relu", "Round", "ScatterND", "Shape", "Sigmoid", "Sign", "Sin", "Size", "Split", "Sum", "Tanh",
+        "ReduceSum", "Relu", "Round", "ScatterND", "Sigmoid", "Sign", "Sin", "Split", "Sum", "Tanh",
         "Tile", "Trilu", "Xor",
     }
 )  # fmt: skip
+SUMS = ("CumSum", "ReduceMean", "ReduceSum")  # numpy may add one term after another, which float32 cannot bear.
 
 
-def by_reference(node: ir.Node, inputs: Sequence[np.ndarray | None], spare: int) -> list[np.ndarray] | None:
-    """The node's outputs, or None if the reference is not to be trusted with it, or they would be large.
+def is_trusted(node: ir.Node, inputs: Sequence[Known], spare: int) -> bool:
+    """Whether the reference is right about this node, and its outputs are small. No input is read.
 
     An output may have `spare` elements, and a few more for each element of the inputs.
     """
-    feeds = {str(value.name): array for value, array in zip(node.inputs, inputs) if value and array is not None}
-    may_wrap = node.op_type == "ReduceMean" and np.asarray(inputs[0]).dtype.kind in "iu"
-    if node.op_type not in TRUSTED or may_wrap:
-        return None
+    may_wrap = node.op_type == "ReduceMean" and inputs[0].dtype.kind in "iu"
+    if node.op_type not in TRUSTED or may_wrap or any(each.is_symbolic for each in inputs):
+        return False
+    sizes = [math.prod(v.shape.numpy()) if v.shape is not None and v.shape.is_static() else None for v in node.outputs]
+    budget = spare + 8 * sum(each.size for each in inputs)
+    may_grow = node.op_type in ("Tile", "Pad", "AffineGrid")
+    return not any(may_grow if size is None else size > budget for size in sizes)
+
+
+def by_reference(node: ir.Node, inputs: Sequence[Known | None], narrow: Any = None) -> list[Known] | None:
+    """The node's outputs. Those of the type `narrow` are given as float32."""
     from onnx.reference import ReferenceEvaluator
 
-    sizes = [math.prod(v.shape.numpy()) if v.shape is not None and v.shape.is_static() else None for v in node.outputs]
-    budget = spare + 8 * sum(array.size for array in inputs if array is not None)
-    may_grow = node.op_type in ("Tile", "Pad", "AffineGrid")
-    if any(may_grow if size is None else size > budget for size in sizes):
-        return None
+    feeds = {str(value.name): known.array for value, known in zip(node.inputs, inputs) if value and known}
+    types = [value.dtype.numpy() if value.dtype else None for value in node.outputs]
+    if narrow is not None:
+        types = [np.dtype(np.float32) if each is not None and each == narrow else each for each in types]
+    if node.op_type in SUMS and inputs[0] and inputs[0].dtype == np.float32:
+        feeds[next(iter(feeds))] = inputs[0].array.astype(np.float64)
+        types = [inputs[0].dtype]
     proto = ir.serde.serialize_node(node)
     taken, given = ([onnx.ValueInfoProto(name=name) for name in names] for names in (feeds, proto.output))
     graph = onnx.helper.make_graph([proto], "fold", taken, given)
@@ -50,5 +61,4 @@ def by_reference(node: ir.Node, inputs: Sequence[np.ndarray | None], spare: int)
         results: Any = ReferenceEvaluator(graph, opsets={"": opset}).run(None, feeds)
     if not all(isinstance(result, (np.ndarray, np.generic)) for result in results):
         return None
-    types = [value.dtype.numpy() if value.dtype else None for value in node.outputs]
-    return list(map(np.asarray, results, types))
+    return [Known(array, array.dtype) for array in map(np.asarray, results, types)]

@@ -8,22 +8,10 @@ from typing import Any
 
 import onnx_ir as ir
 
-from anygpu_graph.nodes import INTERNAL, MERGED, is_constant, names_of, number_in, subgraphs_of
+from anygpu_graph.nodes import INTERNAL, MERGED, MOVEMENTS, is_constant, names_of, number_in, subgraphs_of
 
 Rewrite = Callable[[ir.Node], None]
 REWRITES: dict[str, list[Rewrite]] = {}
-MOVEMENTS = (
-    "Expand",
-    "Flatten",
-    "Gather",
-    "Identity",
-    "Reshape",
-    "Slice",
-    "Split",
-    "Squeeze",
-    "Transpose",
-    "Unsqueeze",
-)
 LAYERS = ("Conv", "Gemm", "MatMul")
 
 

@@ -7,13 +7,11 @@ from collections.abc import Callable
 
 import onnx
 import onnx_ir as ir
-from onnx_ir.passes import common
 
 from anygpu_graph.importing.validation import check_values
-from anygpu_graph.nodes import constant_of, is_constant, subgraphs_of
-from anygpu_graph.symbolic.known import Known
+from anygpu_graph.nodes import all_nodes, remove_node, subgraphs_of
 
-from .folding import fold
+from .constants import drop_if_unused, fold_constants, lift_constants
 from .inference import infer_types
 from .inlining import Inliner
 from .precision import record_names
@@ -34,43 +32,16 @@ def simplify(
         model.functions.clear()
         check_values(model.graph)
     while True:
-        for node in model.graph.all_nodes():
+        lift_constants(model.graph)
+        for node in all_nodes(model.graph):
             node.version = model.opset_imports.get(node.domain)
-        common.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
         infer_types(model)
-        _fold_constants(model.graph)
-        expanded = [_expand(inliner, node) for node in list(model.graph.all_nodes()) if should_expand(node)]
+        fold_constants(model.graph, {})
+        expanded = [_expand(inliner, node) for node in all_nodes(model.graph) if should_expand(node)]
         if not any(expanded):
             break
     rewrite(model.graph, falls_back)
     _remove_unused(model.graph)
-
-
-def _fold_constants(graph: ir.Graph) -> None:
-    for node in list(graph):
-        for subgraph in subgraphs_of(node):
-            _fold_constants(subgraph)
-        if node.op_type == "Constant" and not node.domain:
-            tensor = ir.convenience.get_const_tensor(node.outputs[0])
-            results = None if tensor is None else [Known(tensor.numpy(), tensor.numpy().dtype)]
-        elif node.inputs and all(value is None or is_constant(value) for value in node.inputs):
-            arrays = map(constant_of, node.inputs)
-            results = fold(node, [None if array is None else Known(array, array.dtype) for array in arrays])
-        else:
-            continue
-        if results is not None:
-            _replace_by_constants(graph, node, results)
-
-
-def _replace_by_constants(graph: ir.Graph, node: ir.Node, results: list[Known]) -> None:
-    for old, result in zip(node.outputs, results):
-        if old.name:
-            tensor = ir.tensor(result.array, name=old.name)
-            shape = ir.Shape(result.shape)
-            new = ir.Value(name=old.name, type=ir.TensorType(tensor.dtype), shape=shape, const_value=tensor)
-            old.replace_all_uses_with(new, replace_graph_outputs=True)
-            graph.register_initializer(new)
-    graph.remove(node, safe=True)
 
 
 def _expand(inliner: Inliner, node: ir.Node) -> bool:
@@ -117,7 +88,6 @@ def _remove_unused(graph: ir.Graph) -> None:
             for subgraph in subgraphs_of(node):
                 _remove_unused(subgraph)
         else:
-            graph.remove(node, safe=True)
-    for name, value in list(graph.initializers.items()):
-        if not (value.uses() or value.is_graph_output() or value.is_graph_input()):
-            del graph.initializers[name]
+            remove_node(node)
+    for value in list(graph.initializers.values()):
+        drop_if_unused(value)

@@ -21,6 +21,7 @@ class Window:
     before: Dim
     after: Dim
     outputs: Dim
+    is_cut: bool = False  # Its one window is longer than the padded input, though `ceil_mode` is off.
 
 
 def windows(
@@ -31,6 +32,7 @@ def windows(
     pads: Sequence[int] | None = None,
     auto_pad: str = "NOTSET",
     ceil_mode: int = 0,
+    truncates: bool = False,
 ) -> list[Window]:
     rank = len(sizes)
     strides, dilations, pads = strides or [1] * rank, dilations or [1] * rank, pads or [0] * 2 * rank
@@ -43,6 +45,7 @@ def windows(
         span = (taps - 1) * dilation + 1
         before: Dim
         after: Dim
+        is_cut = False
         if auto_pad in ("SAME_UPPER", "SAME_LOWER"):
             outputs = ceil_div(size, stride)
             total = (outputs - 1) * stride + span - size
@@ -55,9 +58,29 @@ def windows(
             outputs = (room + stride + (stride - 1) * ceil_mode) // stride
             if ceil_mode and after + stride - 1 >= span and (outputs - 1) * stride >= size + before:
                 outputs -= 1  # A window may not start in the padding at the end.
+            if truncates and room < 0 and size > 0:
+                outputs = 1 - -room // stride
+                is_cut = True
         else:
             raise Error(f"it has no auto_pad {auto_pad!r}")
         if outputs < 0:
             raise Error(f"a window of {span} does not fit an axis of {size!r}")
-        result.append(Window(size, taps, stride, dilation, before, after, outputs))
+        result.append(Window(size, taps, stride, dilation, before, after, outputs, is_cut))
     return result
+
+
+def pooling_windows(
+    sizes: Sequence[Dim],
+    kernel: Sequence[Dim],
+    strides: Sequence[int] | None,
+    dilations: Sequence[int] | None,
+    pads: Sequence[int] | None,
+    auto_pad: str,
+    ceil_mode: int,
+) -> list[Window]:
+    """Where a window is longer than its input, onnxruntime and ONNX's shape inference round the count towards zero.
+
+    So a window that overhangs by less than a stride gives one output, where the spec's formula gives none.
+    PaddleOCR's recognisers depend on that.
+    """
+    return windows(sizes, kernel, strides, dilations, pads, auto_pad, ceil_mode, truncates=not ceil_mode)

@@ -191,6 +191,8 @@ def short_time_fourier_transform(
     *,
     onesided: int = 1,
 ) -> LazyTensor:
+    if x.rank == 2:  # PyTorch's exporter leaves out the last axis of a real signal.
+        x = reshape(x, (*x.shape, 1))
     _check_signal(x)
     step = scalar_value(frame_step, "frame_step")
     length = scalar_value(frame_length, "frame_length") if frame_length else window.count if window else x.shape[1]

@@ -149,8 +149,11 @@ def layer_normalization(
     epsilon: float = 1e-5,
     stash_type: int = 1,
 ) -> list[LazyTensor]:
+    """Before opset 17 it is onnxruntime's own operator, whose result has the scale's type, whatever the input's."""
+    if x.dtype is not scale.dtype:
+        x = widened(x)
     result, *statistics = layer_norm(x, range(shapes.axis_of(axis, x.rank), x.rank), epsilon, scale, bias)
-    return [result, *(convert(each, type_of(stash_type)) for each in statistics)]
+    return [convert(result, scale.dtype), *(convert(each, type_of(stash_type)) for each in statistics)]
 
 
 @operator("RMSNormalization")

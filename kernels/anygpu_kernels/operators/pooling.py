@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 
 from anygpu_graph.errors import Error
 from anygpu_graph.symbolic.sizes import product, same
-from anygpu_graph.symbolic.windows import Window, windows
+from anygpu_graph.symbolic.windows import Window, pooling_windows
 from anygpu_kernels.tensor.lazy import LazyTensor, computed
 from anygpu_kernels.tensor.movement import reshape
 from anygpu_kernels.tensor.pointwise import COSTLY, convert, pointwise, widened
@@ -81,7 +81,7 @@ def max_pool(
     ceil_mode: int = 0,
     storage_order: int = 0,
 ) -> list[LazyTensor]:
-    axes = windows(spatial_sizes(x), kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
+    axes = pooling_windows(spatial_sizes(x), kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
     x = x.cheap()
     largest = _pool(x, axes, MAXIMUM)
     if not any(outputs[1:]):
@@ -123,12 +123,15 @@ def average_pool(
     auto_pad: str = "NOTSET",
     ceil_mode: int = 0,
     count_include_pad: int = 0,
+    opset: int = 19,
 ) -> LazyTensor:
-    axes = windows(spatial_sizes(x), kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
+    axes = pooling_windows(spatial_sizes(x), kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
     total = window_sums(x, axes)
 
     def counted(axis: Window, output: Index) -> Index:
         is_whole = not ceil_mode and (count_include_pad or (same(axis.before, 0) and same(axis.after, 0)))
+        if axis.is_cut:  # onnxruntime's older kernel counts what overhangs as padding.
+            is_whole = bool(count_include_pad) and opset < 19
         return Index((), axis.taps) if is_whole else _taps_counted(axis, output, count_include_pad)
 
     def count(*point: Index) -> Value:
@@ -162,7 +165,7 @@ def lp_pool(
     ceil_mode: int = 0,
     p: float = 2,
 ) -> LazyTensor:
-    axes = windows(spatial_sizes(x), kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
+    axes = pooling_windows(spatial_sizes(x), kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
     return _lp_norm(x, p, lambda powers: _pool(powers.cheap(), axes, SUM))
 
 

@@ -10,7 +10,7 @@ from anygpu_graph.symbolic import shapes
 from anygpu_graph.symbolic.sizes import Dim, ceil_div, product
 from anygpu_kernels.tensor.constants import from_array
 from anygpu_kernels.tensor.lazy import LazyTensor
-from anygpu_kernels.tensor.movement import broadcast_to, concat, narrow, permute, reshape
+from anygpu_kernels.tensor.movement import broadcast_to, concat, empty, narrow, permute, replaced, reshape
 from anygpu_shaders.language import BOOL, I64
 
 from .arguments import of_one_type, sizes_in
@@ -98,7 +98,17 @@ def slice_of(
 
 @operator("Concat")
 def concatenate(*parts: LazyTensor, axis: int) -> LazyTensor:
-    return concat(of_one_type(*parts), shapes.axis_of(axis, parts[0].rank))
+    """As in onnxruntime, an empty part's other sizes do not count: a Loop that made no iteration cannot know them."""
+    model = next((part for part in of_one_type(*parts) if not part.is_empty), parts[0])
+    axis = shapes.axis_of(axis, model.rank)
+
+    def conformed(part: LazyTensor) -> LazyTensor:
+        if not part.is_empty or axis >= part.rank:
+            return part
+        shape = replaced(model.shape, axis, part.shape[axis])
+        return empty(shape, part) if 0 in shape else part
+
+    return concat(list(map(conformed, parts)), axis)
 
 
 @operator("Split")
