@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -15,7 +16,7 @@ from anygpu_kernels.context import capabilities, tuned
 from anygpu_kernels.gemm.operands import result_width
 from anygpu_kernels.tensor.access import current_kernel
 from anygpu_kernels.tensor.layout import Indices
-from anygpu_kernels.tensor.lazy import LazyTensor, computed
+from anygpu_kernels.tensor.lazy import LazyTensor
 from anygpu_kernels.tensor.storage import Writer
 from anygpu_kernels.tensor.templates import blank, launch
 from anygpu_shaders import maths
@@ -49,6 +50,7 @@ MOST_LANES = 32
 MOST_RUNS = 4  # Of queries, and again of sums, in one lane.
 WIDEST = RUN * MOST_LANES * MOST_RUNS
 MOST_SPLITS = 32
+JOINING_LANES = 8
 
 
 @dataclass(frozen=True)
@@ -86,7 +88,7 @@ def split_kv(attention: Attention, dtype: Scalar, append: Append | None = None) 
             kernel.body,
             supplies={softmax.scores: [attention.product]},
         )
-    return _joined(partial, softmax, geometry.splits, width, dtype)
+        return _joined(partial, softmax, geometry.splits, width, dtype)
 
 
 def candidates(heads: int, rows: int, width: int) -> list[Geometry]:
@@ -107,29 +109,39 @@ def candidates(heads: int, rows: int, width: int) -> list[Geometry]:
     if not device.is_gpu:  # Software drivers compile slowly: keep the loop short.
         return [fitted(4 * lanes, 1, 2, 2 * heads)]
     units = device.compute_units
-    return [fitted(128, 4, MOST_RUNS, 3 * units), fitted(256, 4, 2, 2 * units), fitted(128, 2, 2, 6 * units)]
+    return [fitted(256, 2, 2, units * 3 // 2), fitted(128, 4, 2, 3 * units), fitted(256, 2, MOST_RUNS, 3 * units)]
 
 
 def _joined(partial: LazyTensor, softmax: Softmax, splits: int, width: int, dtype: Scalar) -> LazyTensor:
-    def element(*indices: Index) -> Value:
-        *row, channel = indices
-        maxima, totals = ([partial[(*row, splits * (width + n) + s)] for s in range(splits)] for n in range(2))
-        top, total, (value,) = _merged(maxima, totals, [[partial[(*row, channel + s * width)] for s in range(splits)]])
-        return softmax.normalised(row, top, total, [value])[0]
-
-    rank = partial.rank
+    """The second kernel. Up to `JOINING_LANES` lanes share the splits of a few channels, so that each loads little."""
+    rank, lanes, run = partial.rank, min(splits, JOINING_LANES), math.gcd(width, 4)
     order = [0, rank - 2, *range(1, rank - 2), rank - 1] if rank > 3 else None  # Heads are joined next.
-    shape, reads = (*partial.shape[:-1], width), [partial, softmax.sinks]
-    return computed(shape, dtype, element, reads, cost=6 * splits, order=order, width=result_width()).stored()
+    result = blank((*partial.shape[:-1], width), dtype, order, result_width())
+    shape, threads = (*partial.shape[:-1], width // run), min(128, capabilities().workgroup_size)
+
+    def body(number: Index, write: Writer) -> None:
+        wanted, lane = divmod(number * threads + thread_id(), lanes)
+        *row, vector = unravel(wanted.clamp(0, product(shape) - 1), shape)
+        own, channels = [lane + start for start in range(0, splits, lanes)], [vector * run + n for n in range(run)]
+        maxima, totals = ([partial[(*row, split + splits * (width + n))] for split in own] for n in range(2))
+        parts = [[partial[(*row, split * width + channel)] for split in own] for channel in channels]
+        top, total, sums = _merged(maxima, totals, parts, lanes)
+        elements = [((*row, channel), x) for channel, x in zip(channels, softmax.normalised(row, top, total, sums))]
+        write(elements, [(wanted < product(shape)) & (lane < 1)] * run)
+
+    workgroups = ceil_div(product(shape) * lanes, threads)
+    launch("join_splits", [partial, softmax.sinks], [result], workgroups, threads, body, takes_epilogue=True)
+    return result
 
 
 def _merged(
-    maxima: Sequence[Value], totals: Sequence[Value], sums: Sequence[Sequence[Value]]
+    maxima: Sequence[Value], totals: Sequence[Value], sums: Sequence[Sequence[Value]], lanes: int = 1
 ) -> tuple[Value, Value, list[Value]]:
-    """Join the softmaxes of several sets of keys: their maximum, their total weight, and each channel's sum."""
-    top = functools.reduce(larger, maxima)
+    """Join the softmaxes that `lanes` lanes hold: their maximum, their total weight, and each channel's sum."""
+    (top,) = combine_across([functools.reduce(larger, maxima)], larger, lanes)
     factors = [maths.exp_nonpositive(maximum - finite_shift(top)) for maximum in maxima]
-    return top, _dot(factors, totals), [_dot(factors, channel) for channel in sums]
+    total, *joined = combine_across([_dot(factors, each) for each in (totals, *sums)], Value.__add__, lanes)
+    return top, total, joined
 
 
 def _dot(left: Sequence[Value], right: Sequence[Value]) -> Value:

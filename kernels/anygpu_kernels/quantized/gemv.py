@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from anygpu_graph.symbolic.sizes import Dim, ceil_div, product
@@ -12,7 +13,6 @@ from anygpu_kernels.tensor.lazy import LazyTensor
 from anygpu_kernels.tensor.storage import Storage, Writer
 from anygpu_shaders.language import (
     F32,
-    U32,
     Array,
     Index,
     Value,
@@ -20,18 +20,17 @@ from anygpu_shaders.language import (
     combine_across,
     fma,
     loop,
-    paced,
     shared,
     thread_id,
     unravel,
     when,
 )
 
-from .multipliers import LINES, QUAD, WARP, Chunk, Multiplier
+from .chunks import Chunk, HeldChunks, load_chunk
+from .mma import LINES, QUAD, WARP
+from .multipliers import Multiplier
 from .prologue import Prologue
 from .weight import QuantizedWeight
-
-Loaded = list[list[Chunk]]  # For each of an iteration's steps, a chunk of each of the thread's columns.
 
 
 @dataclass(frozen=True)
@@ -83,8 +82,7 @@ class Gemv:
     def __post_init__(self) -> None:
         self.weight = weight = self.weights[0]
         self.length = self.chunk_words * weight.codes_per_word  # Of a chunk.
-        self.total_chunks = -(-weight.k // self.length)
-        self.iterations = -(-self.total_chunks // self.geometry.chunks)
+        self.iterations = -(-weight.k // (self.length * self.geometry.chunks))
         self.rows = product(self.source.shape[len(weight.batch) : -1])  # For each matrix.
 
     @property
@@ -112,7 +110,8 @@ class Gemv:
         staged = geometry.chunks * (self.iterations if geometry.stages_all else 1)
         multiplier = self.multiplier(self.weight, self.length, staged, geometry.rows)
         run = multiplier.run_length(self.weight, self.length)
-        sums = Array(F32, len(places) * len(self.weights) * geometry.rows, 0.0)
+        streams = len(places) * len(self.weights)
+        sums = Array(F32, streams * geometry.rows, 0.0)
 
         def numbers(iteration: Index | int) -> list[Index]:
             return [own + iteration * geometry.chunks + step * geometry.along * QUAD for step in range(geometry.steps)]
@@ -122,34 +121,31 @@ class Gemv:
             prologue.stage(multiplier.stage, rows, statistics, first, staged * self.length, run)
             barrier()
 
-        def multiply(iteration: Index, loaded: Loaded) -> None:
+        def multiply(iteration: Index, loaded: list[Chunk]) -> None:
             if not geometry.stages_all:
                 barrier()
                 stage(iteration)
-            for number, chunks in zip(numbers(iteration if geometry.stages_all else 0), loaded):
+            for step, number in enumerate(numbers(iteration if geometry.stages_all else 0)):
+                chunks = loaded[step * streams : (step + 1) * streams]
                 for n, (chunk, dots) in enumerate(zip(chunks, multiplier.dots(number, chunks))):
                     for position, dot in enumerate(dots, n * geometry.rows):
                         sums[position] = fma(dot, chunk.scale, sums[position])
 
         prologue.prefetch(rows, run)
-        loaded = self._load(places, numbers(0))
+        held = HeldChunks(self._load(places, numbers(0)))
         statistics = prologue.statistics(rows, run)
         if geometry.stages_all:
             stage(Index())
-        _pipeline(self.iterations, loaded, lambda iteration: self._load(places, numbers(iteration)), multiply)
-        return [sums[n] for n in range(sums.region.length)]
+        for iteration in loop(self.iterations - 1):
+            present, following = held.chunks(), self._load(places, numbers(iteration + 1))
+            multiply(iteration, present)
+            held.assign(following)
+        multiply(Index((), self.iterations - 1), held.chunks())
+        return [sums[n] for n in range(streams * geometry.rows)]
 
-    def _load(self, places: list[tuple[Index, ...]], numbers: list[Index]) -> Loaded:
-        """A chunk beyond the last repeats it, and meets activations of zero."""
-
-        def chunk(weight: QuantizedWeight, place: tuple[Index, ...], number: Index) -> Chunk:
-            words = [weight.words[(*place, number * self.chunk_words + n)] for n in range(self.chunk_words)]
-            block = (*place, number * self.length // weight.block_size)
-            return Chunk(words, weight.scales[block].to(F32), weight.zeros[block].to(F32))
-
-        clamped = [number.clamp(0, self.total_chunks - 1) for number in numbers]
-        with paced():
-            return [[chunk(weight, place, n) for place in places for weight in self.weights] for n in clamped]
+    def _load(self, places: list[tuple[Index, ...]], numbers: list[Index]) -> list[Chunk]:
+        steps = itertools.product(numbers, places, self.weights)
+        return [load_chunk(weight, place, number, self.chunk_words) for number, place, weight in steps]
 
     def _finish(self, sums: list[Value], write: Writer, matrix: Index, top: Index, left: Index) -> None:
         """Add the threads' sums in shared memory. One thread then takes each result through the epilogue."""
@@ -186,31 +182,3 @@ class Gemv:
 
 def _sum(values: Sequence[Value]) -> Value:
     return sum(values[1:], values[0])
-
-
-def _pipeline(
-    iterations: int, first: Loaded, load: Callable[[Index], Loaded], multiply: Callable[[Index, Loaded], None]
-) -> None:
-    """A loop that issues each iteration's loads during the one before."""
-
-    def flat(loaded: Loaded) -> list[Value]:
-        chunks = [chunk for step in loaded for chunk in step]
-        return [value.bitcast(U32) for chunk in chunks for value in (*chunk.words, chunk.scale, chunk.zero)]
-
-    def held() -> Loaded:
-        words = iter([registers[n] for n in range(registers.region.length)])
-        return [
-            [
-                Chunk([next(words) for _ in each.words], next(words).bitcast(F32), next(words).bitcast(F32))
-                for each in step
-            ]
-            for step in first
-        ]
-
-    registers = Array(U32, len(flat(first)))
-    registers.assign(flat(first))
-    for iteration in loop(iterations - 1):
-        present, following = held(), load(iteration + 1)
-        multiply(iteration, present)
-        registers.assign(flat(following))
-    multiply(Index((), iterations - 1), held())

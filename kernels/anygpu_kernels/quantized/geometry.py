@@ -8,7 +8,8 @@ from typing import NamedTuple
 from anygpu_shaders.language import Capabilities
 
 from .gemv import Geometry
-from .multipliers import LINES, QUAD, WARP, MmaMultiplier, Multiplier
+from .mma import LINES, QUAD, WARP
+from .multipliers import MmaMultiplier, Multiplier
 
 MOST_ROWS_TOGETHER = 4  # More rows go to other workgroups, which find the weights in the cache.
 
@@ -60,8 +61,9 @@ def candidates(problem: Problem, device: Capabilities) -> list[Geometry]:
     if not device.is_gpu:  # Software drivers compile slowly: keep the loop short.
         return [fitted(problem, device, 1, 2, columns if problem.multiplier is MmaMultiplier else 1, 1)]
     workgroups = problem.matrices * problem.n // (columns * LINES)
-    across = 2 if workgroups >= 16 * device.compute_units else 1
-    along = 16 if workgroups < 1.5 * device.compute_units else 8 // across
-    steps = 4 if problem.multiplier is MmaMultiplier else 2
-    shapes = [(across, along, columns, steps), (1, 4, columns, steps), (2, 4, columns, 2), (1, 8, 2 * columns, 2)]
+    # Each workgroup stages all of K, so where there are plenty, wider ones are cheaper.
+    is_wide = workgroups >= 4 * device.compute_units and (problem.k <= 2048 or problem.rows > 2)
+    shapes = [(1, 8, columns, 2), (4, 4, columns, 2), (2, 4, columns, 4), (1, 8, 2 * columns, 1)]
+    if is_wide:
+        shapes.insert(0, shapes.pop(1))
     return [fitted(problem, device, *shape) for shape in shapes]

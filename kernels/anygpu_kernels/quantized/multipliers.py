@@ -1,44 +1,20 @@
 """The multipliers of the quantised GEMV. Each takes dot products of a lane's chunks of codes with the activations.
 
-A chunk is up to 16 bytes of one column, within one block. A multiplier keeps the activations in shared memory, in the
-form that its instruction reads.
+A multiplier keeps the activations in shared memory, in the form that its instruction reads.
 """
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import NamedTuple
 
-from anygpu_shaders.language import (
-    F16,
-    F32,
-    U32,
-    Index,
-    Value,
-    constant,
-    cooperative,
-    fma,
-    shared,
-    thread_id,
-    when,
-    where,
-)
-from anygpu_shaders.language.conversions import pack, unpack
+from anygpu_shaders.language import F16, F32, Index, Value, constant, fma, shared, thread_id, when, where
+from anygpu_shaders.language.conversions import pack
 
+from . import mma
+from .chunks import Chunk
+from .mma import QUAD, WARP, halves_of
 from .weight import QuantizedWeight
-
-LINES = 8  # Columns that the lanes of a warp read side by side.
-QUAD = 4  # Neighbouring lanes that read neighbouring chunks of a column.
-WARP = LINES * QUAD
-
-
-class Chunk(NamedTuple):
-    """What a lane loads of a weight at one time."""
-
-    words: Sequence[Value]
-    scale: Value
-    zero: Value
 
 
 class Multiplier(ABC):
@@ -115,19 +91,20 @@ class MmaMultiplier(Multiplier):
         half = self.weight.codes_per_word // 2
         firsts = [word + n for word in range(0, len(values), 2 * half) for n in range(half)]
         words = pack([values[first + side * half] for first in firsts for side in range(2)], F16)
-        rounded = _halves_of(words)
+        rounded = halves_of(words)
         self.halves.store((start + row * self.pitch + n, value) for n, value in enumerate(rounded))
         self.run_sums[(start + row * self.chunks * self.length) // self.run] = sum(rounded[1:], rounded[0])
 
     def dots(self, number: Index, chunks: Sequence[Chunk]) -> list[list[Value]]:
-        lower = self._activations(number, 0)
-        upper = self._activations(number, 2) if self.rows > 2 else lower
+        activations = [self._activations(number, row) for row in range(0, self.rows, 2)]
         totals = [self._total(row, number) for row in range(self.rows)]
         unit = 2.0 ** (16 + self.weight.bits)  # The inverse of what a code of 1 stands for.
         results = []
         for pair in zip(chunks[::2], chunks[1::2], strict=True):
-            sums = multiply_words([self._subnormals(chunk) for chunk in pair], [lower, upper])
-            for chunk, own in zip(pair, (sums[:4], sums[4:])):
+            codes = [self._subnormals(chunk) for chunk in pair]
+            products = [_multiply(codes, activations[start : start + 2]) for start in range(0, len(activations), 2)]
+            for line, chunk in enumerate(pair):
+                own = [value for sums in products for value in sums[4 * line : 4 * line + 4]]
                 results.append([fma(value, unit, -chunk.zero * total) for value, total in zip(own, totals)])
         return results
 
@@ -141,7 +118,7 @@ class MmaMultiplier(Multiplier):
     def _activations(self, number: Index, first_row: int) -> list[Value]:
         """This lane's words of B. Column n belongs to lane n // 2 of each quad, and to row n % 2."""
         column, lane = divmod(thread_id() % WARP, QUAD)
-        row = first_row + (column % 2 if first_row + 1 < self.rows else 0)
+        row = column % 2 + first_row if first_row + 1 < self.rows else first_row
         own, zeros = (row * self.pitch + number * self.length) // 8, self.rows * self.pitch // 8
         start = Index.of(where(column // 2 == lane, own, zeros), 0, zeros) * 8
         return pack([self.halves[start + n] for n in range(self.length)], F16)
@@ -152,15 +129,9 @@ class MmaMultiplier(Multiplier):
         return sum(parts[1:], parts[0])
 
 
-def _halves_of(words: Sequence[Value]) -> list[Value]:
-    return [unpack([word.bitcast(U32)], Index((), side), F16) for word in words for side in range(2)]
-
-
-def multiply_words(a: Sequence[Sequence[Value]], b: Sequence[Sequence[Value]]) -> list[Value]:
-    """A lane's elements of A B, from its words of two lines of each, which are 8 apart."""
-    sums = cooperative.zero_tile()
+def _multiply(a: Sequence[Sequence[Value]], b: Sequence[Sequence[Value]]) -> list[Value]:
+    """A lane's elements of A B, from its words of two lines of each. If B has only one, that serves twice."""
+    sums = mma.Accumulators(1)
     for start in range(0, len(a[0]), 2):
-        left, right = ([word for line in lines for word in line[start : start + 2]] for lines in (a, b))
-        tiles = cooperative.tile_of("a", _halves_of(left)), cooperative.tile_of("b", _halves_of(right))
-        sums = cooperative.multiply_tiles(*tiles, sums)
-    return cooperative.elements_of(sums)
+        sums.add(0, *([*lines[0][start : start + 2], *lines[-1][start : start + 2]] for lines in (a, b)))
+    return sums.elements(0)

@@ -12,12 +12,15 @@ from anygpu_kernels.matmul import matmul
 from anygpu_kernels.schedule.fusion import footprint
 from anygpu_kernels.tensor.layout import Layout
 from anygpu_kernels.tensor.lazy import LazyTensor
+from anygpu_kernels.tensor.movement import reshape
 from anygpu_kernels.tensor.steps import TemplateKernel
 from anygpu_kernels.tensor.storage import Storage
 from anygpu_kernels.tensor.templates import blank, launch
-from anygpu_shaders.ir.architectures import TENSOR_CORE
 from anygpu_shaders.language import F16, F32
 
+from . import mma
+from .chunks import chunk_words
+from .gemm import CHUNK_WORDS, quantized_gemm
 from .gemv import Gate, Gemv
 from .geometry import Problem, candidates
 from .multipliers import MmaMultiplier, Multiplier, ScalarMultiplier
@@ -25,6 +28,7 @@ from .prologue import Prologue, expression_of, normalising
 from .weight import QuantizedWeight
 
 MOST_ROWS = 8
+MOST_ROWS_TO_NORMALISE = 2  # In every workgroup. For more, a kernel that does it once is cheaper.
 EPILOGUE_BINDINGS = 2  # The result, and the status word.
 
 
@@ -36,31 +40,24 @@ def quantized_matmul(x: LazyTensor, weight: QuantizedWeight) -> LazyTensor:
     is_fixed = not any(map(is_symbolic, (x.shape[-1], *weight.words.shape[-2:])))
     if x.is_empty or weight.n == 0 or not is_fixed or x.dtype.register is not F32:
         return matmul(x, swapped(weight.dequantized))
-    if typical(rows) > MOST_ROWS or not _chunk_words(weight):
-        return matmul(x, swapped(weight.dequantized))
-    prologue = normalising(x)
+    if typical(rows) > MOST_ROWS or not chunk_words(weight):
+        return _gemm(x, weight)
+    prologue = normalising(x) if typical(rows) <= MOST_ROWS_TO_NORMALISE else None
     if not (prologue and _fits([*prologue.reads, *weight.tensors])):
         prologue = Prologue((_gated(x) or x).stored(range(x.rank)))
     return _launch(x, prologue, [weight], None)
 
 
-def _chunk_words(weight: QuantizedWeight) -> int:
-    """The most words that a lane can load at once and still need only one scale, or 0 if they are too few."""
-    for words in (4, 2, 1):
-        length = words * weight.codes_per_word
-        within_block = weight.block_size % length == 0 or weight.block_size >= weight.k
-        if within_block and length >= 8 and int(weight.words.shape[-1]) % words == 0:
-            return words
-    return 0
-
-
-def has_tensor_cores() -> bool:
-    """Whether the device has the MMA whose lanes `MmaMultiplier` counts on."""
-    return capabilities().matrix == TENSOR_CORE
-
-
 def _multiplier(x: LazyTensor, weight: QuantizedWeight) -> type[Multiplier]:
-    return MmaMultiplier if kept_type(x) is F16 and has_tensor_cores() and not weight.codebook else ScalarMultiplier
+    return MmaMultiplier if kept_type(x) is F16 and mma.has_tensor_cores() and not weight.codebook else ScalarMultiplier
+
+
+def _gemm(x: LazyTensor, weight: QuantizedWeight) -> LazyTensor:
+    has_chunks = weight.bits >= 4 and chunk_words(weight) == CHUNK_WORDS
+    if not (has_chunks and kept_type(x) is F16 and mma.has_tensor_cores()) or weight.batch:
+        return matmul(x, swapped(weight.dequantized))
+    rows = reshape(x.stored(range(x.rank), F16), [product(x.shape[:-1]), x.shape[-1]])
+    return reshape(quantized_gemm(rows.stored([0, 1]), weight), [*x.shape[:-1], weight.n])
 
 
 def _fits(reads: Sequence[LazyTensor]) -> bool:
@@ -97,7 +94,7 @@ def _gated(x: LazyTensor) -> LazyTensor | None:
 
 def _launch(x: LazyTensor, prologue: Prologue, weights: Sequence[QuantizedWeight], gate: Gate | None) -> LazyTensor:
     weight, shape = weights[0], (*x.shape[:-1], weights[0].n)
-    words, multiplier = _chunk_words(weight), _multiplier(x, weight)
+    words, multiplier = chunk_words(weight), _multiplier(x, weight)
     matrices = typical(product(weight.batch))
     rows = typical(product(x.shape[len(weight.batch) : -1]))
     problem = Problem(matrices, rows, int(weight.n), weight.k, len(weights), words * weight.codes_per_word, multiplier)

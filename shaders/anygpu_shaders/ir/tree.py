@@ -65,7 +65,7 @@ class Kernel:
 
     @property
     def uses_tiles(self) -> bool:
-        return Opcode.TILE_LOAD in self.codes
+        return Opcode.TILE_LOAD in self.codes or Opcode.TILE_MULTIPLY in self.codes
 
     @property
     def uses_subgroups(self) -> bool:

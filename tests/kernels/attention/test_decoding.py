@@ -23,7 +23,7 @@ def grouped(tokens, lengths, held, more=None, outputs="y key value", width=16, d
         angles = np.arange(max(lengths) + tokens)[:, None] * 0.7 ** np.arange(width // 2)
         feeds |= {"cos": np.cos(angles).astype(dtype), "sin": np.sin(angles).astype(dtype)}
     feeds |= more or {}
-    inputs = [name if name in feeds else "" for name in INPUTS]
+    inputs = [name if name in feeds else "" for name in INPUTS[: max(map(INPUTS.index, feeds)) + 1]]
     attention = node("GroupQueryAttention", inputs, outputs, num_heads=4, kv_num_heads=2, **MICROSOFT, **attributes)
     return build([attention], feeds), feeds
 
@@ -34,7 +34,7 @@ def run(device, model, feeds):
 
 def test_a_step_is_two_kernels_after_those_that_all_layers_share(device):
     session = check(device, *grouped(1, [37, 20], 50, do_rotary=1, dtype=np.float16))
-    assert kernels_of(session)[-2:] == ["decode_attention", "pointwise"]
+    assert kernels_of(session)[-2:] == ["decode_attention", "join_splits"]
     assert "append" not in kernels_of(session)
 
 
@@ -133,7 +133,7 @@ def test_spelled_out_attention_for_one_query_splits_its_keys(device):
     feeds["mask"] = normal(1, 1, 1, 70)
     nodes = [node("Transpose", "k", "kt", perm=[0, 1, 3, 2]), node("MatMul", "q kt", "s"), node("Add", "s mask", "m")]
     nodes += [node("Softmax", "m", "p"), node("MatMul", "p v")]
-    assert kernels_of(check(device, build(nodes, feeds), feeds)) == ["decode_attention", "pointwise"]
+    assert kernels_of(check(device, build(nodes, feeds), feeds)) == ["decode_attention", "join_splits"]
 
 
 def test_a_cache_that_the_model_keeps(device):

@@ -5,9 +5,8 @@ import pytest
 from support import build, check, kernels_of, node, normal, on_onnxruntime
 
 from anygpu.device.discovery import open_device
-from anygpu_kernels.quantized import geometry, multipliers, selection
-from anygpu_shaders.language import F16, F32, U32, Index, Variable, barrier, constant, fma, loop, thread_id
-from anygpu_shaders.language.conversions import unpack
+from anygpu_kernels.quantized import gemm, geometry, mma, selection
+from anygpu_shaders.language import F32, U32, Array, barrier, loop, thread_id, unravel
 from anygpu_shaders.language.memory import scratch
 
 MICROSOFT = {"domain": "com.microsoft"}
@@ -61,30 +60,40 @@ def test_each_format_in_one_kernel(device, rows, bits, block, zeros):
     assert kernels_of(check_linear(device, rows, 300, 19, bits, block, zeros)) == ["gemv"]
 
 
-def multiply_in_shared_memory(a, b):
-    """What the tensor cores do for `multiply_words`, for devices that have none."""
-    count, threads = len(a[0]), thread_id().bounds[1] + 1
-    memory = scratch("words", U32, threads * 4 * count)
-    barrier()
-    memory.store((thread_id() * 4 * count + n, word) for n, word in enumerate([*a[0], *a[1], *b[0], *b[1]]))
-    barrier()
-    quad, lane = divmod(thread_id(), 4)
-    sums = [Variable(constant(0, F32)) for _ in range(8)]
-    for step in loop(4 * count):
-        source, word = divmod(step, count)
-        for n, total in enumerate(sums):
-            left = memory[((quad * 4 + source) * 4 + n // 4) * count + word]
-            right = memory[(((quad // 8 * 8 + lane * 2 + n % 2) * 4 + source) * 4 + 2 + n // 2 % 2) * count + word]
-            for side in range(2):
-                total.value = fma(*(unpack([each], Index((), side), F16) for each in (left, right)), total.value)
-    return [total.value for total in sums]
+class EmulatedAccumulators:
+    """What the tensor cores do for `mma.Accumulators`, for devices that have none."""
+
+    def __init__(self, count):
+        self.sums = Array(F32, 8 * count, 0.0)
+
+    def add(self, number, a, b):
+        words = scratch("operands", U32, 8 * (thread_id().bounds[1] + 1))
+        barrier()
+        words.store((thread_id() * 8 + n, word) for n, word in enumerate([*a, *b]))
+        barrier()
+        line, lane = divmod(thread_id(), 4)
+        for step in loop(64):
+            upper, further, odd, source, word = unravel(step, [2, 2, 2, 4, 2])
+            left = words[(line * 4 + source) * 8 + upper * 2 + word]
+            right = words[((line // 8 * 8 + lane * 2 + odd) * 4 + source) * 8 + 4 + further * 2 + word]
+            for x, y in zip(mma.halves_of([left]), mma.halves_of([right])):
+                self.sums[number * 8 + step // 8] += x * y
+
+    def elements(self, number):
+        return [self.sums[number * 8 + n] for n in range(8)]
 
 
 @pytest.fixture
 def tensor_cores(device, monkeypatch):
     if not open_device(device).info.is_gpu:
-        monkeypatch.setattr(selection, "has_tensor_cores", lambda: True)
-        monkeypatch.setattr(multipliers, "multiply_words", multiply_in_shared_memory)
+        monkeypatch.setattr(mma, "has_tensor_cores", lambda: True)
+        monkeypatch.setattr(mma, "Accumulators", EmulatedAccumulators)
+
+
+@pytest.mark.parametrize(("bits", "blocking"), [(8, gemm.Blocking(32, 1)), (4, gemm.Blocking(16, 2, split_k=2))])
+def test_a_prompt_on_tensor_cores(device, tensor_cores, monkeypatch, bits, blocking):
+    monkeypatch.setattr(gemm, "candidates", lambda *_: [blocking])
+    check_linear(device, 37, 300, 70, bits, 32, "packed", np.float16, 4e-3)
 
 
 @pytest.mark.parametrize(("rows", "bits", "block", "zeros"), FORMATS)
@@ -115,13 +124,12 @@ def gated_block(norm, dtype):
 
 @pytest.mark.parametrize(
     ("norm", "dtype", "rows"),
-    [("SkipSimplifiedLayerNormalization", np.float16, 1), ("SkipLayerNormalization", np.float32, 3)],
+    [("SkipSimplifiedLayerNormalization", np.float16, 1), ("SkipLayerNormalization", np.float32, 2)],
 )
 def test_norms_gates_and_residuals_need_no_kernels(device, tensor_cores, norm, dtype, rows):
     feeds = {"x": normal(1, rows, 64, dtype=dtype)}
     nodes, weights = gated_block(norm, dtype)
-    model = build(nodes, feeds, weights, dynamic={"x": {1: "tokens"}})
-    session = check(device, model, feeds, 1e-2 if dtype is np.float16 else 1e-4)
+    session = check(device, build(nodes, feeds, weights), feeds, 1e-2 if dtype is np.float16 else 1e-4)
     assert kernels_of(session) == ["gemv"] * 3
 
 
@@ -152,8 +160,9 @@ def test_bitsandbytes_weights_that_are_not_transposed(device):
 
 @pytest.mark.parametrize(("bits", "zeros"), [(4, False), (4, True), (8, True), (2, True)])
 def test_a_quantised_table(device, bits, zeros):
-    feeds = {"ids": np.int64([[1, 9, -2, 10]])}  # The last is out of range.
+    feeds = {"ids": np.int64([[1, 9, -2]])}
     weights = {"table": codes(10, 6 * bits), "scales": normal(10, 3)}
     weights |= {"zeros": codes(10, -(-3 * bits // 8), seed=1)} if zeros else {}
     lookup = node("GatherBlockQuantized", ["table", "ids", *list(weights)[1:]], bits=bits, block_size=16, **MICROSOFT)
-    check(device, build([lookup], feeds, weights), feeds)
+    session = check(device, build([lookup], feeds, weights), feeds)
+    assert not session.run(None, {"ids": np.int64([[10, -11, 2**40]])})[0].any()  # These are out of range.
