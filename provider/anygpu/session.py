@@ -51,7 +51,7 @@ class InferenceSession:
         self._file = ModelFile(model)
         self._pending = PendingErrors()
         try:
-            self._engine: Engine | None = Engine(open_device(device))
+            self._engine: Engine | None = Engine(open_device(device), memory_limit)
         except NoDevice as problem:
             if not (fallback and is_automatic(device)):
                 raise
@@ -142,12 +142,18 @@ class InferenceSession:
         return results
 
     def upload(self, array: np.ndarray) -> Tensor:
-        return self._on_device().memory.upload(uploadable(array))
+        engine = self._on_device()
+        return engine.within_budget(engine.memory.upload, uploadable(array))
 
     def synchronize(self) -> None:
         """Wait for every run so far, and raise the first fault that one of them met."""
         if self._engine:
             self._pending.wait(self._engine.device)
+
+    def _prepare(self, feeds: Mapping[str, Any]) -> bool:
+        """Load the first plan for such inputs, and run nothing. Return whether a run would need no other."""
+        model, frame, _ = self._start(None, feeds)
+        return model.main.prepare(frame)
 
     def _on_device(self) -> Engine:
         return self._engine or Engine(open_device(self._device_name))

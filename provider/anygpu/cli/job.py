@@ -55,6 +55,7 @@ class Job:
             raise Error(f"there is no file {self.model!r}, and the built-in models are: {', '.join(BUILT_IN)}")
         self.source: ModelSource = self._built_in.build() if self._built_in else self.model
         self.generated: list[str] = []
+        self._notice = ""
 
     @property
     def options(self) -> dict[str, Any]:
@@ -75,32 +76,53 @@ class Job:
             files.check_writable(path, [Path(each) for each in read if each])
 
     @functools.cached_property
-    def feeds(self) -> dict[str, Any]:
-        declared = {str(value.name): value for value in load(self.source).graph.inputs}
-        needed = [value for value in declared.values() if value.const_value is None]
-        given = files.read_inputs(self.inputs, needed) if self.inputs else {}
+    def _declared(self) -> dict[str, ir.Value]:
+        return {str(value.name): value for value in load(self.source).graph.inputs}
+
+    @functools.cached_property
+    def needed(self) -> list[ir.Value]:
+        """The inputs that have no default."""
+        return [value for value in self._declared.values() if value.const_value is None]
+
+    @functools.cached_property
+    def given(self) -> dict[str, Any]:
+        """The inputs from --inputs and --input."""
+        given = files.read_inputs(self.inputs, self.needed) if self.inputs else {}
         given |= {name: files.read_input(text) for name, text in self._given_singly.items()}
         for name, each in given.items():
-            if name not in declared:
-                raise Error(
-                    f"the model has no input {name!r}; its inputs are {some([repr(v.name) for v in needed], 20)}"
-                )
-            given[name] = Input(port_of(declared[name])).check(each, None)
-        return given | self._generate(needed, given)
+            if name not in self._declared:
+                inputs = some([repr(value.name) for value in self.needed], 20)
+                raise Error(f"the model has no input {name!r}; its inputs are {inputs}")
+            given[name] = Input(port_of(self._declared[name])).check(each, None)
+        return given
 
-    def _generate(self, needed: list[ir.Value], given: dict[str, Any]) -> dict[str, Any]:
-        wanted = _pairs(self.dim, "--dim NAME=N", [str(s) for v in needed for s in generating.dimensions_of(v)])
+    @property
+    def dimensions(self) -> dict[str, str]:
+        """What --dim says of each size."""
+        return _pairs(self.dim, "--dim NAME=N", [str(s) for v in self.needed for s in generating.dimensions_of(v)])
+
+    def sizes_for(self, wanted: dict[str, int]) -> dict[str, int]:
+        return generating.choose_sizes(self.needed, self.given, wanted, getattr(self._built_in, "SIZES", {}))
+
+    def feeds_for(self, wanted: dict[str, int]) -> dict[str, Any]:
+        """The given inputs, and made-up ones of these sizes."""
+        sampler = getattr(self._built_in, "sample", None)
+        return self.given | generating.generate(self.needed, self.given, self.sizes_for(wanted), sampler)
+
+    @functools.cached_property
+    def feeds(self) -> dict[str, Any]:
+        given, wanted = self.given, self.dimensions
         if bad := [name for name, text in wanted.items() if not text.isdecimal()]:
             raise Error(f"--dim {bad[0]} must be a whole number, not {wanted[bad[0]]!r}")
         numbers = {name: int(text) for name, text in wanted.items()}
-        sizes = generating.choose_sizes(needed, given, numbers, getattr(self._built_in, "SIZES", {}))
-        made = generating.generate(needed, given, sizes, getattr(self._built_in, "sample", None))
+        needed, sizes = self.needed, self.sizes_for(numbers)
+        made = {name: array for name, array in self.feeds_for(numbers).items() if name not in given}
         self.generated = list(made)
         labels = {s: None for v in needed if v.name in made for s in generating.dimensions_of(v) if isinstance(s, str)}
         shapes = some([f"{name} {shape_text(array.shape)}" for name, array in made.items()], 4)
         dims = f" (--dim {some([f'{label}={sizes[label]}' for label in labels])})" if labels else ""
         self._notice = f"Inputs not given are seeded random values: {shapes}{dims}." if made else ""
-        return made
+        return given | made
 
     @contextmanager
     def running(self) -> Iterator[dict[str, Any]]:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import dataclasses
 import json
 import warnings
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Any
@@ -16,6 +17,7 @@ from typer import Option
 
 from anygpu.device.discovery import find_device, open_device
 from anygpu.execute.fallbacks import FallbackWarning
+from anygpu.execute.source import Source
 from anygpu.session import InferenceSession
 from anygpu.tools.comparison.report import placement_text
 from anygpu.tools.profiling import Profile, ProfileRow, observe
@@ -31,11 +33,21 @@ from .job import Job
 LISTING = "kernels.txt"
 
 
-def _observe(job: Job, timed_runs: int) -> tuple[InferenceSession, Profile, int]:
+class _Dumping(InferenceSession):
+    """It compiles afresh, and keeps the text of each stage."""
+
+    def _adapted(self, source: Source) -> Source:
+        self.stages = stages = defaultdict[str, list[str]](list)
+        return dataclasses.replace(source, dump=lambda stage, text: stages[stage].append(text))
+
+
+def _observe(
+    job: Job, timed_runs: int, kind: type[InferenceSession] = InferenceSession
+) -> tuple[InferenceSession, Profile, int]:
     """Also return the number of the model's nodes."""
     with job.running() as feeds, warnings.catch_warnings(action="ignore", category=FallbackWarning):
         job.device = find_device(job.device).id
-        session = job.session()
+        session = kind(job.source, **job.options)
         seen = observe(session, feeds, timed_runs)
     order = {name_of(node): number for number, node in enumerate(load(job.source).graph.all_nodes())}
     for step in seen.steps:
@@ -61,12 +73,12 @@ def _described(step: ProfileRow, most_nodes: int) -> tuple[str, str]:
 @command
 def inspect(
     job: Job,
-    dump: Annotated[Path | None, Option(metavar="DIR", help="Write each kernel's OpenCL C or SPIR-V.")] = None,
+    dump: Annotated[Path | None, Option(metavar="DIR", help="Write the kernels, and each stage as text.")] = None,
 ) -> None:
     """Show a model's inputs, outputs, kernels, CPU nodes and memory."""
     if dump and dump.exists() and (not dump.is_dir() or (any(dump.iterdir()) and not (dump / LISTING).exists())):
         raise Error(f"{str(dump)!r} is a file or holds other files: name a new folder")
-    session, seen, node_count = _observe(job, 0)
+    session, seen, node_count = _observe(job, 0, _Dumping if dump else InferenceSession)
     given = {"input": [job.feeds.get(each.name) for each in session.get_inputs()], "output": seen.outputs}
     ends: dict[str, list[dict[str, Any]]] = {
         kind: [
@@ -98,10 +110,11 @@ def inspect(
         line(f"Kernels: {len(launched)}. A node that is in none only makes a view, or is worked out while planning."),
         line(f"Device memory: {decimal(sum(seen.memory.values()))} ({shares})."),
     ]
-    if dump:
+    if dump and isinstance(session, _Dumping):
         suffix = "spv" if device.info.id.startswith("vulkan") else "cl"
         sources = {f"{s.number:03}_{s.name}.{suffix}": s.kernel.code for s in launched if s.kernel}
-        _dump(dump, sources | {LISTING: plain(kernels).encode()})
+        stages = {f"{stage}.ir": "\n\n".join(texts).encode() for stage, texts in session.stages.items()}
+        _dump(dump, sources | stages | {LISTING: plain(kernels).encode()})
         parts.append(line(f"Wrote the kernels to {dump}; {LISTING} there lists their nodes."))
     data = {"device": device_data(device.info), "inputs": ends["input"], "outputs": ends["output"]}
     more = {"kernels": list(map(_step_data, launched)), "cpu_nodes": list(map(asdict, session.cpu_nodes))}

@@ -23,6 +23,7 @@ from anygpu_graph.weights.model_file import EMBEDDED
 
 from . import tuning
 from .fallback import CpuNodes
+from .graph_text import graphs_text
 from .graphs import GraphLowering
 from .interface import interface_of
 from .partitioner import Partitioner, should_expand, unsupported_reason
@@ -43,6 +44,8 @@ class ModelCompiler:
                 forbid(self._partitioner.fallbacks)
             self._lowering = lowering = GraphLowering(self._partitioner, source.buffers)
             lowering.add(model.graph)
+        if source.dump:
+            source.dump("graph", graphs_text(lowering))
         self._opsets = dict(model.opset_imports)
         self._cpu_steps: dict[tuple[int, int], CpuNodes] = {}
         for number, graph in enumerate(lowering.graphs):

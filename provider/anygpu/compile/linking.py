@@ -35,7 +35,7 @@ def link(
         workgroups, block = parameters.workgroups(dispatch.groups), parameters.block(dispatch.parameters)
         origins = tuple(plain.NodeName(origin.name, origin.op_type) for origin in dispatch.origins)
         faults = tuple(dispatch.faults) if "status" in dispatch.bindings else ()
-        fields = tensors.bindings(dispatch), workgroups, block, status_bytes, faults, origins, dispatch.choice
+        fields = tensors.bindings(dispatch), workgroups, block, status_bytes, faults, origins
         linked.append(plain.Dispatch(kernel_numbers[code], *fields))
         status_bytes += alignment if faults else 0
     outputs = [

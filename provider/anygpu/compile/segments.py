@@ -75,6 +75,7 @@ def _write_kernels(trace: Trace, engine: Engine, dump: Dump | None) -> list[tupl
                 if dump:
                     dump("kernels", format_kernel(dispatch.kernel))
             dispatches.append((dispatch, codes[key]))
+            trace.chosen_for.append(dispatch.choice)
     return dispatches
 
 

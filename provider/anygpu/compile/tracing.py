@@ -70,6 +70,7 @@ class Trace:
     known: dict[ir.Value, Known] = field(default_factory=dict)
     labels: dict[ir.Value, tuple[str | None, ...]] = field(default_factory=dict)
     choices: dict[str, int] = field(default_factory=dict)  # How many candidates each tunable choice has.
+    chosen_for: list[str | None] = field(default_factory=list)  # The choice that each dispatch came from.
     obstacle: Deferral | None = None  # Why the node at `end` has no kernel, if that is what ended the segment.
 
 

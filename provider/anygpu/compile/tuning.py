@@ -89,7 +89,7 @@ class Tuner:
                 batch.submit()
             seconds = np.min([plan.time_kernels() for _ in range(REPEATS)], axis=0)
         outputs = [trial.on_host(output.value) for output in executable.outputs]
-        return outputs, [(dispatch.choice, each) for dispatch, each in zip(executable.dispatches, seconds)]
+        return outputs, list(zip(compiled.trace.chosen_for, seconds))
 
     def _agree(self, found: np.ndarray, expected: np.ndarray) -> bool:
         if expected.dtype.kind in "biu":

@@ -85,7 +85,6 @@ class Dispatch:
     status: int  # Its offset in the status buffer, where n + 1 reports faults[n].
     faults: tuple[str, ...]
     origins: tuple[NodeName, ...]
-    choice: str | None  # The key under which it is tuned.
 
 
 @dataclass(frozen=True)

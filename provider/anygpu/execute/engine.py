@@ -7,15 +7,18 @@ import os
 import threading
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 from anygpu.device.interface import Buffer, Device
 from anygpu.device.transfers import memory_of
 from anygpu_graph.errors import Error
 
+from .budget import OverBudget, bounded_memory
 from .frames import Frame
 from .pipelines import pipelines_of
 from .weights import ResidentWeights
+
+T = TypeVar("T")
 
 
 class Tenant(Protocol):
@@ -24,15 +27,15 @@ class Tenant(Protocol):
     def forget(self) -> None:
         """Drop its recordings, which keep scratch memory alive."""
 
-    def release(self) -> None:
-        """Give up all its device memory."""
+    def release(self, keeps_weights: bool = False) -> None:
+        """Give up its device memory. The next run takes it again."""
 
 
 class Engine:
-    def __init__(self, device: Device) -> None:
+    def __init__(self, device: Device, memory_limit: int | None = None) -> None:
         device.check()
         self.device = device
-        self.memory = memory_of(device)
+        self.memory = memory_of(device) if memory_limit is None else bounded_memory(device, memory_limit)
         self.pipelines = pipelines_of(device)
         self.weights = ResidentWeights(self.memory)
         self.lock = threading.RLock()  # Held while matching and submitting, never while compiling or waiting.
@@ -57,9 +60,20 @@ class Engine:
             scratch += [self.memory.buffers.allocate(size) for size in wanted[kept:]]
         return scratch
 
-    def release(self) -> None:
-        """Give all device memory back now, whatever still refers to the plans."""
+    def release(self, keeps_weights: bool = False) -> None:
+        """Give device memory back now, whatever still refers to the plans."""
         for plan in list(self.plans):
-            plan.release()
+            plan.release(keeps_weights)
         self.scratch.clear()
         self.memory.trim()
+
+    def within_budget(self, attempt: Callable[..., T], *arguments: Any) -> T:
+        """If the memory limit stops the attempt, free the scratch memory, and then the weights too, and try again."""
+        for keeps_weights in True, False:
+            try:
+                return attempt(*arguments)
+            except OverBudget:
+                pass  # Leave the handler first: its traceback holds what the attempt allocated.
+            with self.lock:
+                self.release(keeps_weights)
+        return attempt(*arguments)

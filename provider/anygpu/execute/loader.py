@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import threading
 import weakref
 from collections.abc import Callable
@@ -12,9 +11,10 @@ from anygpu.executable import store
 from anygpu.executable.executable import Deferral, Executable, Guards
 from anygpu.executable.module import Module
 from anygpu.executable.options import Options
-from anygpu_graph.errors import Error
+from anygpu_graph.errors import Error, TooLarge
 from anygpu_graph.weights.buffers import Buffers
 
+from .budget import OverBudget
 from .engine import Engine
 from .fallbacks import Fallbacks
 from .frames import Frame
@@ -51,6 +51,7 @@ class Loader:
         self.compiler: Compiler | None = None
         self._compiling = threading.RLock()
         self._plans: weakref.WeakValueDictionary[str, Plan] = weakref.WeakValueDictionary()
+        self.plans_loaded = 0
         module = self._store.read_module()
         if module is None:
             self.compiler = new_compiler()
@@ -77,9 +78,13 @@ class Loader:
             if isinstance(each.target, Deferral):
                 return Variant(each.guards, each.target)
             if plan := self._plans.get(each.target) or self._read_plan(each.target, graph, position):
-                with contextlib.suppress(Error):  # Compiling again shows whether the entry is to blame.
+                try:
                     if plan.sizes(arguments):
                         return self._loaded(each.guards, plan, each.target)
+                except (OverBudget, TooLarge):
+                    raise
+                except (Error, TypeError, ValueError, OverflowError):  # Compiling again shows if the entry is to blame.
+                    continue
         return None
 
     def _read_plan(self, key: str, graph: int, position: int) -> Plan | None:
@@ -105,6 +110,7 @@ class Loader:
         if key not in self._plans:
             plan.load()
             self._plans[key] = plan
+            self.plans_loaded += 1
         return Variant(guards, plan)
 
     def _compiler(self) -> Compiler:

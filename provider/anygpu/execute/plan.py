@@ -45,7 +45,7 @@ class Plan:
         self._faults = [(each.status // 4, each.faults) for each in executable.dispatches if each.faults]
         self._no_faults = np.zeros(executable.status_bytes // 4, np.int32)
         self._recordings: dict[tuple[Buffer, ...], list[Any]] = {}
-        self._weights: list[Resident] | None
+        self._weights: list[Resident] | None = None
         self.release()
         self._compiling = [engine.pipelines.start(kernel) for kernel in executable.kernels]
         with engine.lock:
@@ -58,9 +58,10 @@ class Plan:
             self._weights = self.engine.weights.load(self.executable.weights, self._buffers)
         self.pipelines = [job.result() for job in track(self._compiling, "Compiling kernels")]
 
-    def release(self) -> None:
-        """Hold no device memory, as before the first run."""
-        self._weights = None
+    def release(self, keeps_weights: bool = False) -> None:
+        """Give up its device memory. The next run takes it again."""
+        if not keeps_weights:
+            self._weights = None
         self._placement: Placement | None = None
         self._parameters: Any = None  # Allocations.
         self._status: Any = None

@@ -44,7 +44,7 @@ class Program:
             if position in self._always_on_host:
                 position = self._on_host(position, frame)
             else:
-                position = self._segment(position, frame, downloads)
+                position = self.engine.within_budget(self._segment, position, frame, downloads)
             if position < length:
                 for value in [value for value in frame.values if last_use.get(value, -1) < position]:
                     frame.drop(value)

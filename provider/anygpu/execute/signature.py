@@ -128,7 +128,7 @@ class Input:
         if isinstance(given, Tensor):
             if type(given) is Donated:
                 raise Error(f"input {name!r} {GONE}")
-            if given._memory is not memory:
+            if memory is None or given._memory.device is not memory.device:
                 raise Error(f"input {name!r} is a tensor on another device, or on one that was lost")
         elif type(given) is not np.ndarray:
             try:
