@@ -31,8 +31,6 @@ H100 = {
     "bindings": 31,
     "binding_bytes": 1 << 31,
     "subgroup_size": 32,
-    "tile": (16, 16, 16),
-    "tile_layout_known": True,
     "buffer_addresses": True,
     "rounds_halves": True,
     "loop_limit": 0,
@@ -192,10 +190,11 @@ def plan(model, feeds):
     import anygpu
     from anygpu.compile.tracing import Tracer
     from anygpu.device.discovery import open_device
+    from anygpu_shaders.ir.architectures import NVIDIA
     from anygpu_shaders.targets import spirv
 
     device, trace = open_device("vulkan"), Tracer.run
-    device.capabilities = dataclasses.replace(device.capabilities, **H100)
+    device.capabilities = dataclasses.replace(device.capabilities, architecture=NVIDIA, matrix=NVIDIA.matrix, **H100)
 
     def trace_and_stop(*arguments):
         start, dispatches = time.process_time(), []

@@ -9,6 +9,7 @@ import shutil
 import subprocess
 import tempfile
 import uuid
+import weakref
 import zlib
 from pathlib import Path
 
@@ -19,6 +20,9 @@ from random_graphs import compiles_slowly
 from anygpu import opening
 from anygpu.compile import segments
 from anygpu.executable.store import Store
+from anygpu_graph.symbolic.sizes import key_of
+from anygpu_kernels.codegen.reuse import KernelCache
+from anygpu_shaders.ir.text import format_kernel
 from anygpu_shaders.ir.tree import Builder
 from anygpu_shaders.ir.verifier import verify
 from anygpu_shaders.targets import spirv
@@ -121,6 +125,27 @@ def verified_kernels():
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Builder, "finish", finish_and_verify)
+        yield
+
+
+@pytest.fixture(autouse=True, scope="session")
+def checked_reuse():
+    """The first time that a kernel serves another fusion group, that group's own is written too, and must match."""
+    rebind, checked = KernelCache.rebind, weakref.WeakKeyDictionary()
+
+    def described(dispatch):
+        sizes = key_of((*dispatch.groups, *dispatch.parameters, dispatch.flops))
+        return format_kernel(dispatch.kernel), sizes, dispatch.bindings, dispatch.faults
+
+    def rebind_and_compare(cache, first, dispatch, own, group):
+        reused = rebind(cache, first, dispatch, own, group)
+        if id(dispatch) not in checked.setdefault(cache, set()):
+            checked[cache].add(id(dispatch))
+            assert described(reused) == described(cache.write(group))
+        return reused
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(KernelCache, "rebind", rebind_and_compare)
         yield
 
 

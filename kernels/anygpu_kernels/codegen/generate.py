@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import dataclasses
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
-from anygpu_graph.symbolic.sizes import ceil_div, key_of, upper_bound
+from anygpu_graph.symbolic.sizes import ceil_div, upper_bound
 from anygpu_kernels.context import tuned
 from anygpu_kernels.schedule.fusion import FusionGroup, schedule
 from anygpu_kernels.schedule.geometry import MOST_IN_REGISTERS, Geometry, Space
@@ -28,7 +27,7 @@ from anygpu_shaders.language import (
     where,
 )
 
-from .reuse import CachedKernel, reuse
+from .reuse import KernelCache
 from .writer import Dispatch, KernelWriter
 
 LOOP_ELEMENTS = 16  # Elements that a thread loads together when its row is too long for registers.
@@ -40,19 +39,17 @@ def generate(outputs: Sequence[Storage], dump: Callable[[str], object] | None = 
     groups = schedule(outputs)
     if dump:
         dump(format_schedule(groups))
-    written: dict[Hashable, CachedKernel] = {}
+    cache = KernelCache(_write)
     for group in groups:
-        if (template := group.template) and template.choice:
-            shapes = [key_of(tensor.shape) for tensor in template.reads]
-            yield reuse(written, group, (template.choice, *shapes), partial(_from_template, group, template))
-        elif template:
-            yield _from_template(group, template)
-        else:
-            space = Space(group)
-            with tuned(space.key, space.candidates()) as geometry:
-                arrangement = geometry, tuple(space.kept), tuple(space.reduced), space.along_memory
-                dispatch = reuse(written, group, arrangement, partial(_sweep, space, geometry))
-            yield dataclasses.replace(dispatch, choice=group.stages[0].step.choice or space.key)
+        yield cache.dispatch_for(group)
+
+
+def _write(group: FusionGroup) -> Dispatch:
+    if template := group.template:
+        return _from_template(group, template)
+    space = Space(group)
+    with tuned(space.key, space.candidates()) as geometry:
+        return _sweep(space, geometry)
 
 
 def _from_template(group: FusionGroup, template: TemplateKernel) -> Dispatch:
@@ -76,7 +73,7 @@ def _sweep(space: Space, geometry: Geometry) -> Dispatch:
     group = space.group
     launch = KernelWriter(group, "reduce" if group.axes else "pointwise", geometry.threads)
     body = partial(_reduce_rows if group.axes else _map, launch, space, geometry)
-    return launch.build(space.workgroup_count(geometry), body, None)
+    return launch.build(space.workgroup_count(geometry), body, group.stages[0].step.choice or space.key)
 
 
 def _map(launch: KernelWriter, space: Space, geometry: Geometry, number: Index) -> None:

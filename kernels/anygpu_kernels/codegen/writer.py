@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from anygpu_graph.errors import Error
 from anygpu_graph.symbolic.sizes import Dim, Size, ceil_div, derive
@@ -39,6 +39,16 @@ GROUP_ROW = 1 << 15  # Launches with more groups than an axis allows are folded 
 Binding = tuple[Storage, int] | Literal["parameters", "status"]  # A storage comes with its window's number.
 
 
+class Fault(NamedTuple):
+    """A problem that a kernel may report, and the node to blame."""
+
+    origin: Origin
+    problem: str
+
+    def __str__(self) -> str:
+        return f"{self.origin.op_type} node {self.origin.name!r}: {self.problem}"
+
+
 @dataclass
 class Dispatch:
     """A kernel, and all that is needed to run it and to report on it."""
@@ -47,10 +57,14 @@ class Dispatch:
     groups: tuple[Dim, Dim]
     bindings: list[Binding]
     parameters: list[Size]
-    faults: list[str]  # The kernel writes n + 1 to its status word to report faults[n].
+    reports: list[Fault]  # The kernel writes n + 1 to its status word to report the nth.
     origins: list[Origin]
     flops: Dim
     choice: str | None
+
+    @property
+    def faults(self) -> list[str]:
+        return list(map(str, self.reports))
 
     def storages(self, written: bool) -> set[Storage]:
         pairs = zip(self.bindings, self.kernel.bindings)
@@ -65,10 +79,6 @@ def check(condition: Value, origin: Origin, problem: str) -> None:
     current_kernel().check(condition, origin, problem)
 
 
-def _blame(origin: Origin, problem: str) -> str:
-    return f"{origin.op_type} node {origin.name!r}: {problem}"
-
-
 class KernelWriter:
     def __init__(self, group: FusionGroup, name: str, workgroup_size: int) -> None:
         self.group = group
@@ -80,7 +90,7 @@ class KernelWriter:
         self._in_memory = set(self._bundled).union(*(stage.footprint.reads for stage in group.stages))
         self._memories: dict[Storage, Memory] = {}
         self._parameters: dict[int, Size] = {}
-        self._faults: dict[str, int] = {}
+        self._faults: dict[Fault, int] = {}
         self._fault: Variable | None = None
         self._parameter_memory = Memory(I32, [Region("parameters")])
         self._status = Memory(I32, [Region("buffer")])
@@ -127,7 +137,7 @@ class KernelWriter:
         ):
             if needed > most:
                 problem = f"its kernel needs {needed:,} {things}, but the device has {most:,}"
-                raise Error(_blame(self.group.stages[0].step.origin, problem))
+                raise Error(str(Fault(self.group.stages[0].step.origin, problem)))
 
     def _dispatch(self, groups: tuple[Dim, Dim], choice: str | None) -> Dispatch:
         self._parameter_memory.regions[0].length = -(-len(self._parameters) // 4)
@@ -139,10 +149,9 @@ class KernelWriter:
         }
         for storage, memory in self._memories.items():
             roles |= {region: (storage, window) for window, region in enumerate(memory.regions)}
-        origins = {origin: None for stage in self.group.stages for origin in stage.footprint.origins}
         bindings = [roles[region] for region in kernel.bindings]
         parameters, flops = list(self._parameters.values()), template.flops if template else 0
-        return Dispatch(kernel, groups, bindings, parameters, list(self._faults), list(origins), flops, choice)
+        return Dispatch(kernel, groups, bindings, parameters, list(self._faults), self.group.origins, flops, choice)
 
     def _size(self, size: Any) -> Index:
         """A symbolic size as the same polynomial, over parameters."""
@@ -165,7 +174,7 @@ class KernelWriter:
 
     def check(self, condition: Value, origin: Origin, problem: str) -> None:
         assert self._fault, "a tensor that reports faults must be made with checks=True"
-        code = self._faults.setdefault(_blame(origin, problem), len(self._faults) + 1)
+        code = self._faults.setdefault(Fault(origin, problem), len(self._faults) + 1)
         self._fault.value = where(active() & ~condition, code, self._fault.value)
 
     def memory(self, storage: Storage) -> Memory:

@@ -93,6 +93,11 @@ class FusionGroup:
         return step if isinstance(step, TemplateKernel) else None
 
     @property
+    def origins(self) -> list[Origin]:
+        """The nodes whose work it does."""
+        return list({origin: None for stage in self.stages for origin in stage.footprint.origins})
+
+    @property
     def row_shape(self) -> Shape:
         return tuple(1 if axis in self.axes else size for axis, size in enumerate(self.shape))
 
