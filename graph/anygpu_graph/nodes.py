@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -98,7 +98,7 @@ def subgraphs_of(node: ir.Node) -> list[ir.Graph]:
     return graphs
 
 
-def all_nodes(graph: ir.Graph) -> list[ir.Node]:
+def all_nodes(graph: Iterable[ir.Node]) -> list[ir.Node]:
     """Each node, followed by those of its subgraphs. Unlike onnx-ir's walk, it takes a function's body too."""
     nodes = []
     for node in graph:

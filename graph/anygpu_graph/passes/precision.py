@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 
 import onnx_ir as ir
 
@@ -34,10 +34,15 @@ WEIGHT_FORMS = ("Cast", "DequantizeLinear", "Reshape", "Transpose")
 LARGEST_GEOMETRIC = 4096  # Elements. A GEMM with a larger weight is a learned layer, not a change of coordinates.
 
 
+def node_names(nodes: Iterable[ir.Node], model: ir.Model) -> frozenset[str]:
+    """The names that `keep_fp32` takes: those of these nodes, and of the nodes in their subgraphs and in functions."""
+    inside = (node.name for function in model.functions.values() for node in all_nodes(function) if node.name)
+    return frozenset([*map(name_of, all_nodes(nodes)), *inside])
+
+
 def record_names(model: ir.Model) -> None:
     """Note every node's name, before passes fold, merge or drop it."""
-    inside = (node.name for function in model.functions.values() for node in all_nodes(function.graph) if node.name)
-    model.graph.meta[ALL_NAMES] = {*map(name_of, all_nodes(model.graph)), *inside}
+    model.graph.meta[ALL_NAMES] = node_names(model.graph, model)
 
 
 def float32_nodes(graph: ir.Graph, keep_fp32: Collection[str]) -> set[ir.Node]:

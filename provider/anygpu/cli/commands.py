@@ -12,9 +12,9 @@ from typer import Exit, Option
 from anygpu.device import discovery
 from anygpu.tools import comparison
 from anygpu.tools.comparison.comparing import judge
-from anygpu.tools.comparison.pieces import check_vacant
 from anygpu.tools.comparison.references import run_by_name
 from anygpu.tools.comparison.report import placement_text
+from anygpu.tools.comparison.subgraphs import check_vacant
 from anygpu.tools.comparison.tolerances import check_tolerance, tolerances_of
 from anygpu.tools.text import device_data, device_text, duration, line, shape_text, table
 from anygpu_graph.importing.loading import load
@@ -77,7 +77,7 @@ def compare(
     job: Job,
     tolerance: Tolerance = None,
     save_repro: Annotated[
-        Path | None, Option(metavar="DIR", help="Save the piece that differs, with its data.")
+        Path | None, Option(metavar="DIR", help="Save the subgraph that differs, with its data.")
     ] = None,
     html: Annotated[Path | None, Option(metavar="FILE", help="Write a page that plots each node's error.")] = None,
 ) -> None:
@@ -92,9 +92,9 @@ def compare(
         report.save_repro(save_repro)
         again = f"anygpu compare {save_repro / 'model.onnx'} --inputs {save_repro} --device {report.device.id}"
         again += " --precision fp16" * (job.precision == "fp16") + f" --tolerance {tolerance}" * (tolerance is not None)
-        notes.append(f"The piece is saved. Run it with: {again}")
+        notes.append(f"The subgraph is saved. Run it with: {again}")
     elif save_repro:
-        notes.append("No piece was saved, because no node was found to differ.")
+        notes.append("No subgraph was saved, because no node was found to differ.")
     if html:
         files.write_text(html, pages.comparison_page(job.model, report))
         notes.append(f"Wrote {html}.")

@@ -5,10 +5,11 @@ from __future__ import annotations
 import json
 import os
 import tempfile
+import urllib.parse
 import zipfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import IO, Any
 
 import numpy as np
@@ -26,7 +27,8 @@ def read_inputs(path: Path, inputs: Sequence[ir.Value]) -> dict[str, Any]:
         return _read_test_data(path, inputs)
     loaded = _read_numpy(path)
     if isinstance(loaded, dict):
-        return loaded
+        names = {_member_name(str(value.name)): str(value.name) for value in inputs}
+        return {names.get(member, member): array for member, array in loaded.items()}
     if len(inputs) != 1:
         raise Error(f"{str(path)!r} is one array, and the model has {len(inputs)} inputs: use --input NAME={path}")
     return {str(inputs[0].name): loaded}
@@ -109,15 +111,22 @@ def write_text(path: Path, text: str) -> None:
         file.write(text.encode())
 
 
+def _member_name(name: str) -> str:
+    """Percent-encode a name that, as a path, would lead out of the folder where the archive is unzipped."""
+    path = PureWindowsPath(name)  # It knows both separators, and drives.
+    return urllib.parse.quote(name, safe="") if path.anchor or ".." in path.parts else name
+
+
 def write_arrays(path: Path, arrays: Mapping[str, Any]) -> None:
     """Not np.savez, whose own keywords would collide with outputs called "file" or "allow_pickle"."""
     with whole_file(path) as file, zipfile.ZipFile(file, "w") as archive:
         for name, array in arrays.items():
             if not isinstance(array, np.ndarray):
                 raise Error(f"output {name!r} is a sequence or a map, which an .npz file cannot hold")
-            if "\0" in name:  # A member's name would end there.
+            member_name = _member_name(name)
+            if "\0" in name or (member_name != name and member_name in arrays):  # A member's name ends at a NUL.
                 raise Error(f"output {name!r} has a name that an .npz file cannot hold")
             if is_foreign(array.dtype):  # bfloat16 and the like would be read back as raw bytes.
                 array = array.astype(np.float32)
-            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+            with archive.open(f"{member_name}.npy", "w", force_zip64=True) as member:
                 np.save(member, array.astype(str) if array.dtype == object else array, allow_pickle=False)

@@ -31,6 +31,8 @@ def cpu_session(model: ModelSource, optimised: bool = True) -> Any:
     options.add_session_config_entry("anygpu.install", "0")  # install() must leave this one on the CPU.
     if not optimised:
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        # With packed weights, MatMulNBits rounds its activations to as few bits as `accuracy_level` allows.
+        options.add_session_config_entry("session.disable_prepacking", "1")
     return onnxruntime.InferenceSession(path_or_bytes(model), options, providers=["CPUExecutionProvider"])
 
 

@@ -6,6 +6,7 @@ import pytest
 from conftest import DEVICES
 from faults import at_one_element, chain, named, plant
 from support import build, normal, on_onnxruntime, single
+from text_models import parsed
 
 import anygpu
 from anygpu.testing import assert_matches_onnxruntime
@@ -188,3 +189,29 @@ def test_the_assertion_fails_with_the_report(monkeypatch):
     with pytest.raises(AssertionError, match="First difference: Tanh node 'squash'"):
         assert_matches_onnxruntime(*chain(), device=ONE_DEVICE)
     assert_matches_onnxruntime(*chain(), device=ONE_DEVICE, tolerance=0.1)
+
+
+def test_an_overflow_is_named_though_a_rewrite_merges_its_reader():
+    text = """g (float[8,16] x, float[16,8] w) => (float[8,8] y) {
+        [first] h = MatMul(x, big) [scale] a = Mul(h, c) [second] y = MatMul(a, w) }"""
+    model = parsed(text, big=normal(16, 16) * 1e3, c=np.float32(1e-3))
+    feeds = {"x": normal(8, 16) * 1e2, "w": normal(16, 8)}
+    first = anygpu.compare(model, feeds, ONE_DEVICE, "fp16").first_difference
+    assert (first.name, first.cause) == ("first", "overflow")
+    assert anygpu.compare(model, feeds, ONE_DEVICE, "fp16", keep_fp32=first.keep_fp32).ok
+
+
+def test_the_report_says_when_the_quantised_tolerance_applies():
+    feeds = {"x": normal(8)}
+    nodes = [named("QuantizeLinear", "x scale", "bytes"), named("DequantizeLinear", "bytes scale", "y")]
+    report = anygpu.compare(build(nodes, feeds, {"scale": np.float32(0.1)}), feeds, ONE_DEVICE)
+    assert report.ok and "'y' may differ by 15%" in " ".join(report.findings())
+
+
+def test_four_bit_weights_are_held_to_float_tolerance_at_any_accuracy_level():
+    text = """g (float[3,64] x) => (float[3,16] y) {
+        y = com.microsoft.MatMulNBits<K = 64, N = 16, bits = 4, block_size = 32, accuracy_level = 4>(x, w, scales) }"""
+    model = parsed(text, w=np.random.default_rng(0).integers(0, 256, (16, 2, 16), np.uint8), scales=normal(32))
+    report = anygpu.compare(model, {"x": normal(3, 64)}, ONE_DEVICE)
+    assert report.outputs[0].basis == "float32" and report.outputs[0].error < 1e-5
+    assert report.reference == "onnxruntime" and not report.notes

@@ -16,14 +16,16 @@ from anygpu.device.transfers import Tensor
 from anygpu.execute.fallbacks import FallbackWarning
 from anygpu.execute.signature import Input, names_in
 from anygpu.session import InferenceSession
+from anygpu.tools.text import some
 from anygpu_graph.errors import Error
 from anygpu_graph.importing.loading import ModelSource, load
+from anygpu_graph.nodes import all_nodes
 
-from .pieces import Piece
-from .references import ASK, ONNXRUNTIME, REFERENCE, Refusal, Values, on_onnxruntime, on_reference, run_by_name
+from .references import ASK, ONNXRUNTIME, REFERENCE, ReferenceFailed, Values, on_onnxruntime, on_reference, run_by_name
 from .report import Output, Report
 from .search import Search
-from .tolerances import Tolerance, check_tolerance, distance, tolerances_of
+from .subgraphs import Subgraph
+from .tolerances import TOLERANCES, Tolerance, check_tolerance, distance, tolerances_of
 
 
 def compare(
@@ -52,7 +54,8 @@ def compare(
         found = _run(session, model, feeds)
     arrays, tolerances = _as_arrays(loaded, feeds), tolerances_of(loaded, precision, tolerance)
     reference, expected, notes = _expected(model, arrays)
-    outputs, count = judge(found, expected, tolerances), sum(1 for _ in loaded.graph.all_nodes())
+    outputs, count = judge(found, expected, tolerances), len(all_nodes(loaded.graph))
+    notes += _caveats(outputs)
     report = Report(info, precision, reference, outputs, count, session.cpu_nodes, found, expected, notes=notes)
     del session  # The search needs the device's memory.
     if every_node or not report.ok:
@@ -63,8 +66,8 @@ def compare(
     if not report.ok and reference == ONNXRUNTIME:
         try:
             _second_opinion(report, model, arrays, tolerances)
-        except Refusal as unsupported_reason:
-            report.notes.append(f"There is no second opinion: {unsupported_reason}.")
+        except ReferenceFailed as failure:
+            report.notes.append(f"There is no second opinion: {failure}.")
     return report
 
 
@@ -75,7 +78,7 @@ def _run(session: InferenceSession, model: ModelSource, feeds: Mapping[str, Any]
     except Error as error:
         try:
             on_onnxruntime(model, feeds)
-        except Refusal:
+        except ReferenceFailed:
             raise error from None
         raise Error(f"{error}; {ONNXRUNTIME} runs the same inputs") from None
 
@@ -94,6 +97,17 @@ def judge(found: Values, expected: Values, tolerances: Mapping[str, Tolerance]) 
     return outputs
 
 
+def _caveats(outputs: list[Output]) -> list[str]:
+    loose = [repr(each.name) for each in outputs if each.basis == "quantised" and "float" in each.type]
+    if not loose:
+        return []
+    return [
+        f"The model quantises its activations, so {some(loose)} may differ by {TOLERANCES['quantised']:.0%}: one value "
+        "that rounds the other way moves all after it. That tolerance hides small errors. To see each node's own "
+        "error, use --html (every_node=True)."
+    ]
+
+
 def _as_arrays(model: ir.Model, feeds: Mapping[str, Any]) -> Values:
     """The session takes lists and device tensors too."""
     return {
@@ -108,10 +122,10 @@ def _as_arrays(model: ir.Model, feeds: Mapping[str, Any]) -> Values:
 def _expected(model: ModelSource, feeds: Values) -> tuple[str, Values, list[str]]:
     try:
         return ONNXRUNTIME, on_onnxruntime(model, feeds), []
-    except Refusal as first:
+    except ReferenceFailed as first:
         try:
             return REFERENCE, on_reference(model, feeds), [f"{REFERENCE} was asked, because {first}"]
-        except Refusal as second:
+        except ReferenceFailed as second:
             raise Error(f"there is nothing to compare the model with: {first}; {second}") from None
 
 
@@ -120,17 +134,17 @@ def _search(
 ) -> None:
     weights = (value.const_value for value in model.graph.initializers.values())
     if sum(weight.nbytes for weight in weights if weight) > 0.9 * onnx.checker.MAXIMUM_PROTOBUF:
-        raise Error("its pieces would pass protobuf's limit of 2 GB")
+        raise Error("its subgraphs would pass protobuf's limit of 2 GB")
     wrong = [output.name for output in report.outputs if report.ok or not output.ok]
     search = Search(model, feeds, wrong, tolerances, ASK[report.reference], options)
     report.node_errors = list(search.errors.values())
     if not report.ok:
-        report.first_difference, piece = search.explain()
-        report.repro = piece, search.reference(piece.model, piece.feeds)
+        report.first_difference, subgraph = search.explain()
+        report.repro = subgraph, search.reference(subgraph.model, subgraph.feeds)
 
 
 def _second_opinion(report: Report, model: ModelSource, feeds: Values, tolerances: Mapping[str, Tolerance]) -> None:
-    """onnx.reference is slow, so it gets the whole model only if it sides against onnxruntime on the piece."""
+    """onnx.reference is slow, so it gets the whole model only if it sides against onnxruntime on the subgraph."""
     if report.repro and not _disagree(*report.repro, tolerances):
         report.notes.append(f"{REFERENCE} was asked too, and agrees with {ONNXRUNTIME} there.")
         return
@@ -147,5 +161,5 @@ def _second_opinion(report: Report, model: ModelSource, feeds: Values, tolerance
     report.first_difference = report.repro = None
 
 
-def _disagree(piece: Piece, expected: Values, tolerances: Mapping[str, Tolerance]) -> bool:
-    return not all(output.ok for output in judge(on_reference(piece.model, piece.feeds), expected, tolerances))
+def _disagree(subgraph: Subgraph, expected: Values, tolerances: Mapping[str, Tolerance]) -> bool:
+    return not all(output.ok for output in judge(on_reference(subgraph.model, subgraph.feeds), expected, tolerances))

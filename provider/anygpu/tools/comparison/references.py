@@ -21,7 +21,7 @@ PATIENCE = 60  # Seconds. onnx.reference loops over elements in Python, and may 
 Values = dict[str, Any]
 
 
-class Refusal(Error):
+class ReferenceFailed(Error):
     """A reference cannot run the model."""
 
 
@@ -30,8 +30,8 @@ def run_by_name(session: Any, feeds: Mapping[str, Any]) -> Values:
 
 
 def on_onnxruntime(model: ModelSource, feeds: Mapping[str, Any]) -> Values:
-    """Its graph optimiser is off, so that each node computes what the spec says and nothing cheaper."""
-    with blamed_on_onnxruntime("run it", Refusal):
+    """It neither optimises the graph nor packs weights, so each node computes what the spec says."""
+    with blamed_on_onnxruntime("run it", ReferenceFailed):
         return run_by_name(cpu_session(model, optimised=False), dict(feeds))
 
 
@@ -57,7 +57,7 @@ def on_reference(model: ModelSource, feeds: Mapping[str, Any]) -> Values:
         try:
             return worker.submit(evaluate).result()
         except Exception as error:
-            raise Refusal(f"{REFERENCE} cannot run it: {one_line(error)[:300]}") from None
+            raise ReferenceFailed(f"{REFERENCE} cannot run it: {one_line(error)[:300]}") from None
         finally:
             deadline = 0  # Stops the thread after Ctrl-C.
 

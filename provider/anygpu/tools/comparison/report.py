@@ -13,8 +13,8 @@ from anygpu.execute.fallbacks import CpuNode
 from anygpu.tools.text import device_data, device_text, line, plain, shape_text, some, table
 from anygpu_graph.errors import Error
 
-from .pieces import Piece
 from .references import Values
+from .subgraphs import Subgraph
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class Difference:
     op_type: str
     cause: Literal["made here", "inherited", "fused", "overflow", "random"]
     explanation: str
-    nodes: list[str]  # Those in the piece that shows it.
+    nodes: list[str]  # Those in the subgraph that shows it.
     keep_fp32: list[str] = field(default_factory=list)  # Tried, and found to mend an overflow.
 
 
@@ -63,7 +63,7 @@ class Report:
     first_difference: Difference | None = None
     node_errors: list[NodeError] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
-    repro: tuple[Piece, Values] | None = None
+    repro: tuple[Subgraph, Values] | None = None
 
     @property
     def ok(self) -> bool:
@@ -74,9 +74,9 @@ class Report:
         return self.ok
 
     def save_repro(self, folder: str | os.PathLike[str]) -> None:
-        """Write the piece of the model that goes wrong, its inputs and the right outputs, as ONNX test data."""
+        """Write the subgraph of the model that goes wrong, its inputs and the right outputs, as ONNX test data."""
         if self.repro is None:
-            raise Error("there is no piece to save, because no node was found to differ")
+            raise Error("there is no subgraph to save, because no node was found to differ")
         self.repro[0].save(folder, self.repro[1])
 
     @property

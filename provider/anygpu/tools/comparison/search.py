@@ -3,7 +3,7 @@
 The model runs again on both sides with every node's result as an output. A node's own error is then the
 distance between what it gave on the device and what the reference makes of the very same inputs. If that
 run comes out right, or the node is right when it runs alone, the fault needs nodes to be fused, and is
-found by running ever smaller pieces.
+found by running ever smaller subgraphs.
 """
 
 from __future__ import annotations
@@ -24,15 +24,15 @@ from anygpu.session import InferenceSession
 from anygpu_graph.errors import Error
 from anygpu_graph.nodes import values_read
 
-from .pieces import Cutter, Piece, outputs_of
-from .references import Refusal, Values, run_by_name
+from .references import ReferenceFailed, Values, run_by_name
 from .report import Difference, NodeError
+from .subgraphs import Extractor, Subgraph, outputs_of
 from .tolerances import TOLERANCES, Distance, Tolerance, distance, is_float
 
 LARGEST_HALF = 65504
 RANDOM = ("Random", "Bernoulli", "Multinomial")
 
-Finding = tuple[Difference, Piece]
+Finding = tuple[Difference, Subgraph]
 
 
 class Search:
@@ -46,11 +46,11 @@ class Search:
         options: Mapping[str, Any],
     ) -> None:
         self.feeds, self.tolerances, self.reference, self.options = feeds, tolerances, reference, options
-        self.cutter = Cutter(model, feeds)
+        self.extractor = Extractor(model, feeds)
         self.last = [value.producer() for value in model.graph.outputs if value.name in wrong]
-        self.nodes = self.cutter.ancestors(self.last)
+        self.nodes = self.extractor.ancestors(self.last)
         self.wrong = [name for name in outputs_of(self.nodes) if name in wrong]
-        exposed = self.cutter.cut(self.nodes, outputs_of(self.nodes), feeds)
+        exposed = self.extractor.extract(self.nodes, outputs_of(self.nodes), feeds)
         self.expected = feeds | reference(exposed.model, exposed.feeds)
         self.found = feeds | self._on_device(exposed)
         self.own = {node: self._own_distance(node, self.found) for node in track(self.nodes, "Checking nodes")}
@@ -71,16 +71,16 @@ class Search:
         for node, each in own.items():
             if each and each.problem:
                 if not self._is_wrong_alone(node):  # Making a result an output does not keep it from fusing.
-                    return self._fused(node if self._fails(self.cutter.ancestors([node])) else self._last_wrong())
+                    return self._fused(node if self._fails(self.extractor.ancestors([node])) else self._last_wrong())
                 text = f"The error is made here: given the same inputs as the reference, {each.problem}."
                 return self._finding([node], "made here", text, found)
         return self._inherited(next(node for node in self.nodes if total[node].problem), found)
 
-    def _on_device(self, piece: Piece, keep_fp32: Iterable[str] = ()) -> Values:
-        kept = {*self.options["keep_fp32"], *keep_fp32} & {node.name for node in piece.model.graph.node}
+    def _on_device(self, subgraph: Subgraph, keep_fp32: Iterable[str] = ()) -> Values:
+        kept = {*self.options["keep_fp32"], *keep_fp32} & subgraph.names
         with warnings.catch_warnings(action="ignore", category=FallbackWarning):
-            session = InferenceSession(piece.model, **{**self.options, "keep_fp32": kept, "fallback": True})
-            return run_by_name(session, piece.feeds)
+            session = InferenceSession(subgraph.model, **{**self.options, "keep_fp32": kept, "fallback": True})
+            return run_by_name(session, subgraph.feeds)
 
     def _worst(self, names: Iterable[str], found: Values, expected: Values) -> Distance:
         each = [distance(found[name], expected[name], self.tolerances[name]) for name in names]
@@ -89,17 +89,17 @@ class Search:
     def _own_distance(self, node: ir.Node, found: Values) -> Distance | None:
         """None if the reference cannot tell."""
         if not node.op_type.startswith(RANDOM):
-            piece = self.cutter.cut([node], outputs_of([node]), found)
-            with contextlib.suppress(Refusal):
+            subgraph = self.extractor.extract([node], outputs_of([node]), found)
+            with contextlib.suppress(ReferenceFailed):
                 each = [
                     self._own(found[name], right, name)
-                    for name, right in self.reference(piece.model, piece.feeds).items()
+                    for name, right in self.reference(subgraph.model, subgraph.feeds).items()
                 ]
                 return max(each, key=lambda one: (bool(one.problem), one.error), default=None)
         return None
 
     def _is_wrong_alone(self, node: ir.Node) -> bool:
-        alone = self._on_device(self.cutter.cut([node], outputs_of([node]), self.found))
+        alone = self._on_device(self.extractor.extract([node], outputs_of([node]), self.found))
         apart = self._own_distance(node, self.found | alone)
         return bool(apart and apart.problem)
 
@@ -115,7 +115,7 @@ class Search:
 
     def _finding(self, nodes: Sequence[ir.Node], cause: Any, text: str, values: Values) -> Finding:
         last, names = nodes[-1], [str(node.name) for node in nodes]
-        return Difference(names[-1], last.op_type, cause, text, names), self.cutter.cut(
+        return Difference(names[-1], last.op_type, cause, text, names), self.extractor.extract(
             nodes, outputs_of([last]), values
         )
 
@@ -125,7 +125,7 @@ class Search:
         if self.errors[node].own_error is None:
             text = "It is the first beyond the tolerance, and the reference refuses the inputs that the device gave it."
             return self._finding([node], "inherited", text, self.expected)
-        nodes = self.cutter.ancestors([node])
+        nodes = self.extractor.ancestors([node])
         source = max((self.errors[each] for each in nodes[:-1] or nodes), key=lambda each: each.own_error or 0)
         text = (
             f"The error is inherited: this node is right for the inputs that it gets, but their small errors grow to "
@@ -134,17 +134,17 @@ class Search:
         )
         return self._finding(self._shortest(node) or nodes, "inherited", text, self.expected)
 
-    # Faults that show only in a piece of several nodes
+    # Faults that show only in a subgraph of several nodes
 
     def _fails(self, nodes: Sequence[ir.Node]) -> bool:
         """Whether the last node's result is wrong when these run together, from right inputs."""
         names = outputs_of(nodes[-1:])
-        found = self._on_device(self.cutter.cut(nodes, names, self.expected))
+        found = self._on_device(self.extractor.extract(nodes, names, self.expected))
         return bool(self._worst(names, found, self.expected).problem)
 
     def _shortest(self, last: ir.Node) -> list[ir.Node] | None:
         """The fewest nodes just before `last` with which it fails, or None if it does not fail."""
-        nodes, count = self.cutter.ancestors([last]), 1
+        nodes, count = self.extractor.ancestors([last]), 1
         while not self._fails(nodes[-count:]):
             if count >= len(nodes):
                 return None
@@ -157,9 +157,9 @@ class Search:
 
     def _fused(self, last: ir.Node) -> Finding:
         """Bisect for the earliest node whose result is wrong when it is the only output."""
-        suspects = self.cutter.ancestors([last])[:-1]
+        suspects = self.extractor.ancestors([last])[:-1]
         for _ in track(iter(lambda: bool(suspects), False), "Narrowing down"):
-            before = self.cutter.ancestors([suspects[len(suspects) // 2]])
+            before = self.extractor.ancestors([suspects[len(suspects) // 2]])
             failed, members = self._fails(before), set(before)
             last = before[-1] if failed else last
             suspects[:] = [node for node in suspects if (node in members) == failed and node is not last]
@@ -167,9 +167,9 @@ class Search:
             names = ", ".join(f"{node.op_type} {node.name!r}" for node in nodes[-8:])
             text = f"Each node is right on its own. The error appears when these {len(nodes)} are fused: "
             return self._finding(nodes, "fused", f"{text}{'..., ' * (len(nodes) > 8)}{names}.", self.expected)
-        text = "Each node is right on its own, and so is each piece. Only the whole model shows the error."
-        graph = self.cutter.model.graph
-        whole = self.cutter.cut(list(graph), [str(v.name) for v in graph.outputs if v.producer()], self.feeds)
+        text = "Each node is right on its own, and so is each subgraph. Only the whole model shows the error."
+        graph = self.extractor.model.graph
+        whole = self.extractor.extract(list(graph), [str(v.name) for v in graph.outputs if v.producer()], self.feeds)
         return Difference(str(last.name), last.op_type, "fused", text, [str(node.name) for node in graph]), whole
 
     # float16's range
@@ -184,7 +184,7 @@ class Search:
         """Keep the nodes that touch large values in float32, and see whether that mends the outputs."""
         peaks = {node: max(map(self._peak, [*node.outputs, *values_read(node)])) for node in self.nodes}
         large = [n for n in self.nodes if peaks[n] > LARGEST_HALF and n.name not in self.options["keep_fp32"]]
-        whole = self.cutter.cut(self.nodes, self.wrong, self.feeds)
+        whole = self.extractor.extract(self.nodes, self.wrong, self.feeds)
 
         def mends(nodes: Sequence[ir.Node]) -> bool:
             found = self._on_device(whole, (str(node.name) for node in nodes))

@@ -57,7 +57,7 @@ def tolerances_of(model: ir.Model, precision: str, given: float | None) -> dict[
 
 
 def _grades_in(node: ir.Node, model: ir.Model) -> Iterator[str]:
-    if node.op_type.startswith(QUANTISERS) or node.attributes.get_int("accuracy_level") == 4:
+    if node.op_type.startswith(QUANTISERS):
         yield "quantised"
     is_cast = node.op_type == "Cast"  # Widening is exact, so only the type that it makes counts.
     types = [value.dtype for value in (*node.outputs, *(() if is_cast else node.inputs)) if value]

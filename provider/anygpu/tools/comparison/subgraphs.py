@@ -1,4 +1,4 @@
-"""Cutting small models out of a large one."""
+"""Extracting small models from a large one."""
 
 from __future__ import annotations
 
@@ -17,15 +17,17 @@ from onnx_ir.passes import common
 
 from anygpu.compile.fallback import NEWEST_IR_VERSION
 from anygpu_graph.errors import Error
-from anygpu_graph.nodes import name_of, values_read
+from anygpu_graph.nodes import all_nodes, name_of, values_read
+from anygpu_graph.passes.precision import node_names
 
 from .references import Values
 
 
 @dataclass(frozen=True)
-class Piece:
+class Subgraph:
     model: onnx.ModelProto
     feeds: Values
+    names: frozenset[str]  # Of its nodes, with those in their subgraphs and in functions.
 
     def save(self, folder: str | os.PathLike[str], expected: Values) -> None:
         """Write model.onnx and test_data_set_0/, as ONNX lays out its own tests."""
@@ -47,7 +49,7 @@ class Piece:
 
 
 def check_vacant(folder: str | os.PathLike[str]) -> None:
-    """A piece is called model.onnx, as the user's own model may well be."""
+    """A subgraph is called model.onnx, as the user's own model may well be."""
     if os.path.isfile(folder) or any(Path(folder, name).exists() for name in ("model.onnx", "test_data_set_0")):
         raise Error(f"{os.fspath(folder)!r} is a file or already holds a model: name a new folder")
 
@@ -56,13 +58,13 @@ def outputs_of(nodes: Iterable[ir.Node]) -> list[str]:
     return [value.name for node in nodes for value in node.outputs if value.name]
 
 
-class Cutter:
+class Extractor:
     def __init__(self, model: ir.Model, fed: Iterable[str]) -> None:
         common.ShapeInferencePass(check_type=False, strict_mode=False)(model)
         self.model, self._fed = model, set(fed)
         self.position = {node: number for number, node in enumerate(model.graph)}
         self._varying = set(self._fed)
-        for node in model.graph.all_nodes():
+        for node in all_nodes(model.graph):
             node.name = name_of(node)
         for node in model.graph:
             if any(value.name in self._varying for value in values_read(node)):
@@ -80,9 +82,9 @@ class Cutter:
                 pending += [value.producer() for value in values_read(node)]
         return sorted(found, key=self.position.__getitem__)
 
-    def cut(self, nodes: Sequence[ir.Node], outputs: Iterable[str], values: Mapping[str, Any]) -> Piece:
+    def extract(self, nodes: Sequence[ir.Node], outputs: Iterable[str], values: Mapping[str, Any]) -> Subgraph:
         """A model of these nodes. What they read from others comes from `values`, and constants stay constant."""
-        graph = onnx.GraphProto(name="piece", node=map(self._serialized, nodes))
+        graph = onnx.GraphProto(name="subgraph", node=map(self._serialized, nodes))
         graph.output.extend(onnx.ValueInfoProto(name=name) for name in outputs)
         made, feeds = set(outputs_of(nodes)), {}
         for value in dict.fromkeys(value for node in nodes for value in values_read(node) if value.name not in made):
@@ -95,13 +97,12 @@ class Cutter:
             graph.input.append(_declaration(name, feeds[name], value, self._is_static))
         opsets = [helper.make_opsetid(domain, version) for domain, version in self.model.opset_imports.items()]
         functions = list(map(ir.serde.serialize_function, self.model.functions.values()))
-        return Piece(
-            helper.make_model(graph, opset_imports=opsets, functions=functions, ir_version=NEWEST_IR_VERSION), feeds
-        )
+        model = helper.make_model(graph, opset_imports=opsets, functions=functions, ir_version=NEWEST_IR_VERSION)
+        return Subgraph(model, feeds, node_names(nodes, self.model))
 
 
 def _declaration(name: str, given: Any, value: ir.Value | None, is_static: bool = True) -> onnx.ValueInfoProto:
-    """Sizes that change in the whole model change in the piece too, so that it gets the same kernels."""
+    """Sizes that change in the whole model change in the subgraph too, so that it gets the same kernels."""
     if value is not None and value.type is not None and not isinstance(value.type, ir.TensorType):
         return ir.serde.serialize_value(value)
     if isinstance(given, list):
