@@ -64,6 +64,9 @@ def _expand(inliner: Inliner, node: ir.Node) -> bool:
 def _parsed(body: bytes) -> ir.Function:
     proto = onnx.FunctionProto.FromString(body)
     proto.ClearField("opset_import")
+    # A body declares even the optional outputs that it does not compute. They become inputs that are left out.
+    made = {name for inner in proto.node for name in inner.output}
+    proto.input.extend(name for name in proto.output if name not in made)
     return ir.serde.deserialize_function(proto)
 
 
