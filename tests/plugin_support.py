@@ -2,6 +2,7 @@
 
 import onnx
 import onnxruntime
+from onnx import helper, numpy_helper
 from support import node
 
 import anygpu
@@ -14,6 +15,12 @@ ON_CPU = ("Optional", "OptionalGetElement")
 def through_cpu(source, target):
     """Two nodes that have no kernels, and change nothing."""
     return [node("Optional", source, f"{target}.wrapped"), node("OptionalGetElement", f"{target}.wrapped", target)]
+
+
+def subgraph(nodes, inputs, outputs, **constants):
+    inputs, outputs = ([helper.make_tensor_value_info(*each) for each in side] for side in (inputs, outputs))
+    weights = [numpy_helper.from_array(array, name) for name, array in constants.items()]
+    return helper.make_graph(nodes, "body", inputs, outputs, weights)
 
 
 def session_options(fallback=True):

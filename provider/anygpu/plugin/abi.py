@@ -31,8 +31,10 @@ TOO_OLD = (
 FAIL = 1  # With EP_FAIL, onnxruntime's Python wrapper would run the model again on the CPU.
 CPU, GPU = 0, 1
 DEFAULT_MEMORY, HOST_ACCESSIBLE = 0, 5
-TENSOR, SEQUENCE = 1, 2
-INT, INTS, FLOAT, FLOATS, STRING, STRINGS, TENSOR_ATTRIBUTE = 1, 2, 3, 4, 5, 6, 8
+TENSOR, SEQUENCE, MAP = 1, 2, 3
+STRING_ELEMENT = 8
+CONTROL_FLOW = ("If", "Loop", "Scan")
+INT, INTS, FLOAT, FLOATS, STRING, STRINGS, GRAPH, TENSOR_ATTRIBUTE = 1, 2, 3, 4, 5, 6, 7, 8
 
 # A signature is the result and then the arguments. "!" is a status: null, or an error.
 _TYPES = {
@@ -74,7 +76,10 @@ _API = {
     "ReleaseMemoryInfo": (94, "v p"),
     "ReleaseSession": (95, "v p"),
     "ReleaseValue": (96, "v p"),
+    "ReleaseTypeInfo": (98, "v p"),
     "ReleaseSessionOptions": (100, "v p"),
+    "CastTypeInfoToSequenceTypeInfo": (104, "! p*"),
+    "GetSequenceElementType": (107, "! p*"),
     "AddSessionConfigEntry": (130, "! pss"),
     "AddInitializer": (150, "! psp"),
     "ReadOpAttr": (272, "! pi?p*"),
@@ -179,6 +184,7 @@ DROP_CONSTANTS = ffi.new("uint32_t[2]", [VERSION, True])  # OrtNodeFusionOptions
 
 WORDS, SIZES = ffi.typeof("size_t[]"), ffi.typeof("int64_t[]")
 _FOUR_WORDS, _SIZES_OUT, _TEXT = ffi.typeof("size_t[4]"), ffi.typeof("int64_t**"), ffi.typeof("char*")
+_THREE_WORDS = ffi.typeof("size_t[3]")
 _WORD, _BYTES, _new_uncleared = ffi.typeof("size_t"), ffi.typeof("char[]"), ffi.new_allocator(None, None, False)
 
 
@@ -243,6 +249,10 @@ def get(function: Any, *arguments: Any) -> int:
     return out[0]
 
 
+def get_text(function: Any, owner: int) -> str:
+    return text(get(function, owner))
+
+
 def get_all(kind: str, items: str, owner: int) -> list[int]:
     """`get_all("Node", "Inputs", node)` calls Node_GetNumInputs and Node_GetInputs."""
     count = get(getattr(api, f"{kind}_GetNum{items}"), owner)
@@ -275,7 +285,7 @@ def bytes_at(address: int, size: int) -> Any:
 
 
 def write_bytes(address: int, data: Any, size: int) -> None:
-    ffi.memmove(bytes_at(address, size), data, size)
+    ffi.memmove(ffi.cast(_TEXT, address) if address else bytes_at(address, size), data, size)
 
 
 def describe_tensor(value: int) -> tuple[int, tuple[int, ...], int]:
@@ -288,15 +298,13 @@ def describe_tensor(value: int) -> tuple[int, tuple[int, ...], int]:
     return element, tuple(sizes[0][0:rank]) if rank else (), address
 
 
-def describe_copies(sources: Any, targets: Any, count: int) -> Iterator[tuple[int, int, int]]:
-    """The two addresses and the size in bytes of each pair of OrtValues."""
-    out, address, size = ffi.new(_FOUR_WORDS), api.GetTensorData, api.GetTensorSizeInBytes
-    second, third = out + 1, out + 2
-    for number in range(count):
-        target = targets[number]
-        if status := address(sources[number], out) or address(target, second) or size(target, third):
-            check(status)
-        yield out[0], out[1], out[2]
+def describe_copy(source: int, target: int) -> Any:
+    """The addresses of two OrtValues, and the second's size in bytes."""
+    out = ffi.new(_THREE_WORDS)
+    status = api.GetTensorData(source, out) or api.GetTensorData(target, out + 1)
+    if status := status or api.GetTensorSizeInBytes(target, out + 2):
+        check(status)
+    return out
 
 
 def output_address(context: int, number: int, shape: tuple[int, ...]) -> int:

@@ -24,7 +24,14 @@ ALIGNMENT = 64
 
 # Its device's allocators, what is filed in it (onnxruntime may subdivide it), and whether a user asked for it.
 Block = tuple["Allocators", dict[int, Any], bool]
-blocks: dict[int, Block] = abi.immortal({})  # By the high bits of their addresses.
+
+
+class _Blocks(dict[int, Block]):
+    def __missing__(self, number: int) -> Block:
+        raise Error("a tensor's device memory has been freed: keep its OrtValue for as long as it is bound")
+
+
+blocks = abi.immortal(_Blocks())  # By the high bits of their addresses.
 host_blocks: dict[int, tuple[DeviceMemory | None, Any]] = abi.immortal({})  # A lease from that device, or plain memory.
 by_device: dict[DeviceInfo, Allocators] = {}
 _session_allocators: dict[int, SessionAllocator] = abi.immortal({})
@@ -40,7 +47,7 @@ class Allocators:
         self.device_info = _memory_info("AnyGpu", abi.GPU, VENDOR_ID, number, abi.DEFAULT_MEMORY)
         self.pinned_info = _memory_info("AnyGpuPinned", abi.GPU, VENDOR_ID, number, abi.HOST_ACCESSIBLE)
         self.unused: list[SessionAllocator] = []
-        self.for_users = _allocator(self.device_info, self.new_block, self.new_block, _free_block)
+        self.for_users = _allocator(self.device_info, self._new_for_user, self._new_for_user, _free_block)
         self.for_pinned = _allocator(self.pinned_info, self._new_pinned, _new_plain, _free_host)
         # A session's results come from its CPU allocator. If that pins them, the device writes straight into them.
         cpu_info = _memory_info("Cpu", abi.CPU, 0, 0, abi.DEFAULT_MEMORY)
@@ -52,11 +59,8 @@ class Allocators:
             self._memory = memory_of(open_device(self.info.id))
         return self._memory
 
-    def new_block(self, struct: int, size: int) -> int:
-        while (number := MOST_BLOCKS + next(_numbers) % MOST_BLOCKS) in blocks:
-            pass
-        blocks[number] = self, {}, struct == self.for_users
-        return number << BLOCK_BITS
+    def _new_for_user(self, struct: int, size: int) -> int:
+        return _new_block(self, True)
 
     def _new_pinned(self, struct: int, size: int) -> int:
         if size >= SMALLEST_LENT:
@@ -81,11 +85,11 @@ class SessionAllocator:
 
     def __init__(self, owner: Allocators) -> None:
         self.owner, self.is_on_host = owner, False
-        self.address = _allocator(owner.device_info, self._allocate, self._allocate, _free_either)
+        self.address = _allocator(owner.device_info, self._allocate, self._allocate, _free_block)
         _session_allocators[self.address] = self
 
     def _allocate(self, struct: int, size: int) -> int:
-        return _new_plain(struct, size) if self.is_on_host else self.owner.new_block(struct, size)
+        return _new_plain(struct, size) if self.is_on_host else _new_block(self.owner, False)
 
 
 def take_session_allocator(owner: Allocators) -> SessionAllocator:
@@ -116,6 +120,13 @@ def _allocator(info: int, allocate: Any, reserve: Any, free: Any, **others: Any)
     ).address
 
 
+def _new_block(owner: Allocators, is_users: bool) -> int:
+    while (number := MOST_BLOCKS + next(_numbers) % MOST_BLOCKS) in blocks:
+        pass
+    blocks[number] = owner, {}, is_users
+    return number << BLOCK_BITS
+
+
 def _new_plain(struct: int, size: int) -> int:
     try:
         block = abi.new_bytes(size + ALIGNMENT)
@@ -127,13 +138,9 @@ def _new_plain(struct: int, size: int) -> int:
 
 
 def _free_block(struct: int, address: int) -> None:
-    blocks.pop(address >> BLOCK_BITS, None)
+    if not blocks.pop(address >> BLOCK_BITS, None):
+        host_blocks.pop(address, None)
 
 
 def _free_host(struct: int, address: int) -> None:
     host_blocks.pop(address, None)
-
-
-def _free_either(struct: int, address: int) -> None:
-    if blocks.pop(address >> BLOCK_BITS, None) is None:
-        host_blocks.pop(address, None)

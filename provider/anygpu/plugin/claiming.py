@@ -10,11 +10,70 @@ import onnx_ir as ir
 
 from anygpu.compile.partitioner import should_expand, unsupported_reason
 from anygpu.execute.fallbacks import CpuNode
-from anygpu_graph.nodes import name_of, subgraphs_of, values_read
+from anygpu_graph.errors import Error, reported_as
+from anygpu_graph.importing.validation import check_node
+from anygpu_graph.nodes import name_of, opset_of, subgraphs_of, values_read
 from anygpu_graph.passes.simplify import simplify
+from anygpu_graph.weights.buffers import Buffers
 from anygpu_shaders.language import Capabilities
 
-from .reading import model_of
+from . import NAME
+from .converting import convert, model_of
+from .graphs import Model
+
+NO_COPIES = "in a .ort file, onnxruntime's nodes and ours cannot share one of the model's inputs or outputs"
+
+
+def decide(
+    model: Model, buffers: Buffers, capabilities: Capabilities, has_copies: bool
+) -> tuple[tuple[tuple[int, ...], ...], tuple[CpuNode, ...], bool]:
+    """The fields of a Claim."""
+    opsets = dict(model.opsets)
+    nodes = list(convert(model.graph, opsets, buffers).graph)
+    free = [node for node, plain in zip(nodes, model.graph.nodes) if not plain.is_taken]
+    refused = {node: list(refusals(node, opsets, capabilities)) for node in free}
+    left = [each for found in refused.values() for each in found if not each.op_type.startswith(NAME)]
+    ours = {node for node, found in refused.items() if not found}
+    has_all_kernels = len(ours) == len(nodes)
+    while stranded := dict(_stranded(groups := groups_of(nodes, ours), has_copies)):
+        ours -= stranded.keys()
+        left += [CpuNode(name_of(node), node.op_type, reason) for node, reason in stranded.items()]
+    positions = {node: position for position, node in enumerate(nodes)}
+    return tuple(tuple(positions[node] for node in group) for group in groups), tuple(left), has_all_kernels
+
+
+def _stranded(groups: list[list[ir.Node]], has_copies: bool) -> Iterator[tuple[ir.Node, str]]:
+    """The nodes that have kernels, but a value that cannot cross the edge of their group."""
+    homes = {node: number for number, group in enumerate(groups) for node in group}
+    for node, home in homes.items():
+        for value in (*values_read(node), *node.outputs):
+            if not value.name or value.const_value is not None:
+                continue
+            if has_copies and _can_cross(value):
+                continue
+            is_port = value.is_graph_input() or value.is_graph_output()
+            places = {homes.get(each) for each in _nodes_at(value, node.graph)}
+            if not _can_cross(value) and (is_port or places != {home}):
+                yield node, "only tensors of whole bytes can pass between onnxruntime and a group of our nodes"
+            elif not has_copies and is_port and None in places:  # The caller may bind it to device memory.
+                yield node, NO_COPIES
+
+
+def _can_cross(value: ir.Value) -> bool:
+    if not isinstance(value.type, ir.TensorType):
+        return value.type is None
+    return value.type.dtype == ir.DataType.UNDEFINED or value.type.dtype.bitwidth >= 8
+
+
+def _nodes_at(value: ir.Value, graph: ir.Graph | None) -> Iterator[ir.Node]:
+    """The nodes of this graph that make or read a value, if only inside their subgraphs."""
+    if (producer := value.producer()) is not None:
+        yield producer
+    for reader in value.consumers():
+        if reader.graph is graph:
+            yield reader
+        elif graph is not None:
+            yield from (node for node in graph if any(subgraphs_of(node)) and value in values_read(node))
 
 
 def refusals(node: ir.Node, opsets: dict[str, int], capabilities: Capabilities) -> Iterator[CpuNode]:
@@ -22,9 +81,20 @@ def refusals(node: ir.Node, opsets: dict[str, int], capabilities: Capabilities) 
     reason = unsupported_reason(node, capabilities)
     if reason and not _definition_runs(node, opsets, capabilities):
         yield CpuNode(name_of(node), node.op_type, reason)
+    elif objection := _objection(node):
+        yield CpuNode(name_of(node), node.op_type, objection)
     for subgraph in subgraphs_of(node):
         for inner in subgraph:
             yield from refusals(inner, opsets, capabilities)
+
+
+def _objection(node: ir.Node) -> str | None:
+    """onnxruntime has accepted the node, so what our own checks hold against it is only a reason to leave it."""
+    try:
+        check_node(node, opset_of(node))
+    except Error as error:
+        return str(error)
+    return None
 
 
 def _definition_runs(node: ir.Node, opsets: dict[str, int], capabilities: Capabilities) -> bool:
@@ -47,7 +117,11 @@ def _definition_runs(node: ir.Node, opsets: dict[str, int], capabilities: Capabi
         nodes=[alone],
         initializers=[value for value in twins.values() if value.const_value is not None],
     )
-    simplify(model_of(graph, opsets), lambda each: should_expand(each, capabilities))
+    try:
+        with reported_as(lambda: "its definition cannot be written out"):
+            simplify(model_of(graph, opsets), lambda each: should_expand(each, capabilities))
+    except Error:
+        return False
     return not any(unsupported_reason(each, capabilities) for each in graph.all_nodes())
 
 

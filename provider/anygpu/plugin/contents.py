@@ -8,47 +8,64 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-import onnx_ir as ir
 
 from anygpu.device.allocator import Allocation
-from anygpu.device.interface import Copy, Fence, Range
+from anygpu.device.interface import Copy, Range
 from anygpu.device.transfers import SMALLEST_LENT, SMALLEST_SPLIT, Batch, DeviceMemory, Tensor, wait_for_downloads
 from anygpu_graph.errors import Error
 
 from . import abi
 from .abi import api
-from .allocators import BLOCK_BITS, FIRST_ADDRESS, VENDOR_ID, Block, blocks, host_blocks
+from .allocators import BLOCK_BITS, FIRST_ADDRESS, VENDOR_ID, blocks, host_blocks
+
+# By the numbers of ONNX's element types.
+NUMPY_TYPES = {
+    1: "f4",
+    2: "u1",
+    3: "i1",
+    4: "u2",
+    5: "i2",
+    6: "i4",
+    7: "i8",
+    9: "?",
+    10: "f2",
+    11: "f8",
+    12: "u4",
+    13: "u8",
+}
+ML_TYPES = {16: "bfloat16", 17: "float8_e4m3fn", 18: "float8_e4m3fnuz", 19: "float8_e5m2", 20: "float8_e5m2fnuz"}
 
 
 class Stored:
     """`size` bytes: a tensor on the device, data on the host, or both. Each reader brings its own shape and type."""
 
-    __slots__ = ("data", "on_fetch", "size", "tensor", "was_read")
+    __slots__ = ("data", "note", "size", "tensor", "was_read")
 
-    def __init__(self, size: int, tensor: Tensor | None, data: Any, on_fetch: Callable[[], Any] | None = None) -> None:
-        self.size, self.tensor, self.data, self.on_fetch, self.was_read = size, tensor, data, on_fetch, False
+    def __init__(self, size: int, tensor: Tensor | None, data: Any, note: tuple[set[int], int] | None = None) -> None:
+        """`note` is a set, and a number to add to it if the tensor is copied to the host."""
+        self.size = size
+        self.tensor = tensor
+        self.data = data
+        self.note = note
+        self.was_read = False
 
 
 @functools.cache
 def _dtype(element: int) -> np.dtype[Any]:
-    dtype = ir.DataType(element)
-    if dtype == ir.DataType.STRING or dtype.bitwidth < 8:
-        raise Error(f"tensors of type {dtype.name.lower()} cannot be kept on the device")
-    return dtype.numpy()
+    if element in NUMPY_TYPES:
+        return np.dtype(NUMPY_TYPES[element])
+    import ml_dtypes
 
-
-def _block(address: int) -> Block:
-    if (block := blocks.get(address >> BLOCK_BITS)) is None:
-        raise Error("a tensor's device memory has been freed: keep its OrtValue for as long as it is bound")
-    return block
+    if element not in ML_TYPES:
+        raise Error(f"tensors of ONNX's element type {element} cannot be kept on the device")
+    return np.dtype(getattr(ml_dtypes, ML_TYPES[element]))
 
 
 def _stored(address: int, size: int) -> Stored:
-    contents = _block(address)[1]
+    contents = blocks[address >> BLOCK_BITS][1]
     if (stored := contents.get(address)) is None:
         if contents:
             raise Error("a tensor on the device must start where one was written, not at an offset into it")
@@ -62,13 +79,13 @@ def is_bound(address: int) -> bool:
     """Whether an output goes to memory that the caller keeps, rather than to memory made for this run."""
     if address < FIRST_ADDRESS:
         return True
-    _, contents, is_users = _block(address)
+    _, contents, is_users = blocks[address >> BLOCK_BITS]
     return is_users or address in contents
 
 
-def read(value: int, memory: DeviceMemory) -> tuple[Tensor | None, np.ndarray | None]:
-    """An OrtValue as a tensor in this memory, as an array that is valid during this call, or as both."""
-    element, shape, address = abi.describe_tensor(value)
+def read(context: int, position: int, memory: DeviceMemory) -> tuple[Tensor | None, np.ndarray | None]:
+    """A kernel's input as a tensor in this memory, as an array that is valid during this call, or as both."""
+    element, shape, address = abi.describe_tensor(abi.get(api.KernelContext_GetInput, context, position))
     dtype = _dtype(element)
     size = math.prod(shape) * dtype.itemsize
     if address < FIRST_ADDRESS:
@@ -94,7 +111,7 @@ def write_bytes(address: int, data: Any) -> None:
     size = len(data)
     if address < FIRST_ADDRESS:
         return abi.write_bytes(address, data, size)
-    allocators, contents, is_users = _block(address)
+    allocators, contents, is_users = blocks[address >> BLOCK_BITS]
     if size < SMALLEST_LENT:
         contents[address] = Stored(size, None, bytes(data))
     elif size < SMALLEST_SPLIT and not (is_users or allocators.memory.device.has_unified_memory):
@@ -110,46 +127,55 @@ def write(address: int, size: int, stored: Stored, fetches: list[Fetch]) -> None
     """What must come from the device is left in `fetches`, for `fetch`."""
     data, tensor = stored.data, stored.tensor
     if address >= FIRST_ADDRESS:
-        allocators, contents, _ = _block(address)
+        allocators, contents, _ = blocks[address >> BLOCK_BITS]
         if tensor and tensor._memory.device.info is not allocators.info:
             stored = Stored(stored.size, allocators.memory.upload(tensor.numpy()), None)
         contents[address] = stored
     elif data is not None:
         abi.write_bytes(address, data, size)
     elif tensor:
-        if stored.on_fetch:
-            stored.on_fetch()
+        if stored.note:
+            set.add(*stored.note)
         fetches.append((address, size, tensor))
 
 
 def fetch(fetches: list[Fetch]) -> None:
-    """Wait for tensors, raise the faults of their runs, and copy them out. Their downloads share a submission."""
-    batches: dict[DeviceMemory, Batch] = {}
-    fences: dict[Fence, DeviceMemory] = {}
+    """Wait for tensors, raise the faults of their runs, and copy them out."""
     staged: list[tuple[int, int, Allocation]] = []
+    remaining = []
     for address, size, tensor in fetches:
-        memory = tensor._memory
         if download := tensor._download:
-            fences[download[0]] = memory
             staged.append((address, size, download[1]))
         elif size:
-            memory.device.check()
-            batch = batches.get(memory) or batches.setdefault(memory, Batch(memory))
-            owner, allocation = host_blocks.get(address, (None, None))
-            if owner is memory:
-                batch.downloads.append(Copy(Range(tensor._allocation.buffer, 0, size), allocation.buffer))
-                batch.allocations.append(allocation)
-            else:
-                staged.append((address, size, batch.download(tensor._allocation.buffer, size)))
-    for memory, batch in batches.items():
-        memory.device.wait(batch.submit())
-    for fence, memory in fences.items():
-        wait_for_downloads(memory.device, fence)
+            remaining.append((address, size, tensor))
+    if remaining:
+        staged += _download(remaining)
     for _, _, tensor in fetches:
+        if download := tensor._download:
+            wait_for_downloads(tensor._memory.device, download[0])
         for deferred in tensor._deferred_errors:
             deferred.check()
     for address, size, allocation in staged:
         abi.write_bytes(address, allocation.buffer.array, size)
+
+
+def _download(fetches: list[Fetch]) -> list[tuple[int, int, Allocation]]:
+    """One submission for each device. Return what has landed in staging memory, rather than at its address."""
+    batches: dict[DeviceMemory, Batch] = {}
+    staged = []
+    for address, size, tensor in fetches:
+        memory = tensor._memory
+        memory.device.check()
+        batch = batches.get(memory) or batches.setdefault(memory, Batch(memory))
+        owner, allocation = host_blocks.get(address, (None, None))
+        if owner is memory:
+            batch.downloads.append(Copy(Range(tensor._allocation.buffer, 0, size), allocation.buffer))
+            batch.allocations.append(allocation)
+        else:
+            staged.append((address, size, batch.download(tensor._allocation.buffer, size)))
+    for memory, batch in batches.items():
+        memory.device.wait(batch.submit())
+    return staged
 
 
 def can_copy(struct: int, source: int, target: int) -> bool:
@@ -161,7 +187,8 @@ def can_copy(struct: int, source: int, target: int) -> bool:
 
 def copy_tensors(struct: int, sources: Any, targets: Any, streams: Any, count: int) -> None:
     fetches: list[Fetch] = []
-    for source, target, size in abi.describe_copies(sources, targets, count):
+    for number in range(count):
+        source, target, size = abi.describe_copy(sources[number], targets[number])
         if source < FIRST_ADDRESS:
             write_bytes(target, abi.bytes_at(source, size))
         else:

@@ -10,7 +10,7 @@ from anygpu_graph.errors import Error
 from . import NAME
 
 PREFIX = f"ep.{NAME.lower()}."
-KNOWN = ("device", "device_id", "fallback", "keep_fp32", "precision", "tune")
+KNOWN = ("device", "device_id", "fallback", "keep_fp32", "memory_limit", "precision", "tune")
 FLAGS = {"1": True, "true": True, "0": False, "false": False}
 
 
@@ -26,8 +26,17 @@ def read_options(config: dict[str, str]) -> tuple[str | None, Options]:
         return FLAGS[value.lower()]
 
     fallback = flag("fallback", "1") and config.get("session.disable_cpu_ep_fallback") != "1"
-    options = Options(given.get("precision", "fp32"), fallback, flag("tune", "0"), _names(given.get("keep_fp32", "")))
+    keep_fp32, memory_limit = _names(given.get("keep_fp32", "")), _bytes(given.get("memory_limit", "None"))
+    options = Options(given.get("precision", "fp32"), fallback, flag("tune", "0"), keep_fp32, memory_limit)
     return given.get("device"), options
+
+
+def _bytes(value: str) -> int | None:
+    if value == "None":
+        return None
+    if not value.isdecimal():
+        raise Error(f"memory_limit must be a positive number of bytes, not {value!r}")
+    return int(value)
 
 
 def _names(value: str) -> frozenset[str]:

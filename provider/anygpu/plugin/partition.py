@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import functools
-import itertools
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -12,43 +11,52 @@ from anygpu.device.transfers import SMALLEST_LENT, Tensor
 from anygpu.execute.model import LoadedModel
 
 from . import abi, contents
-from .abi import api, get
 
 
 class Partition:
     """It only submits the work. The wait comes when onnxruntime copies an output, and hides the calls before that."""
 
-    def __init__(self, model: LoadedModel, struct: Any) -> None:
+    def __init__(self, model: LoadedModel, inputs: Sequence[str], outputs: Sequence[str], struct: Any) -> None:
+        """The names are in onnxruntime's order. The model has them sorted."""
         self.model, self._struct, self.address = model, struct, abi.address_of(struct)
-        self._inputs, self._outputs = model.main.inputs, model.main.outputs
+        self._memory = model.engine.memory
+        self._inputs = _numbered(inputs, model.main.inputs)
+        self._outputs = _numbered(outputs, model.main.outputs)
         # Only later do we learn which outputs go to the host. The small ones that did last time come with the run.
-        self._fetched = [False] * len(self._outputs)
+        self._fetched: set[int] = set()
 
     def compute(self, context: int) -> None:
-        frame, memory = self.model.frame([]), self.model.engine.memory
-        for number, value in enumerate(self._inputs):
-            tensor, array = contents.read(get(api.KernelContext_GetInput, context, number), memory)
-            frame.values[value] = tensor or array
+        frame = self.model.frame([])
+        values = frame.values
+        for position, value in self._inputs:
+            tensor, array = contents.read(context, position, self._memory)
+            values[value] = tensor or array
             if tensor and array is not None:
                 frame.copies[value] = array
-        fetched, self._fetched = self._fetched, [False] * len(self._outputs)
-        self.model.main.run(frame, set(itertools.compress(self._outputs, fetched)))
-        note_fetch = self._fetched.__setitem__
+        fetched: set[int] = set()
+        downloads, self._fetched = self._fetched, fetched
+        self.model.main.run(frame, downloads)
         fetches: list[contents.Fetch] = []
-        for number, value in enumerate(self._outputs):
-            result = frame[value]
+        for position, value in self._outputs:
+            result = values.get(value)
             if type(result) is not Tensor:
                 frame.check()
-                result = np.asarray(frame.on_host(value))
-                contents.write_bytes(abi.output_address(context, number, result.shape), result.tobytes())
+                array = np.asarray(frame.on_host(value))
+                contents.write_bytes(abi.output_address(context, position, array.shape), array.tobytes())
                 continue
-            address, size = abi.output_address(context, number, result.shape), result.nbytes
+            address, size = abi.output_address(context, position, result.shape), result.nbytes
             # A fault travels with the tensor to whoever reads it, unless that would be after the run has returned.
             if frame.deferred_errors and (
                 result._deferred_errors is not frame.deferred_errors or contents.is_bound(address)
             ):
                 frame.check()
-            on_fetch = functools.partial(note_fetch, number, True) if size < SMALLEST_LENT else None
-            contents.write(address, size, contents.Stored(size, result, None, on_fetch), fetches)
+            stored = contents.Stored(size, result, None, (fetched, value) if size < SMALLEST_LENT else None)
+            contents.write(address, size, stored, fetches)
         if fetches:
             contents.fetch(fetches)
+
+
+def _numbered(names: Sequence[str], values: Sequence[int]) -> list[tuple[int, int]]:
+    """Each position of onnxruntime's, with the model's value."""
+    by_name = dict(zip(sorted(names), values, strict=True))
+    return [(position, by_name[name]) for position, name in enumerate(names)]

@@ -1,4 +1,4 @@
-"""The provider of one onnxruntime session: it claims groups of nodes, and makes a program of each."""
+"""The provider of one onnxruntime session: it claims groups of nodes, and loads a model for each."""
 
 from __future__ import annotations
 
@@ -14,21 +14,21 @@ from anygpu.device.discovery import NoDevice, is_automatic, open_device
 from anygpu.execute.engine import Engine
 from anygpu.execute.fallbacks import CpuNode, FallbackWarning
 from anygpu.execute.leftovers import leave_to_collector
+from anygpu.execute.model import LoadedModel
 from anygpu.execute.source import Source
 from anygpu.opening import open_model
 from anygpu_graph.errors import Error
-from anygpu_graph.importing.weights import weight_bytes
-from anygpu_graph.nodes import name_of
 from anygpu_graph.weights.buffers import Buffers
 
 from . import NAME, abi
-from .abi import api, check, get, get_all
+from .abi import api, check, get, get_all, get_text
 from .allocators import Allocators, SessionAllocator, by_device, is_on_device, take_session_allocator
-from .claiming import groups_of, refusals
+from .claims import claim_for
+from .constants import Constants
+from .graphs import Graph, Model, Node
 from .options import read_options
 from .partition import Partition
-from .reading import HANDLE, TAKEN, Reader
-from .shared_initializers import SharedInitializers
+from .reading import names_of, read_graph
 
 # By the address of their struct, which they keep alive.
 _providers: dict[int, Provider] = abi.immortal({})
@@ -50,14 +50,16 @@ class Provider:
     def __init__(self, session_options: int, selected: str | None, allocators: Allocators | None) -> None:
         self.problem: BaseException | None = None
         self.allocators = allocators
-        self.is_idle = True  # Until it has a device. It then takes no nodes, and onnxruntime's own memory serves.
-        self._shared: SharedInitializers | None = SharedInitializers(session_options)
-        self._session_allocator: SessionAllocator | None = None
-        self._notice = ""
-        self.left: list[CpuNode] = []
-        self._names: set[str] = set()
+        self.is_idle = True  # Until it has a device. An idle provider takes no nodes.
+        self.left: tuple[CpuNode, ...] = ()
         self.partitions: list[Partition] = []
         self.weight_bytes = 0
+        self._notice = ""
+        self._names: set[str] = set()
+        self._session_allocator: SessionAllocator | None = None
+        # These two last only while the session is being made.
+        self._constants: Constants | None = Constants(session_options)
+        self._claimed: tuple[Model, dict[int, Node]] | None = None  # The latest graph, and its nodes by id.
         self._struct = _provider_struct().copy()
         self.address = abi.address_of(self._struct)
         _providers[self.address] = self
@@ -68,21 +70,26 @@ class Provider:
             self.problem = problem
 
     def _open(self, config: dict[str, str], selected: str | None) -> None:
-        device, options = read_options(config)
-        self.options = options
+        device, self.options = read_options(config)
         if (device := device or selected) is None:
             return
         try:
             self.engine = Engine(open_device(device))
         except NoDevice as problem:
-            if not options.fallback or not is_automatic(device):
+            if not (self.options.fallback and is_automatic(device)):
                 raise
             self._notice = f"running on the CPU, because {problem}"
             return
         info = self.engine.device.info
-        self.allocators, self.is_idle = by_device[info], False
+        self.allocators = by_device[info]
+        self.is_idle = False
         if device == "auto" and not info.is_gpu:
             logging.getLogger("anygpu").warning("anygpu is using a software driver, not a GPU: %s", info.name)
+
+    @property
+    def cpu_nodes(self) -> list[CpuNode]:
+        """Those that are left to onnxruntime, and those that have fallen back inside a group."""
+        return [*self.left, *(node for each in self.partitions for node in each.model.loader.fallbacks.cpu_nodes)]
 
     def claim(self, graph: int, support: int) -> None:
         try:
@@ -90,47 +97,65 @@ class Provider:
         except BaseException as problem:
             self.problem = problem
         if self.problem:
-            free = [node for node in get_all("Graph", "Nodes", graph) if not abi.text(get(api.Node_GetEpName, node))]
+            free = [node for node in get_all("Graph", "Nodes", graph) if not get_text(api.Node_GetEpName, node)]
             groups = [free[:1]] if free else []
         for group in groups:
             check(api.EpGraphSupportInfo_AddNodesToFuse(support, group, len(group), abi.DROP_CONSTANTS))
 
     def _groups(self, graph: int) -> list[list[int]]:
-        assert self._shared
-        reader, capabilities = Reader(graph, self._shared), self.engine.device.capabilities
+        assert self._constants
         parent = get(api.Graph_GetParentNode, graph)
-        if parent and not _is_control_flow(parent):
+        if parent and self._leaves_body_alone(graph, parent):
             return []
-        # Bodies are offered before their node. If it can run whole, it is claimed with its neighbours instead.
-        if parent and not any(refusals(Reader(graph, self._shared).node(parent), reader.opsets, capabilities)):
-            return []
-        nodes = reader.nodes()
-        refused = {node: list(refusals(node, reader.opsets, capabilities)) for node in nodes if not node.meta[TAKEN]}
-        if not parent:  # The graph is offered again whenever functions have been inlined: the last offer counts.
-            self.left = [each for found in refused.values() for each in found if not each.op_type.startswith(NAME)]
-        ours = {node for node, found in refused.items() if not found}
         # For a .ort file, onnxruntime inserts no copies between providers. Its one mark is a graph with no name.
-        if self._session_allocator and len(ours) < len(nodes) and not abi.text(get(api.Graph_GetName, graph)):
+        has_copies = bool(get_text(api.Graph_GetName, graph))
+        handles = get_all("Graph", "Nodes", graph)
+        model = read_graph(graph, handles, self._constants)
+        claim = claim_for(model, self.engine.device, has_copies)
+        self._claimed = model, {get(api.Node_GetId, each): node for each, node in zip(handles, model.graph.nodes)}
+        if not parent:  # The graph is offered again whenever functions have been inlined: the last offer counts.
+            self.left = claim.left
+        if not has_copies and self._session_allocator and sum(map(len, claim.groups)) < len(handles):
             self._session_allocator.is_on_host = True
-        return [[node.meta[HANDLE] for node in group] for group in groups_of(nodes, ours)]
+        return [[handles[position] for position in group] for group in claim.groups]
+
+    def _leaves_body_alone(self, body: int, parent: int) -> bool:
+        """Bodies are offered before their node. If it can run whole, it is claimed with its neighbours instead.
+
+        Only control flow can have groups in its bodies: onnxruntime inlines SequenceMap's, and feeds BeamSearch's.
+        """
+        assert self._constants
+        if get_text(api.Node_GetDomain, parent) or get_text(api.Node_GetOperatorType, parent) not in abi.CONTROL_FLOW:
+            return True
+        return claim_for(read_graph(body, [parent], self._constants), self.engine.device, True).has_all_kernels
 
     def compile(self, graphs: Any, fused_nodes: Any, count: int, infos: Any, context_nodes: Any) -> None:
+        """onnxruntime compiles a graph's groups straight after offering it, so their nodes have been read."""
         if self.problem:
             raise self.problem
-        assert self._shared
+        assert self._claimed
+        whole, by_id = self._claimed
         for number in range(count):
-            model = Reader(graphs[number], self._shared).model(fused_nodes[number])
-            names = {name_of(node) for node in model.graph.all_nodes()}
-            self._names |= names
-            self.weight_bytes += weight_bytes(model)
-            options = dataclasses.replace(self.options, keep_fp32=self.options.keep_fp32 & names)
-            program = open_model(Source(None, Buffers(), lambda: model), self.engine, options)  # noqa: B023
-            self.partitions.append(partition := Partition(program, _compute_struct().copy()))
+            nodes = [by_id[get(api.Node_GetId, handle)] for handle in get_all("Graph", "Nodes", graphs[number])]
+            inputs = names_of(get_all("Node", "Inputs", fused_nodes[number]))
+            outputs = names_of(get_all("Node", "Outputs", fused_nodes[number]))
+            group = whole._replace(graph=whole.graph.part(nodes, sorted(inputs), sorted(outputs)))
+            partition = Partition(self._load(group), inputs, outputs, _compute_struct().copy())
+            self.partitions.append(partition)
             _partitions[partition.address] = partition
             infos[number] = partition.address
 
+    def _load(self, group: Model) -> LoadedModel:
+        names = {node.name for graph in group.graph.walk() for node in graph.nodes}
+        self._names |= names
+        buffers = group.buffers()
+        self.weight_bytes += sum(extent.size for extent in buffers.extents)
+        source = Source(group.digest(), buffers, functools.partial(_converted, group.graph, group.opsets, buffers))
+        options = dataclasses.replace(self.options, keep_fp32=self.options.keep_fp32 & names)
+        return open_model(source, self.engine, options)
+
     def finish(self) -> None:
-        self._close_shared()
+        self._forget_graphs()
         if self.problem:
             raise self.problem
         if self._notice:
@@ -150,14 +175,20 @@ class Provider:
                 "(onnxruntime renames the nodes that it fuses, unless its graph optimizations are off)"
             )
 
+    def _forget_graphs(self) -> None:
+        """Each group keeps its own weights alive. onnxruntime may free the others."""
+        constants, self._constants, self._claimed = self._constants, None, None
+        if constants:
+            constants.close()
+
     def create_allocator(self, info: int, out: Any) -> None:
         """onnxruntime asks by the device that it selected, but the `device` option may have named another."""
         assert self.allocators
-        if not is_on_device(info):
+        if is_on_device(info):
+            self._session_allocator = take_session_allocator(self.allocators)
+            out[0] = self._session_allocator.address
+        else:
             out[0] = 0 if self.is_idle else self.allocators.for_results
-            return
-        self._session_allocator = take_session_allocator(self.allocators)
-        out[0] = self._session_allocator.address
 
     def default_memory(self, out: Any) -> None:
         out[0] = api.MemoryInfo_GetMemoryDevice(self.allocators.device_info) if self.allocators else 0
@@ -166,23 +197,18 @@ class Provider:
         if not self.is_idle:
             self.engine.device.wait()
 
-    def _close_shared(self) -> None:
-        shared, self._shared = self._shared, None
-        if shared:
-            shared.close()
-
     def release(self) -> None:
-        self._close_shared()
+        self._forget_graphs()
         for partition in self.partitions:
             _partitions.pop(partition.address, None)
         if self.partitions:
             self.engine.release()
 
 
-def _is_control_flow(node: int) -> bool:
-    """Other operators' bodies must stay as they are: onnxruntime inlines SequenceMap's, and feeds BeamSearch's."""
-    domain, op_type = abi.text(get(api.Node_GetDomain, node)), abi.text(get(api.Node_GetOperatorType, node))
-    return not domain and op_type in ("If", "Loop", "Scan")
+def _converted(graph: Graph, opsets: tuple[tuple[str, int], ...], buffers: Buffers) -> Any:
+    from .converting import convert
+
+    return convert(graph, dict(opsets), buffers)
 
 
 def release(factory: int, address: int) -> None:

@@ -25,12 +25,13 @@ class SharedInitializers:
         api.ReleaseMemoryInfo(memory)
         self._values: dict[bytes, int] = {}
 
-    def value_of(self, name: bytes, element: int) -> int:
+    def value_of(self, name_address: int, original: int) -> int:
         """The OrtValue that replaces an initializer, or null. It lasts until `close`."""
+        name = ffi.string(ffi.cast("char*", name_address))
         if name not in self._values:
             status = api.AddInitializer(self._probed, name, self._probe)
             api.ReleaseStatus(status)
-            self._values[name] = self._fetch(name, element) if status else 0
+            self._values[name] = self._fetch(name, abi.describe_tensor(original)[0]) if status else 0
         return self._values[name]
 
     def _fetch(self, name: bytes, element: int) -> int:

@@ -9,7 +9,7 @@ import onnxruntime
 import pytest
 from onnx import TensorProto, helper, numpy_helper
 from onnxruntime.capi.onnxruntime_pybind11_state import Fail
-from plugin_support import ON_CPU, newest_partitions, placement, plugin_session, session_options, through_cpu
+from plugin_support import ON_CPU, newest_partitions, placement, plugin_session, session_options, subgraph, through_cpu
 from support import assert_same, build, i64, node, normal, on_onnxruntime
 
 import anygpu
@@ -29,12 +29,6 @@ def registered():
 def affine(feeds=X):
     nodes = [node("Mul", "x w", "scaled", name="scale"), node("Tanh", "scaled", name="squash")]
     return build(nodes, feeds, {"w": normal(4, seed=1)}, dynamic={"x": {0: "rows"}})
-
-
-def subgraph(nodes, inputs, outputs, **constants):
-    inputs, outputs = ([helper.make_tensor_value_info(*each) for each in side] for side in (inputs, outputs))
-    weights = [numpy_helper.from_array(array, name) for name, array in constants.items()]
-    return helper.make_graph(nodes, "body", inputs, outputs, weights)
 
 
 def assert_runs(session, model, feeds, tolerance=None):
@@ -134,7 +128,7 @@ def test_a_bad_option_is_named_and_never_becomes_a_cpu_run(options, message):
 
 
 def test_a_fault_while_claiming_never_becomes_a_cpu_run(monkeypatch):
-    monkeypatch.setattr("anygpu.plugin.provider.groups_of", lambda *_: 1 / 0)
+    monkeypatch.setattr("anygpu.plugin.provider.claim_for", lambda *_: 1 / 0)
     with pytest.raises(Fail, match="ZeroDivisionError"):
         open_plainly(affine())
 
@@ -235,13 +229,15 @@ def test_ort_format_with_nodes_on_the_cpu(device, tmp_path, columns, as_bytes):
     """onnxruntime inserts no copies into such a model, so its own nodes read our inputs and results in place."""
     feeds = {"x": np.round(normal(3, columns) * 9)}
     nodes = [node("Abs", "x", "a"), node("Cast", "a", "a.text", to=8), node("Cast", "a.text", "b", to=1)]
-    nodes += [node("Cast", "x", "x.text", to=8), node("Cast", "x.text", "c", to=1), node("Sum", "a b c")]
+    nodes += [node("Cast", "x", "x.text", to=8), node("Cast", "x.text", "c", to=1), node("Sum", "a b c", "d")]
+    nodes += [node("Neg", "d", "e"), node("Cast", "e", "e.text", to=8), node("Cast", "e.text", "f", to=1)]
+    nodes += [node("Add", "e f")]
     model, options = build(nodes, feeds, outputs=["y", "a"]), session_options()
     options.optimized_model_filepath = str(path := tmp_path / "model.ort")
     onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
     source = path.read_bytes() if as_bytes else path
     session = onnxruntime.InferenceSession(source, session_options(), [(NAME, {"device": device})])
-    assert newest_partitions()
+    assert len(newest_partitions()) == 2
     assert_runs(session, model, feeds)
 
 

@@ -148,7 +148,7 @@ def test_memory_goes_with_the_session(device, allocations, monkeypatch):  # noqa
     feeds, weight = {"x": normal(2, 1)}, normal(1, 300_000)
     session = plugin_session(build([node("Add", "x w")], feeds, {"w": weight}), device)
     assert_same(session.run(None, feeds), [feeds["x"] + weight])
-    on_host = weakref.ref(newest_partitions()[0].model.plans[0].executable.weights[0].data)
+    on_host = weakref.ref(newest_partitions()[0].model.loader.buffers["weight 0"])
     assert on_host() is not None and allocations[0].now >= weight.nbytes and not gc.isenabled()
     del session
     assert on_host() is None
