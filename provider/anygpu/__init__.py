@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from .plugin import get_ep_name as get_ep_name
     from .plugin import get_library_path as get_library_path
     from .plugin import register as register
+    from .plugin.installing import install as install
     from .session import InferenceSession as InferenceSession
 
 # Names load on first use, so that importing the package, as pytest does for its plugin, costs nothing.
@@ -29,6 +30,7 @@ _PUBLIC = {
     "devices": "anygpu.device.discovery:devices",
     "get_ep_name": "anygpu.plugin:get_ep_name",
     "get_library_path": "anygpu.plugin:get_library_path",
+    "install": "anygpu.plugin.installing:install",
     "register": "anygpu.plugin:register",
 }
 __all__ = list(_PUBLIC)

@@ -24,7 +24,8 @@ def assert_matches_onnxruntime(
 ) -> Report:
     """Fail with the report of `anygpu.compare` unless every output matches. Fallback is off by default.
 
-    `tolerance` is relative to each output's largest magnitude. Other options are the session's.
+    `tolerance` is relative to each output's largest magnitude. With `plugin=True` the model runs in onnxruntime, on
+    the plugin. Other options are the session's.
     """
     __tracebackhide__ = True
     from anygpu.tools.comparison import compare

@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from anygpu.compile.fallback import one_line, path_or_bytes
+from anygpu.plugin.session import PluginSession
 from anygpu.session import InferenceSession
 from anygpu_graph.importing.loading import ModelSource
 
@@ -52,9 +53,11 @@ def _measure(name: str, load: float | None, run: Callable[[], list[Any]], runs: 
 
 
 def time_anygpu(
-    open_session: Callable[[], InferenceSession], feeds: Mapping[str, Any], runs: int | None
-) -> tuple[InferenceSession, list[Timing]]:
+    open_session: Callable[[], InferenceSession | PluginSession], feeds: Mapping[str, Any], runs: int | None
+) -> tuple[InferenceSession | PluginSession, list[Timing]]:
     load, session = _timed(open_session)
+    if isinstance(session, PluginSession):
+        return session, [_measure("anygpu plugin", load, lambda: session.run(None, feeds), runs)]
     timings = [_measure("anygpu", load, lambda: session.run(None, feeds), runs)]
     if all(isinstance(x, np.ndarray) and x.dtype.kind in "biuf" for x in (*feeds.values(), *timings[0].outputs)):
         uploaded = {name: session.upload(array) for name, array in feeds.items()}
@@ -106,6 +109,7 @@ def _opener(provider: str, model: Any) -> Callable[[], Any]:
     onnxruntime.set_default_logger_severity(4)
     options, providers = onnxruntime.SessionOptions(), [provider]
     options.log_severity_level = 4
+    options.add_session_config_entry("anygpu.install", "0")  # Or install() would make this peer one of us.
     if provider not in onnxruntime.get_available_providers():
         plugin = importlib.import_module("onnxruntime_ep_webgpu")
         onnxruntime.register_execution_provider_library("webgpu", plugin.get_library_path())

@@ -81,15 +81,20 @@ def is_automatic(name: str) -> bool:
     return _resolved(name) in AUTOMATIC
 
 
+def check_name(name: str) -> None:
+    """Refuse a name that no machine could have. It asks no driver."""
+    if name not in AUTOMATIC and str(name).partition(":")[0] not in APIS:
+        raise Error(f"there is no device {name!r}: use 'auto', 'gpu', 'vulkan', 'opencl', or an id such as 'vulkan:0'")
+
+
 def _candidates(name: str) -> list[DeviceInfo]:
     """The devices that a resolved name may stand for, best first."""
     if name == "auto":
         return devices()
     if name == "gpu":
         return [info for info in devices() if info.is_gpu]
-    api = str(name).partition(":")[0]
-    if api not in APIS:
-        raise Error(f"there is no device {name!r}: use 'auto', 'gpu', 'vulkan', 'opencl', or an id such as 'vulkan:0'")
+    check_name(name)
+    api = name.partition(":")[0]
     return [info for info in devices(api) if name in (api, info.id)]
 
 
