@@ -1,4 +1,4 @@
-"""CPU seconds to plan a 30-layer decoder, cold: tracing, fusion, writing the kernels and emitting their SPIR-V.
+"""CPU seconds to plan a 30-layer decoder, cold: tracing, fusion, writing the kernels, emitting SPIR-V and linking.
 
 python benchmarks/planning.py
 
@@ -13,10 +13,17 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import onnx
 from onnx import TensorProto, helper
+
+import anygpu
+from anygpu.compile import compiler
+from anygpu.compile.segments import compile_segment
+from anygpu.device.discovery import open_device
+from anygpu_shaders.ir.architectures import NVIDIA
 
 WIDTH, LAYERS, HEADS, KV_HEADS, INNER, VOCABULARY = 576, 30, 9, 3, 1536, 49152
 HEAD = WIDTH // HEADS
@@ -182,55 +189,44 @@ def feeds_for(phase):
 
 
 class Planned(BaseException):
-    """Ends a run as soon as its last kernel has been emitted."""
+    """Ends a run as soon as its executable has been linked."""
 
 
 def plan(model, feeds):
-    """The CPU seconds that the first plan takes, and its dispatches."""
-    import anygpu
-    from anygpu.compile.tracing import Tracer
-    from anygpu.device.discovery import open_device
-    from anygpu_shaders.ir.architectures import NVIDIA
-    from anygpu_shaders.targets import spirv
-
-    device, trace = open_device("vulkan"), Tracer.run
+    """The CPU seconds that the first segment takes to compile, and its executable."""
+    device = open_device("vulkan")
     device.capabilities = dataclasses.replace(device.capabilities, architecture=NVIDIA, matrix=NVIDIA.matrix, **H100)
+    session = anygpu.InferenceSession(model, "vulkan", fallback=False)
 
-    def trace_and_stop(*arguments):
-        start, dispatches = time.process_time(), []
-        for dispatch in trace(*arguments):
-            spirv.emit(dispatch.kernel)
-            dispatches.append(dispatch)
-        raise Planned(time.process_time() - start, dispatches)
-        yield
+    def compile_and_stop(segment, *arguments, **keywords):
+        start = time.process_time()
+        executable = compile_segment(segment, *arguments, **keywords).target
+        assert executable.end == segment.stop, "the model must be one segment"
+        raise Planned(time.process_time() - start, executable)
 
-    Tracer.run = trace_and_stop
-    try:
-        session = anygpu.InferenceSession(model, "vulkan", fallback=False)
-        session.run(None, {each.name: feeds[each.name] for each in session.get_inputs()})
-    except Planned as planned:
-        return planned.args
-    finally:
-        Tracer.run = trace
+    with patch.object(compiler, "compile_segment", compile_and_stop), patch.object(session._engine.pipelines, "start"):
+        try:
+            session.run(None, {each.name: feeds[each.name] for each in session.get_inputs()})
+        except Planned as planned:
+            return planned.args
 
 
 def main():
     with tempfile.TemporaryDirectory() as folder:
-        environment = os.environ | {"ANYGPU_CACHE_DIR": folder}
         for build in (fused_decoder, plain_decoder):
             graph = Graph(Path(folder))
             build(graph)
             graph.save(build.__name__)
             for phase in PHASES:
                 command = [sys.executable, sys.argv[0], f"{folder}/{build.__name__}.onnx", phase]
-                lines = [subprocess.check_output(command, env=environment, text=True) for _ in range(REPEATS)]
+                lines = [subprocess.check_output(command, text=True) for _ in range(REPEATS)]
                 print(f"{build.__name__:14} {phase:7} {min(lines, key=lambda line: float(line.split()[0]))}", end="")
 
 
 if __name__ == "__main__":
     if len(sys.argv) == 3:
-        seconds, dispatches = plan(sys.argv[1], feeds_for(sys.argv[2]))
-        written = {id(dispatch.kernel) for dispatch in dispatches}
-        print(f"{seconds:.2f} s for {len(dispatches)} dispatches of {len(written)} kernels")
+        os.environ["ANYGPU_CACHE_DIR"] = tempfile.mkdtemp(dir=Path(sys.argv[1]).parent)
+        seconds, made = plan(sys.argv[1], feeds_for(sys.argv[2]))
+        print(f"{seconds:.2f} s for {len(made.dispatches)} dispatches of {len(made.kernels)} kernels")
     else:
         main()

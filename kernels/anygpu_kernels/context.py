@@ -22,6 +22,9 @@ class Origin:
     name: str
     op_type: str
 
+    def __str__(self) -> str:
+        return f"{self.op_type} node {self.name!r}"
+
 
 @dataclass
 class Context:

@@ -28,13 +28,13 @@ from anygpu_shaders.language import (
 )
 
 from .reuse import KernelCache
-from .writer import Dispatch, KernelWriter
+from .writer import KernelCall, KernelWriter
 
 LOOP_ELEMENTS = 16  # Elements that a thread loads together when its row is too long for registers.
 Element = tuple[Indices, Value | bool]
 
 
-def generate(outputs: Sequence[Storage], dump: Callable[[str], object] | None = None) -> Iterator[Dispatch]:
+def generate(outputs: Sequence[Storage], dump: Callable[[str], object] | None = None) -> Iterator[KernelCall]:
     """The kernels that compute these storages, in order. `dump` is given the fusion schedule, as text."""
     groups = schedule(outputs)
     if dump:
@@ -44,7 +44,7 @@ def generate(outputs: Sequence[Storage], dump: Callable[[str], object] | None = 
         yield cache.dispatch_for(group)
 
 
-def _write(group: FusionGroup) -> Dispatch:
+def _write(group: FusionGroup) -> KernelCall:
     if template := group.template:
         return _from_template(group, template)
     space = Space(group)
@@ -52,7 +52,7 @@ def _write(group: FusionGroup) -> Dispatch:
         return _sweep(space, geometry)
 
 
-def _from_template(group: FusionGroup, template: TemplateKernel) -> Dispatch:
+def _from_template(group: FusionGroup, template: TemplateKernel) -> KernelCall:
     launch = KernelWriter(group, template.name, template.workgroup_size)
 
     def write_with_epilogue(elements: Sequence[tuple[Indices, Value]], masks: Sequence[Value] | None = None) -> None:
@@ -69,7 +69,7 @@ def _from_template(group: FusionGroup, template: TemplateKernel) -> Dispatch:
     return launch.build(template.groups, lambda number: template.body(number, *writers), template.choice)
 
 
-def _sweep(space: Space, geometry: Geometry) -> Dispatch:
+def _sweep(space: Space, geometry: Geometry) -> KernelCall:
     group = space.group
     launch = KernelWriter(group, "reduce" if group.axes else "pointwise", geometry.threads)
     body = partial(_reduce_rows if group.axes else _map, launch, space, geometry)

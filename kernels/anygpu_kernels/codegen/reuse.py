@@ -8,17 +8,17 @@ from collections.abc import Callable, Hashable
 from anygpu_kernels.schedule.fusion import FusionGroup
 
 from .fingerprint import Fingerprint, fingerprint
-from .writer import Dispatch, Fault
+from .writer import Fault, KernelCall
 
 
 class KernelCache:
     """The kernels of one plan. Sizes in keys belong to its scope, which also holds the guards that writing recorded."""
 
-    def __init__(self, write: Callable[[FusionGroup], Dispatch]) -> None:
+    def __init__(self, write: Callable[[FusionGroup], KernelCall]) -> None:
         self.write = write
-        self._written: dict[Hashable, tuple[Fingerprint, Dispatch]] = {}
+        self._written: dict[Hashable, tuple[Fingerprint, KernelCall]] = {}
 
-    def dispatch_for(self, group: FusionGroup) -> Dispatch:
+    def dispatch_for(self, group: FusionGroup) -> KernelCall:
         own = fingerprint(group)
         if own is None:
             return self.write(group)
@@ -28,7 +28,7 @@ class KernelCache:
         self._written[own.key] = own, dispatch
         return dispatch
 
-    def rebind(self, first: Fingerprint, dispatch: Dispatch, own: Fingerprint, group: FusionGroup) -> Dispatch:
+    def rebind(self, first: Fingerprint, dispatch: KernelCall, own: Fingerprint, group: FusionGroup) -> KernelCall:
         """The first group's dispatch, with this group's storages and nodes."""
         storages = dict(zip(first.storages, own.storages, strict=True))
         origins = dict(zip(first.origins, own.origins, strict=True))

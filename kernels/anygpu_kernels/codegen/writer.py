@@ -36,7 +36,7 @@ from anygpu_shaders.targets.word_pairs import split_wide_integers
 
 GROUP_ROW = 1 << 15  # Launches with more groups than an axis allows are folded into rows of this many.
 
-Binding = tuple[Storage, int] | Literal["parameters", "status"]  # A storage comes with its window's number.
+Argument = tuple[Storage, int] | Literal["parameters", "status"]  # A storage comes with its window's number.
 
 
 class Fault(NamedTuple):
@@ -46,16 +46,16 @@ class Fault(NamedTuple):
     problem: str
 
     def __str__(self) -> str:
-        return f"{self.origin.op_type} node {self.origin.name!r}: {self.problem}"
+        return f"{self.origin}: {self.problem}"
 
 
 @dataclass
-class Dispatch:
+class KernelCall:
     """A kernel, and all that is needed to run it and to report on it."""
 
     kernel: Kernel
     groups: tuple[Dim, Dim]
-    bindings: list[Binding]
+    bindings: list[Argument]
     parameters: list[Size]
     reports: list[Fault]  # The kernel writes n + 1 to its status word to report the nth.
     origins: list[Origin]
@@ -95,7 +95,7 @@ class KernelWriter:
         self._parameter_memory = Memory(I32, [Region("parameters")])
         self._status = Memory(I32, [Region("buffer")])
 
-    def build(self, count: Dim, body: Callable[[Index], None], choice: str | None) -> Dispatch:
+    def build(self, count: Dim, body: Callable[[Index], None], choice: str | None) -> KernelCall:
         """Write the kernel. `body` is given the number of its group, out of `count`."""
         limit = capabilities().workgroup_count
         folded = limit < LIMIT and (isinstance(count, Size) or count > limit)
@@ -139,11 +139,11 @@ class KernelWriter:
                 problem = f"its kernel needs {needed:,} {things}, but the device has {most:,}"
                 raise Error(str(Fault(self.group.stages[0].step.origin, problem)))
 
-    def _dispatch(self, groups: tuple[Dim, Dim], choice: str | None) -> Dispatch:
+    def _dispatch(self, groups: tuple[Dim, Dim], choice: str | None) -> KernelCall:
         self._parameter_memory.regions[0].length = -(-len(self._parameters) // 4)
         kernel, template = self.builder.finish(), self.group.template
         self._require_fit(kernel)
-        roles: dict[Region, Binding] = {
+        roles: dict[Region, Argument] = {
             self._parameter_memory.regions[0]: "parameters",
             self._status.regions[0]: "status",
         }
@@ -151,7 +151,7 @@ class KernelWriter:
             roles |= {region: (storage, window) for window, region in enumerate(memory.regions)}
         bindings = [roles[region] for region in kernel.bindings]
         parameters, flops = list(self._parameters.values()), template.flops if template else 0
-        return Dispatch(kernel, groups, bindings, parameters, list(self._faults), self.group.origins, flops, choice)
+        return KernelCall(kernel, groups, bindings, parameters, list(self._faults), self.group.origins, flops, choice)
 
     def _size(self, size: Any) -> Index:
         """A symbolic size as the same polynomial, over parameters."""

@@ -18,6 +18,7 @@ import onnx_ir as ir
 from anygpu_graph.errors import Error
 from anygpu_graph.nodes import INTERNAL, attributes_of, defaults_of, opset_of, subgraphs_of
 from anygpu_kernels.tensor.lazy import LazyTensor
+from anygpu_kernels.tensor.limits import refuse_if_too_large
 from anygpu_kernels.tensor.movement import narrow
 from anygpu_shaders.language import F64, SCALARS, Capabilities
 
@@ -97,7 +98,10 @@ def apply(node: ir.Node, inputs: Sequence[LazyTensor | None]) -> Sequence[LazyTe
     except TypeError as error:
         raise Error(f"its inputs or attributes are wrong: {error}") from None
     results = found.function(*inputs, **keywords)
-    return [results] if isinstance(results, LazyTensor) else results
+    results = [results] if isinstance(results, LazyTensor) else results
+    for result in filter(None, results):
+        refuse_if_too_large(result)
+    return results
 
 
 def insert_trims(graph: ir.Graph, falls_back: Callable[[ir.Node], bool]) -> None:

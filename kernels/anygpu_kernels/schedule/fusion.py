@@ -13,6 +13,7 @@ from anygpu_graph.symbolic.sizes import Shape, same, same_shape
 from anygpu_kernels.context import Origin, capabilities
 from anygpu_kernels.tensor.layout import Indices, Layout
 from anygpu_kernels.tensor.lazy import Fill, LazyTensor, Step
+from anygpu_kernels.tensor.limits import refuse_large_targets
 from anygpu_kernels.tensor.steps import Reduction, TemplateKernel, steps_writing
 from anygpu_kernels.tensor.storage import Storage
 from anygpu_shaders.language import Index
@@ -118,6 +119,8 @@ def schedule(outputs: Sequence[Storage]) -> list[FusionGroup]:
     scheduler = _Scheduler(outputs)
     dropped = donation.drop_copies(outputs, scheduler.readers)
     scheduler.steps = [step for step in scheduler.steps if step not in dropped]
+    for step in scheduler.steps:
+        refuse_large_targets(step)
     groups = scheduler.groups()
     donation.reuse_spent(
         outputs, scheduler.readers, {step: group.position for step, group in scheduler.group_of.items()}

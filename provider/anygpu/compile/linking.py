@@ -13,7 +13,7 @@ from anygpu.executable import executable as plain
 from anygpu_graph.symbolic.scope import Operand
 from anygpu_graph.symbolic.sizes import Dim, is_symbolic
 from anygpu_graph.symbolic.symbols import operand_of
-from anygpu_kernels.codegen.writer import Dispatch
+from anygpu_kernels.codegen.writer import KernelCall
 from anygpu_kernels.tensor.storage import Storage
 from anygpu_shaders.ir.opcodes import Opcode
 from anygpu_shaders.ir.tree import Op
@@ -25,7 +25,7 @@ VECTOR = 4  # Words. Kernels read whole vectors, and workgroup counts need no mo
 
 
 def link(
-    trace: Trace, dispatches: Sequence[tuple[Dispatch, KernelCode]], numbers: Mapping[ir.Value, int], alignment: int
+    trace: Trace, dispatches: Sequence[tuple[KernelCall, KernelCode]], numbers: Mapping[ir.Value, int], alignment: int
 ) -> plain.Executable:
     sizes, tensors = _SizeTable(), _Tensors(trace, [dispatch for dispatch, _ in dispatches])
     parameters, kernels = _Parameters(sizes, alignment), {code: None for _, code in dispatches}
@@ -114,7 +114,7 @@ class _Parameters:
 class _Tensors:
     """The numbers of a trace's storages: inputs, outputs, scratch, and then weights."""
 
-    def __init__(self, trace: Trace, dispatches: Sequence[Dispatch]) -> None:
+    def __init__(self, trace: Trace, dispatches: Sequence[KernelCall]) -> None:
         self._spans: dict[Storage, tuple[int, int]] = {}
         for position, dispatch in enumerate(dispatches):
             for binding in dispatch.bindings:
@@ -132,7 +132,7 @@ class _Tensors:
     def number(self, storage: Storage) -> int:
         return self.weights[storage.weight] if storage.weight else self._slots[storage.donor or storage]
 
-    def bindings(self, dispatch: Dispatch) -> tuple[plain.Binding, ...]:
+    def bindings(self, dispatch: KernelCall) -> tuple[plain.Binding, ...]:
         bindings = []
         for binding, region in zip(dispatch.bindings, dispatch.kernel.bindings):
             if isinstance(binding, tuple):
@@ -154,7 +154,7 @@ class _Tensors:
         return f"{origin.op_type} node {origin.name!r}" if origin else "an empty tensor"
 
 
-def _work(dispatches: Iterable[Dispatch]) -> list[Dim]:
+def _work(dispatches: Iterable[KernelCall]) -> list[Dim]:
     """Three numbers for each dispatch, for the watchdog and the profiler."""
     numbers: list[Dim] = []
     statements: dict[int, int] = {}

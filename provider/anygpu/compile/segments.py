@@ -17,7 +17,7 @@ from anygpu.progress import track
 from anygpu_graph.errors import Error, TooLarge, reported_as
 from anygpu_graph.nodes import describe
 from anygpu_kernels.codegen.generate import generate
-from anygpu_kernels.codegen.writer import Dispatch
+from anygpu_kernels.codegen.writer import KernelCall
 from anygpu_kernels.context import planning
 from anygpu_shaders.ir.text import format_kernel
 
@@ -62,7 +62,7 @@ def compile_segment(segment: Segment, engine: Engine, choose: Callable[[str], in
     return Compiled(guards, executable, trace)
 
 
-def _write_kernels(trace: Trace, engine: Engine, dump: Dump | None) -> list[tuple[Dispatch, KernelCode]]:
+def _write_kernels(trace: Trace, engine: Engine, dump: Dump | None) -> list[tuple[KernelCall, KernelCode]]:
     """The driver compiles each kernel while the next is written."""
     codes: dict[int, KernelCode] = {}  # By the kernel's identity, since layers share kernels.
     dispatches = []

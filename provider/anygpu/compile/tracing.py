@@ -36,7 +36,6 @@ from anygpu_shaders.language import Capabilities
 
 from .graphs import Ordered
 from .interface import dims_of
-from .limits import refuse_if_too_large
 from .partitioner import Partitioner, fallback_of
 from .probing import Prober
 
@@ -165,8 +164,6 @@ class Tracer:
             results: Any = fold(node, inputs) if foldable else None  # type: ignore[arg-type]
             if results is None:
                 results = registry.apply(node, [self._tensor(value) if value else None for value in node.inputs])
-                for result in results:
-                    refuse_if_too_large(result)
             return results
         except NeedsValues:
             raise
