@@ -45,6 +45,10 @@ class MappedTensor(ir._core.TensorBase, ir.TensorProtocol):
             array = self._buffers.bytes_of(self.extent).view(self._dtype.numpy()).reshape(self._shape.numpy())
         return Known(array, array.dtype, self._inspect)
 
+    def as_bytes(self) -> MappedTensor:
+        """The same data, as a vector of bytes."""
+        return MappedTensor(self._buffers, self.extent, ir.DataType.UINT8, ir.Shape([self.extent.size]), None)
+
     def numpy(self) -> np.ndarray:
         return self.known().array
 

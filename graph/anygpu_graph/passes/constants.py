@@ -13,6 +13,7 @@ from anygpu_graph.nodes import all_nodes, is_constant, subgraphs_of
 from anygpu_graph.symbolic.known import Known
 
 from .folding import fold, may_fold
+from .quantized import stays_packed
 
 
 def lift_constants(graph: ir.Graph) -> None:
@@ -42,6 +43,7 @@ def fold_constants(graph: ir.Graph, folded: dict[ir.Value, Known]) -> None:
         if (
             not inputs
             or not may_fold(node)
+            or stays_packed(node)
             or not all(value is None or _is_numeric_constant(value) for value in inputs)
         ):
             continue

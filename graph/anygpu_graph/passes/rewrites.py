@@ -10,6 +10,8 @@ import onnx_ir as ir
 
 from anygpu_graph.nodes import INTERNAL, MERGED, MOVEMENTS, is_constant, names_of, number_in, subgraphs_of
 
+from .quantized import in_bytes, stays_packed
+
 Rewrite = Callable[[ir.Node], None]
 REWRITES: dict[str, list[Rewrite]] = {}
 LAYERS = ("Conv", "Gemm", "MatMul")
@@ -71,6 +73,13 @@ def _become(node: ir.Node, op_type: str, inputs: Sequence[ir.Value | None], **at
 def _is_single(value: ir.Value) -> bool:
     """Internal operators have no CPU fallback, so they take only the types that every device has."""
     return value.dtype in (ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
+
+
+@_rewrites("DequantizeLinear")
+def _packed_weight(node: ir.Node) -> None:
+    if stays_packed(node):
+        inputs, attributes = in_bytes(node)
+        _become(node, "DequantizeLinear", inputs, **attributes)
 
 
 @_rewrites("Reciprocal")

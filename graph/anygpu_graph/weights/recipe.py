@@ -62,6 +62,12 @@ class Weight:
         assert math.prod(sizes) == self.size, f"cannot reshape {self.shape} to {sizes}"
         return self if sizes == self.shape else self._then("reshape", sizes, sizes)
 
+    def canonical(self) -> Weight:
+        """A recipe for the same bytes. It is one and the same for all reshapes of an extent, as tied weights are."""
+        if any(step.operation not in ("reshape", "view") for step in self.steps):
+            return self
+        return Weight.of_bytes(self.extent, self.data).view(self.dtype)
+
     def transpose(self, axes: Sequence[int]) -> Weight:
         return self._then("transpose", axes, [self.shape[axis] for axis in axes])
 

@@ -23,7 +23,7 @@ from anygpu_shaders.language import F16, F32, Scalar, cooperative
 
 from .cache import Append
 from .flash import THREADS_ACROSS, Blocks, FlashAttention
-from .softmax import Attention
+from .softmax import Attention, Softmax
 from .split_kv import WIDEST, split_kv
 
 FEWEST_QUERIES = 8  # With fewer, as in generating text, workgroups share the keys instead.
@@ -53,7 +53,11 @@ SCALAR_BLOCKS = [
 def attend(weights: LazyTensor, values: LazyTensor, batch: Shape) -> LazyTensor | None:
     """weights @ values, with values given as (..., width, keys); None if this is no attention that fits."""
     softmax = weights.made_as
-    if softmax is None or weights.storage or {weights.dtype.register, softmax.scores.dtype.register} != {F32}:
+    if (
+        not isinstance(softmax, Softmax)
+        or weights.storage
+        or {weights.dtype.register, softmax.scores.dtype.register} != {F32}
+    ):
         return None
     found, scores = _product_under(softmax.scores), softmax.scores
     if not found or not found.factors or not same(product(batch), product(scores.shape[:-2])):
@@ -72,7 +76,9 @@ def fuse(attention: Attention, dtype: Scalar, append: Append | None = None) -> L
     """An operator's attention, or None if no fused kernel fits. Either way, `append` has been seen to."""
     queries, keys, values = attention.queries, attention.keys, attention.values
     can_fuse = dtype.register is F32 and not (queries.is_empty or values.is_empty)
-    if can_fuse and typical(queries.shape[-2]) <= FEWEST_QUERIES and _suits_splits(attention):
+    # A decoder gets a plan of its own for a few tokens. Other models are planned by their buckets alone.
+    count = queries.shape[-2] if attention.softmax.band else typical(queries.shape[-2])
+    if can_fuse and count <= FEWEST_QUERIES and _suits_splits(attention):
         return _split(attention, dtype, append)
     if append:
         append.launch()

@@ -51,6 +51,7 @@ MOST_RUNS = 4  # Of queries, and again of sums, in one lane.
 WIDEST = RUN * MOST_LANES * MOST_RUNS
 MOST_SPLITS = 32
 JOINING_LANES = 8
+USUAL_TOKENS = 4  # Where their number may change.
 
 
 @dataclass(frozen=True)
@@ -71,7 +72,9 @@ class Geometry:
 def split_kv(attention: Attention, dtype: Scalar, append: Append | None = None) -> LazyTensor:
     """With `append`, the keys and values are its caches, and the kernel also writes the new rows there."""
     softmax, queries, width = attention.softmax, attention.queries, int(attention.values.shape[-1])
-    heads, rows = typical(product(attention.heads)), typical(product(attention.rows))
+    *shared_heads, tokens = attention.rows
+    heads = typical(product(attention.heads))
+    rows = typical(product(shared_heads)) * (tokens if isinstance(tokens, int) else USUAL_TOKENS)
     widest = max(int(queries.shape[-1]), width)
     key = f"split-KV {heads} {rows} {queries.shape[-1]} {width} {attention.row_axes} {softmax.key} {bool(append)}"
     with tuned(key, candidates(heads, rows, widest)) as geometry:

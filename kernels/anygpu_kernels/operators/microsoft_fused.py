@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator as python
+from collections.abc import Sequence
 from typing import Any
 
 from anygpu_graph.errors import Error
@@ -106,6 +107,12 @@ def simplified_layer_normalization(
     return rms_norm(x, range(shapes.axis_of(axis, x.rank), x.rank), epsilon, scale)
 
 
+def _residual(x: LazyTensor, bias: LazyTensor | None, skip: LazyTensor, is_output: bool) -> LazyTensor:
+    """A sum that later layers add to is stored. Otherwise each of them would add up the whole chain again."""
+    result = summed(x, bias, skip)
+    return widened(convert(result, x.dtype).stored()) if is_output else result
+
+
 @operator("SkipLayerNormalization", domain=MICROSOFT)
 def skip_layer_normalization(
     x: LazyTensor,
@@ -114,18 +121,25 @@ def skip_layer_normalization(
     beta: LazyTensor | None = None,
     bias: LazyTensor | None = None,
     *,
+    outputs: Sequence[bool],
     epsilon: float = 1e-12,
 ) -> list[LazyTensor]:
-    inputs_sum = summed(x, bias, skip)
+    inputs_sum = _residual(x, bias, skip, any(outputs[3:]))
     result, mean, factor = layer_norm(inputs_sum, [x.rank - 1], epsilon, gamma, beta)
     return [convert(result, x.dtype), mean, factor, convert(inputs_sum, x.dtype)]
 
 
 @operator("SkipSimplifiedLayerNormalization", domain=MICROSOFT)
 def skip_simplified_layer_normalization(
-    x: LazyTensor, skip: LazyTensor, gamma: LazyTensor, bias: LazyTensor | None = None, *, epsilon: float = 1e-12
+    x: LazyTensor,
+    skip: LazyTensor,
+    gamma: LazyTensor,
+    bias: LazyTensor | None = None,
+    *,
+    outputs: Sequence[bool],
+    epsilon: float = 1e-12,
 ) -> list[LazyTensor]:
-    inputs_sum = summed(x, bias, skip)
+    inputs_sum = _residual(x, bias, skip, any(outputs[3:]))
     result, factor = rms_norm(inputs_sum, [x.rank - 1], epsilon, gamma)
     return [result, broadcast_to(from_array(0, factor.dtype), factor.shape), factor, convert(inputs_sum, x.dtype)]
 

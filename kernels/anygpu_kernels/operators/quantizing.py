@@ -5,17 +5,17 @@ from __future__ import annotations
 import operator as python
 from collections.abc import Sequence
 
-import numpy as np
-
 from anygpu_graph.errors import Error
+from anygpu_graph.nodes import INTERNAL
 from anygpu_graph.symbolic import shapes
 from anygpu_graph.symbolic.sizes import ceil_div
 from anygpu_graph.symbolic.windows import windows
 from anygpu_kernels.conv.convolution import convolve
 from anygpu_kernels.matmul import matmul
-from anygpu_kernels.tensor.constants import from_array
+from anygpu_kernels.quantized.linear import LinearCodes
+from anygpu_kernels.tensor.constants import from_array, packed
 from anygpu_kernels.tensor.lazy import LazyTensor, computed
-from anygpu_kernels.tensor.movement import broadcast_to, narrow, replaced, reshape
+from anygpu_kernels.tensor.movement import broadcast_to, move_axis, narrow, replaced, reshape
 from anygpu_kernels.tensor.pointwise import pointwise
 from anygpu_kernels.tensor.reduction import MAXIMUM, reduce
 from anygpu_shaders import maths
@@ -86,6 +86,33 @@ def dequantize(
     return pointwise(element, x, *parameters, dtype=dtype, cost=2)
 
 
+@operator("DequantizeLinear", domain=INTERNAL)
+def dequantize_weight(
+    codes: LazyTensor,
+    scale: LazyTensor,
+    zero: LazyTensor | None = None,
+    *,
+    shape: Sequence[int],
+    bits: int,
+    signed: int,
+    axis: int = 1,
+    block_size: int = 0,
+    output_dtype: int = 0,
+) -> LazyTensor:
+    """A layer's constant weight, which stays packed. Its codes and zero points come as bytes."""
+    axis, ones = shapes.axis_of(axis, len(shape)) if scale.count != 1 else 0, [1] * len(shape)
+    is_blocked = block_size > 0 and scale.count != 1
+    if is_blocked:
+        fits = scale.shape == replaced(shape, axis, ceil_div(shape[axis], block_size))
+    else:
+        fits = scale.count == 1 or scale.shape == (shape[axis],)
+    if not fits or (zero and zero.count != ceil_div(scale.count * bits, 8)):
+        raise Error(f"a scale of shape {list(scale.shape)}, or its zero point, does not fit {list(shape)}")
+    scales = scale if is_blocked else reshape(scale, replaced(ones, axis, scale.count))
+    weight = LinearCodes(codes, scales, zero, tuple(shape), bits, bool(signed), axis, block_size if is_blocked else 1)
+    return weight.dequantized(type_of(output_dtype) if output_dtype else scale.dtype)
+
+
 def _dynamic_scale(below: Value, above: Value) -> Value:
     """The scale for values that reach this far below and above zero."""
     return where(below + above > 0, maths.divide(below + above, 255), 1)
@@ -118,16 +145,16 @@ def dynamic_quantize(x: LazyTensor) -> list[LazyTensor]:
 
 
 def _centred(x: LazyTensor, zero: LazyTensor | None) -> LazyTensor:
-    """x less its zero point, which fits in 16 bits. For weights, that is done once."""
+    """x less its zero point, which fits in 16 bits. A weight stays in 8 bits, and is centred as it is read."""
     if zero is None:
         return x
     spread = broadcast_to(zero, x.shape)
     shift = zero.known().array if zero.known and zero.is_constant and not zero.known().is_symbolic else zero.array
     if shift is not None and not shift.any():
         return x
-    if shift is not None and (array := x.array) is not None:
-        return from_array(array.astype(np.int16) - shift, I16)
-    return pointwise(lambda value, shift: value.to(I32) - shift.to(I32), x, spread, dtype=I16)
+    result = pointwise(lambda value, shift: value.to(I32) - shift.to(I32), x, spread, dtype=I16)
+    result.stays_lazy = x.is_weight
+    return result
 
 
 def _by_row(parameter: LazyTensor) -> LazyTensor:
@@ -191,6 +218,8 @@ def conv_integer(
 ) -> LazyTensor:
     check_weights(x, weights, group, kernel_shape)
     axes = windows(x.shape[2:], weights.shape[2:], strides, dilations, pads, auto_pad)
+    if weights_zero and weights.is_weight:  # Channels last, as the GEMM reads them.
+        weights = move_axis(packed(move_axis(weights, 1, -1)), -1, 1)
     weights = _centred(weights, weights_zero and _by_filter(weights_zero, x.rank - 1))
     return convolve(_centred(x, x_zero), weights, axes, group)
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 from anygpu_graph.errors import Error
 from anygpu_graph.symbolic import shapes
-from anygpu_graph.symbolic.sizes import product
+from anygpu_graph.symbolic.sizes import ceil_div, is_symbolic, product
 from anygpu_kernels.context import capabilities
 from anygpu_kernels.tensor.constants import from_array
 from anygpu_kernels.tensor.lazy import LazyTensor, computed
@@ -14,10 +14,32 @@ from anygpu_kernels.tensor.movement import reshape
 from anygpu_kernels.tensor.pointwise import COSTLY, convert, pointwise, widened
 from anygpu_kernels.tensor.reduction import MAXIMUM, MINIMUM, PRODUCT, SUM, reduce
 from anygpu_kernels.tensor.steps import Reducer
+from anygpu_kernels.tensor.storage import Writer
+from anygpu_kernels.tensor.templates import blank, launch
 from anygpu_shaders import maths
-from anygpu_shaders.language import F32, F64, I32, I64, U32, U64, Scalar, Value, where
+from anygpu_shaders.language import (
+    F32,
+    F64,
+    I32,
+    I64,
+    U32,
+    U64,
+    Index,
+    Scalar,
+    Value,
+    Variable,
+    combine_across,
+    constant,
+    loop,
+    masked,
+    thread_id,
+    where,
+)
 
 from .registry import operator
+
+LONGEST_MASK = 1 << 20
+MASK_LOADS = 8  # That a thread has in flight.
 
 Along = Callable[[LazyTensor, Sequence[int]], LazyTensor]
 
@@ -47,7 +69,26 @@ def reduce_operator(op_type: str) -> Callable[[Along], Along]:
 
 @reduce_operator("ReduceSum")
 def total(x: LazyTensor, axes: Sequence[int]) -> LazyTensor:
-    return reduce(x, axes, SUM)
+    is_input = x.storage and not x.storage.writers
+    is_mask = is_input and x.dtype.is_integer and x.rank == 2 and list(axes) == [1] and is_symbolic(x.shape[1])
+    return _row_totals(x) if is_mask and x.shape[1] <= LONGEST_MASK else reduce(x, axes, SUM)
+
+
+def _row_totals(x: LazyTensor) -> LazyTensor:
+    """The lengths that an attention mask stands for. The kernel suits any length, so a growing mask keeps its plan."""
+    result, threads = blank([x.shape[0], 1], x.dtype), min(256, capabilities().workgroup_size)
+
+    def body(row: Index, write: Writer) -> None:
+        own = Variable(constant(0, x.dtype))
+        for iteration in loop(ceil_div(x.shape[1], threads * MASK_LOADS)):
+            for column in ((iteration * MASK_LOADS + n) * threads + thread_id() for n in range(MASK_LOADS)):
+                with masked(column < x.shape[1]):
+                    own.value += x[row, column]
+        (summed,) = combine_across([own.value], SUM.combine, threads)
+        write([((row, 0), summed)], [thread_id() < 1])
+
+    launch("row_totals", [x], [result], x.shape[0], threads, body, takes_epilogue=True)
+    return result
 
 
 @reduce_operator("ReduceMean")

@@ -13,7 +13,6 @@ from dataclasses import dataclass
 from anygpu_graph.errors import Error
 from anygpu_graph.symbolic import shapes
 from anygpu_graph.symbolic.sizes import Shape, product, typical
-from anygpu_kernels.codegen.writer import check
 from anygpu_kernels.context import context
 from anygpu_kernels.tensor.constants import from_array
 from anygpu_kernels.tensor.layout import Indices
@@ -33,7 +32,6 @@ from anygpu_shaders.language import (
     Scalar,
     Value,
     Variable,
-    as_index,
     break_if,
     constant,
     loop,
@@ -195,32 +193,3 @@ def scatter_nd(x: LazyTensor, indices: LazyTensor, updates: LazyTensor, *, reduc
         return [checked_position(indices[(*source, axis)], x.shape[axis], origin) for axis in range(depth)]
 
     return Scatter(x, indices, updates.cheap(), sources, depth, target_of).result(reduction)
-
-
-@operator("TensorScatter")
-def tensor_scatter(
-    cache: LazyTensor, updates: LazyTensor, starts: LazyTensor | None = None, *, axis: int = -2, mode: str = "linear"
-) -> LazyTensor:
-    axis, origin = shapes.axis_of(axis, of_one_type(cache, updates)[0].rank), context().origin
-    if mode not in ("linear", "circular") or axis == 0:
-        raise Error(f"it cannot write in the mode {mode!r} along axis {axis}")
-    fits = updates.rank == cache.rank and replaced(updates.shape, axis, 0) == replaced(cache.shape, axis, 0)
-    if not fits or updates.shape[axis] > cache.shape[axis] or (starts and starts.shape != cache.shape[:1]):
-        raise Error(f"an update of shape {list(updates.shape)}, or its indices, do not fit {list(cache.shape)}")
-    capacity, length = cache.shape[axis], updates.shape[axis]
-
-    def element(*place: Index) -> Value:
-        offset = place[axis]
-        if starts and mode == "circular":
-            start = starts[place[0]]
-            offset = (offset - Index.of(maths.modulo(start, as_index(capacity).to(start.type)), 0)) % capacity
-        elif starts:
-            start = starts[place[0]]
-            valid = (start >= 0) & (start <= capacity - length)
-            check(valid, origin, "a write index is out of range")
-            offset -= Index.of(where(valid, start, 0), 0)
-        with masked(is_new := offset.within(length)):
-            new = updates[replaced(place, axis, offset)]
-        return where(is_new, new, cache[place])
-
-    return computed(cache.shape, cache.dtype, element, [cache, updates, starts], cost=COSTLY, checks=True)

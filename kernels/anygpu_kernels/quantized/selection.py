@@ -40,9 +40,9 @@ def quantized_matmul(x: LazyTensor, weight: QuantizedWeight) -> LazyTensor:
     is_fixed = not any(map(is_symbolic, (x.shape[-1], *weight.words.shape[-2:])))
     if x.is_empty or weight.n == 0 or not is_fixed or x.dtype.register is not F32:
         return matmul(x, swapped(weight.dequantized))
-    if typical(rows) > MOST_ROWS or not chunk_words(weight):
+    if rows > MOST_ROWS or not chunk_words(weight):
         return _gemm(x, weight)
-    prologue = normalising(x) if typical(rows) <= MOST_ROWS_TO_NORMALISE else None
+    prologue = normalising(x) if isinstance(rows, int) and rows <= MOST_ROWS_TO_NORMALISE else None
     if not (prologue and _fits([*prologue.reads, *weight.tensors])):
         prologue = Prologue((_gated(x) or x).stored(range(x.rank)))
     return _launch(x, prologue, [weight], None)
@@ -96,7 +96,8 @@ def _launch(x: LazyTensor, prologue: Prologue, weights: Sequence[QuantizedWeight
     weight, shape = weights[0], (*x.shape[:-1], weights[0].n)
     words, multiplier = chunk_words(weight), _multiplier(x, weight)
     matrices = typical(product(weight.batch))
-    rows = typical(product(x.shape[len(weight.batch) : -1]))
+    rows = product(x.shape[len(weight.batch) : -1])
+    rows = rows if isinstance(rows, int) else MOST_ROWS // 2
     problem = Problem(matrices, rows, int(weight.n), weight.k, len(weights), words * weight.codes_per_word, multiplier)
     result = blank(shape, gate.x.dtype if gate else x.dtype, width=result_width())
     reads = [*prologue.reads, *(tensor for each in weights for tensor in each.tensors)]

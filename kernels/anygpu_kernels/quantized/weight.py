@@ -10,7 +10,7 @@ from anygpu_graph.symbolic.sizes import Dim, Shape, ceil_div, divides, product, 
 from anygpu_kernels.tensor.access import current_kernel
 from anygpu_kernels.tensor.lazy import LazyTensor, Width, computed
 from anygpu_kernels.tensor.movement import broadcast_to, zero_padded
-from anygpu_shaders.language import F32, I32, U8, U32, Index, Value, constant
+from anygpu_shaders.language import F32, I32, U8, U32, Index, Scalar, Value, constant
 
 MANTISSA_BITS = 23
 EXPONENT_BIAS = 127
@@ -83,7 +83,7 @@ class QuantizedWeight:
                 expert = Index.of(experts[indices[: experts.rank]].to(I32)).clamp(0, x.shape[0] - 1)
                 return x[(expert, *indices[experts.rank :])]
 
-            return _packed_view((*experts.shape, *x.shape[1:]), x, element, [x, experts])
+            return _packed_view((*experts.shape, *x.shape[1:]), x.dtype, element, [x, experts])
 
         return replace(self, words=chosen(self.words), scales=chosen(self.scales), zeros=chosen(self.zeros))
 
@@ -112,7 +112,7 @@ class QuantizedWeight:
             code = self.decode(self.words[(*row, word)], position, self.zeros[block].to(F32))
             return code * self.scales[block].to(F32)
 
-        return _packed_view((*self.batch, self.n, self.k), self.scales, element, self.tensors)
+        return _packed_view((*self.batch, self.n, self.k), self.scales.dtype, element, self.tensors)
 
 
 def unpacked_fields(packed: LazyTensor, bits: int, count: Dim) -> LazyTensor:
@@ -122,17 +122,17 @@ def unpacked_fields(packed: LazyTensor, bits: int, count: Dim) -> LazyTensor:
         byte, position = divmod(indices[-1], 8 // bits)
         return packed[(*indices[:-1], byte)] >> (position * bits).to(U32) & (1 << bits) - 1
 
-    return _packed_view((*packed.shape[:-1], count), packed, element, [packed])
+    return _packed_view((*packed.shape[:-1], count), packed.dtype, element, [packed])
 
 
-def mapped(x: LazyTensor, function: Callable[[Value], Value]) -> LazyTensor:
+def mapped(x: LazyTensor, function: Callable[[Value], Value], dtype: Scalar | None = None) -> LazyTensor:
     """A function of each element of a part of a weight, which is applied as the part is read."""
-    return _packed_view(x.shape, x, lambda *indices: function(x[indices]), [x])
+    return _packed_view(x.shape, dtype or x.dtype, lambda *indices: function(x[indices]), [x])
 
 
-def _packed_view(shape: Shape, like: LazyTensor, element: Callable[..., Value], reads: list[LazyTensor]) -> LazyTensor:
+def _packed_view(shape: Shape, dtype: Scalar, element: Callable[..., Value], reads: list[LazyTensor]) -> LazyTensor:
     """A lazy tensor that is never stored to save work or bindings, since that would unpack a weight in every run."""
-    result = computed(shape, like.dtype, element, reads, cost=0, width=Width.EITHER)
+    result = computed(shape, dtype, element, reads, cost=0, width=Width.EITHER)
     result.stays_lazy = True
     return result
 

@@ -55,7 +55,9 @@ def from_known(known: Known) -> LazyTensor:
 def from_weight(weight: Weight, dtype: Scalar | None = None, width: Width = Width.EITHER) -> LazyTensor:
     """A row-major tensor that holds the weight. `dtype` is what it stands for, if it is stored narrower."""
     type = scalar_type(weight.dtype)
-    return view_of(View(Storage(type, weight.size, weight), Layout.dense(weight.shape)), dtype or type, width)
+    return view_of(
+        View(Storage(type, weight.size, weight.canonical()), Layout.dense(weight.shape)), dtype or type, width
+    )
 
 
 def from_array(array: Any, dtype: Scalar | None = None) -> LazyTensor:

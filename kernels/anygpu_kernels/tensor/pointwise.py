@@ -48,7 +48,7 @@ def convert(x: LazyTensor, dtype: Scalar) -> LazyTensor:
         return x
     result = pointwise(lambda value: cast(value, dtype), x, dtype=dtype)
     if dtype.is_float:
-        result.made_as = x.made_as
+        result.made_as, result.stays_lazy = x.made_as, x.stays_lazy
     return result
 
 
