@@ -100,7 +100,8 @@ def test_weights_of_a_few_bits(device, bits, block, rows, zeros, as_constants):
     arrays = [integers(columns, blocks, block * bits // 8), scales, points.get(zeros), None, normal(columns)]
     options = {"domain": "com.microsoft", "K": depth, "N": columns, "bits": bits, "block_size": block}
     model, feeds = with_weights("MatMulNBits", normal(2, rows, depth), arrays, as_constants, **options)
-    (plan,) = plans_of(check(device, model, feeds))
+    session = check(device, model, feeds)
+    (plan,) = plans_of(session)
     executable, numbers = plan.executable, plan.last_run[1].numbers
     stored = [(weight.dtype, weight.nbytes) for weight in executable.weights]
     stored += [(slot.dtype, numbers[slot.bytes]) for slot in executable.slots[executable.first_scratch :]]
