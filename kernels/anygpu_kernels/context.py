@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 from anygpu_graph.symbolic.sizes import Dim
 from anygpu_graph.weights.buffers import Buffers
+from anygpu_shaders.ir.architectures import MatrixInstruction
 from anygpu_shaders.language import Capabilities
 
 T = TypeVar("T")
@@ -37,6 +38,7 @@ class Context:
     origin: Origin = Origin("", "")
     choice: str | None = None  # The key of the choice that new steps are timed for.
     made: dict[Hashable, Any] = field(default_factory=dict)  # What `once` has made.
+    probe: Callable[[], MatrixInstruction | None] | None = None  # Tries the matrix instruction, if that is still to do.
 
 
 _context: ContextVar[Context] = ContextVar("context")
@@ -53,6 +55,15 @@ def once(key: Hashable, make: Callable[[], T]) -> T:
     if key not in made:
         made[key] = make()
     return made[key]
+
+
+def matrix_instruction() -> MatrixInstruction | None:
+    """The device's, as far as it works. Trying it takes a kernel, so ask only with float16 operands in hand."""
+    state = context()
+    if state.probe and state.capabilities.matrix:
+        state.capabilities = replace(state.capabilities, matrix=state.probe())
+        state.probe = None
+    return state.capabilities.matrix
 
 
 @contextmanager

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from itertools import chain
 
 from anygpu_graph.symbolic.sizes import Dim, ceil_div, product
+from anygpu_kernels.gemm.accumulators import Accumulator, MmaAccumulator, Row, ScalarAccumulator, SharedMmaAccumulator
 from anygpu_kernels.gemm.main_loop import write_rows
-from anygpu_kernels.gemm.multipliers import MmaAccumulator, Row, ScalarAccumulator, SharedMmaAccumulator
-from anygpu_kernels.gemm.shared_tiles import Fetched, Operand, SharedTile, prefetching
+from anygpu_kernels.gemm.shared_tiles import Fetched, Operand, SharedTile, fetching, mma_k_major, prefetching
 from anygpu_kernels.tensor.access import current_kernel
 from anygpu_kernels.tensor.lazy import LazyTensor
 from anygpu_kernels.tensor.storage import Storage, Writer
@@ -23,15 +23,15 @@ from anygpu_shaders.language import (
     barrier,
     combine_across,
     constant,
+    cooperative,
     masked,
     unravel,
     where,
 )
-from anygpu_shaders.language.cooperative import tile_of
 
 from .softmax import Softmax, larger, weigh
 
-THREADS_ACROSS = 8  # Threads across a block, without tensor cores.
+THREADS_ACROSS = 8  # Threads across a block, without matrix instructions.
 
 
 @dataclass(frozen=True)
@@ -39,6 +39,9 @@ class Blocks:
     queries: int
     keys: int
     down: int  # Threads or subgroups. A row of scores never spans subgroups.
+    across: int = 1  # Subgroups that share a row of the output. Each of them computes all of its scores.
+    unrolls: bool = True  # Unrolling the product of queries and keys lets compilers load all of it at once.
+    prefetches: bool = True  # The next keys and values wait in registers.
 
 
 @dataclass
@@ -57,18 +60,12 @@ class FlashAttention:
     width: int
 
     def body(self, number: Index, write: Writer) -> None:
-        type, blocks, tiled = self.type, self.blocks, self.type is F16
+        blocks = self.blocks
         batch, top = self.place(number)
         begin, iterations = self.span(batch, top)
-        q = SharedTile(type, blocks.queries, self.head_size, self.queries.k_major or not tiled)
-        k = SharedTile(type, blocks.keys, self.head_size, self.keys.k_major)
-        v = SharedTile(type, self.width, blocks.keys, self.values.k_major and tiled)
-        products = (
-            SharedMmaAccumulator(q, k, blocks.down, 1, may_shuffle=False)
-            if tiled
-            else ScalarAccumulator(q, k, blocks.down, THREADS_ACROSS)
-        )
-        output = (_MmaOutput if tiled else _ScalarOutput)(blocks, v)
+        q, k, v = self.shared_tiles()
+        products = _products(q, k, blocks)
+        output = _MmaOutput(blocks, v) if self.type is F16 else _ScalarOutput(blocks, v)
         output.clear()
         count = len(output.rows())
         maxima = [Variable(constant(-maths.INF, F32)) for _ in range(count)]
@@ -79,20 +76,33 @@ class FlashAttention:
             return [k.fetch(self.keys, batch, left, 0), v.fetch(self.values, batch, 0, left)]
 
         q.put(q.fetch(self.queries, batch, top, 0))
-        for iteration in prefetching([k, v], fetch, iterations):
+        main_loop = prefetching if blocks.prefetches else fetching
+        for iteration in main_loop([k, v], fetch, iterations):
             products.clear()
-            products.accumulate()
+            products.accumulate(blocks.unrolls)
             rows = [self.scores(row, batch, top, begin + iteration * blocks.keys) for row in products.rows()]
-            weights, factors = self.weigh(rows, maxima, totals, products.sharers)
+            weights, factors = self.weigh(rows, maxima, totals, products)
             output.scale_rows(factors)
             output.add_weighted(weights)
-        sums = combine_across([total.value for total in totals], Value.__add__, products.sharers)
+        sums = combine_across([total.value for total in totals], Value.__add__, products.sharers, products.spacing)
         place = unravel(batch, self.result.shape[:-2])
         for (row, elements), maximum, total in zip(output.rows(), maxima, sums):
             columns, values = zip(*elements)
             with masked(top + row < self.queries.outer):
                 scaled = self.softmax.normalised((*place, top + row), maximum.value, total, values)
             write_rows(write, place, [(row, list(zip(columns, scaled)))], top, Index(), self.result.shape[-2:])
+
+    def shared_tiles(self) -> tuple[SharedTile, SharedTile, SharedTile]:
+        """Those of the queries, the keys and the values."""
+        if self.type is F16:
+            q, k, v = map(mma_k_major, (self.queries, self.keys, self.values))
+        else:
+            q, k, v = True, self.keys.k_major, False
+        return (
+            SharedTile(self.type, self.blocks.queries, self.head_size, q),
+            SharedTile(self.type, self.blocks.keys, self.head_size, k),
+            SharedTile(self.type, self.width, self.blocks.keys, v),
+        )
 
     def place(self, number: Index) -> tuple[Index, Index]:
         """A workgroup's batch and first query. Under a causal mask the last queries take longest, so they go first."""
@@ -125,7 +135,7 @@ class FlashAttention:
 
     @staticmethod
     def weigh(
-        rows: list[Row], maxima: list[Variable], totals: list[Variable], sharers: int
+        rows: list[Row], maxima: list[Variable], totals: list[Variable], products: Accumulator
     ) -> tuple[list[Row], list[Value]]:
         """Return this block's softmax weights, and the factor by which each row's past shrinks."""
 
@@ -134,11 +144,18 @@ class FlashAttention:
             for _, score in scores:
                 tops[number] = larger(tops[number], score)
         weighted, factors = [], []
-        for (row, scores), old, total, top in zip(rows, maxima, totals, combine_across(tops, larger, sharers)):
+        tops = combine_across(tops, larger, products.sharers, products.spacing)
+        for (row, scores), old, total, top in zip(rows, maxima, totals, tops):
             weights, factor = weigh([score for _, score in scores], top, old, total)
             weighted.append((row, [(column, weight) for (column, _), weight in zip(scores, weights)]))
             factors.append(factor)
         return weighted, factors
+
+
+def _products(q: SharedTile, k: SharedTile, blocks: Blocks) -> SharedMmaAccumulator | ScalarAccumulator:
+    if q.type is F16:
+        return SharedMmaAccumulator(q, k, blocks.down, 1, may_permute=False, copies=blocks.across)
+    return ScalarAccumulator(q, k, blocks.down, THREADS_ACROSS)
 
 
 class _ScalarOutput(ScalarAccumulator):
@@ -156,15 +173,17 @@ class _ScalarOutput(ScalarAccumulator):
 
 
 class _MmaOutput(MmaAccumulator):
-    """A lane holds the same elements of a sum as of a left operand, so the weights stay where they were computed."""
+    """A row of an accumulator lies in the same lanes as a row of A, so the weights stay in registers."""
 
     def __init__(self, blocks: Blocks, values: SharedTile) -> None:
-        super().__init__(blocks.queries, values.outer, blocks.down, 1, may_shuffle=False)
+        super().__init__(blocks.queries, values.outer, blocks.down, blocks.across, may_permute=False)
         self.values = values
 
     def add_weighted(self, weights: list[Row]) -> None:
-        rows, held = len(weights) // self.height, self.k // self.sharers  # Of one tile, in one lane.
+        rows, held = len(weights) // self.height, self.k // self.sharers  # Of one matrix, in one lane.
         for step in range(self.values.k // self.k):
-            elements = [[weight for _, weight in each[step * held :][:held]] for _, each in weights]
-            left = [tile_of("a", [*chain(*elements[i * rows :][:rows])]) for i in range(self.height)]
+            elements = [
+                cooperative.operand_row([weight for _, weight in each[step * held :][:held]]) for _, each in weights
+            ]
+            left = [cooperative.matrix_of("a", [*chain(*elements[i * rows :][:rows])]) for i in range(self.height)]
             self.add(left, list(self.values.matrices("b", self.left, self.width, step * self.k)))

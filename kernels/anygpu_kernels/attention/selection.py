@@ -190,7 +190,7 @@ def _store_masks(scores: LazyTensor, products: Storage) -> None:
 
 
 def _threads(type: Scalar, blocks: Blocks) -> int:
-    return blocks.down * (capabilities().subgroup_size if type is F16 else THREADS_ACROSS)
+    return blocks.down * blocks.across * (capabilities().subgroup_size if type is F16 else THREADS_ACROSS)
 
 
 def _candidates(type: Scalar, head_size: int, width: int, rows: int) -> list[Blocks]:
@@ -205,7 +205,9 @@ def _candidates(type: Scalar, head_size: int, width: int, rows: int) -> list[Blo
         tiles = sum(max(shared_tile_bytes(type, *side, along) for along in (True, False)) for side in sides)
         threads = _threads(type, blocks)
         scratch = (
-            0 if device.tile_layout_known else 32 * threads + (type is F16) * blocks.down * cooperative.EXCHANGE_BYTES
+            0
+            if device.matrix and not device.matrix.needs_exchange
+            else 32 * threads + (type is F16) * blocks.down * cooperative.EXCHANGE_BYTES
         )
         held = blocks.queries * width // threads
         return (

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from anygpu_shaders.language import F16, Capabilities, Scalar, cooperative
+from anygpu_shaders.language import F16, Capabilities, Scalar
 
-from .shared_tiles import shared_tile_bytes
+from . import registers
+from .shared_tiles import exchange_bytes, shared_tile_bytes
 
 MOST_CANDIDATES = 8
 K_PADDING = 64  # Of a main loop over fragments, whose K is padded to a multiple of it.
@@ -20,7 +22,7 @@ def padded_k(k: int) -> int:
 
 
 class Problem(NamedTuple):
-    """Typical sizes, and the type in which the operands sit in shared memory: float16 means tensor cores."""
+    """Typical sizes, and the type in which the operands sit in shared memory: float16 is for MMAs."""
 
     batch: int
     rows: int
@@ -35,7 +37,7 @@ class Blocking:
     rows: int
     columns: int
     k: int
-    down: int  # Threads, or subgroups for tensor cores, along each side of the block.
+    down: int  # Threads, or subgroups for MMAs, along each side of the block.
     across: int
     transposes: bool = True  # Whether the left shared tile is turned to lie along its rows, for plain registers.
     split_k: int = 1  # Workgroups that share K, and whose partial sums are added by a second kernel.
@@ -47,8 +49,17 @@ class Blocking:
         type = problem.type
         sides, k = ([self.rows], 2 * self.k) if problem.has_fragments else ([self.rows, self.columns], self.k)
         tiles = sum(max(shared_tile_bytes(type, side, k, along) for along in (True, False)) for side in sides)
-        hidden_layout = type is F16 and not capabilities.tile_layout_known
-        return tiles + hidden_layout * self.down * self.across * cooperative.EXCHANGE_BYTES
+        return tiles + exchange_bytes(type, self.down * self.across, capabilities)
+
+    def registers(self, type: Scalar, capabilities: Capabilities) -> int:
+        """An estimate for one thread, where both operands pass through shared memory."""
+        threads, rows, columns = self.threads(type, capabilities), self.rows // self.down, self.columns // self.across
+        return (
+            registers.accumulators(type, self.rows * self.columns, threads)
+            + registers.staged(type, (self.rows + self.columns) * self.k, threads)
+            + registers.operands(type, rows, columns, self.k, capabilities, k_major=not self.transposes)
+            + registers.ADDRESSES
+        )
 
 
 # Each with the share of the device's peak that its main loop reaches, as measured on an H200.
@@ -83,6 +94,23 @@ MMA_BLOCKS = {
     Blocking(128, 16, 32, 4, 1): 0.12,
     Blocking(32, 32, 32, 2, 1): 0.12,
 }
+# Where registers are scarce, more threads share a block. These shares were not timed: they follow the entries above,
+# and the compilers' estimates of cycles.
+LEAN_SCALAR_BLOCKS = SCALAR_BLOCKS | {
+    Blocking(128, 128, 16, 32, 16): 0.70,
+    Blocking(128, 64, 16, 16, 16): 0.68,
+    Blocking(64, 128, 16, 16, 16): 0.68,
+}
+LEAN_MMA_BLOCKS = MMA_BLOCKS | {
+    Blocking(128, 128, 16, 4, 4): 0.40,
+    Blocking(128, 64, 32, 4, 4): 0.31,
+    Blocking(64, 64, 32, 2, 4): 0.24,
+    Blocking(128, 32, 32, 4, 2): 0.20,
+    Blocking(64, 32, 32, 4, 2): 0.16,
+    Blocking(32, 64, 32, 2, 4): 0.16,
+    Blocking(32, 32, 32, 2, 2): 0.12,
+    Blocking(128, 16, 32, 8, 1): 0.11,
+}
 FRAGMENT_BLOCKS = {
     Blocking(64, 256, 64, 1, 4): 0.88,
     Blocking(128, 128, 64, 1, 4): 0.78,
@@ -101,23 +129,22 @@ FRAGMENT_BLOCKS = {
 }
 
 # The model counts cycles of one compute unit. Only the ratios matter, and those are alike across GPUs.
-MULTIPLY_ADDS_PER_CYCLE = {False: 128, True: 1280}  # Without and with tensor cores.
 BYTES_PER_CYCLE = 24
-REGISTERS = 65_536
 LOAD_LATENCY, FRAGMENT_LATENCY, WORKGROUP_LATENCY, SUM_LATENCY = 550, 700, 2500, 30
 
 
 def _cycles(problem: Problem, blocking: Blocking, efficiency: float, capabilities: Capabilities) -> float:
     """A unit is either busy, or waiting with too few workgroups to hide latency; the result blends the two."""
-    type, units = problem.type, capabilities.compute_units
+    type, units, architecture = problem.type, capabilities.compute_units, capabilities.architecture
+    peak = capabilities.matrix.multiply_adds if type is F16 and capabilities.matrix else architecture.unit_lanes
     threads, area = blocking.threads(type, capabilities), blocking.rows * blocking.columns
     blocks = problem.batch * math.ceil(problem.rows / blocking.rows) * math.ceil(problem.columns / blocking.columns)
     queued = math.ceil(blocks * blocking.split_k / units)
     in_flight = (blocking.rows + blocking.columns * blocking.down) * blocking.k // 2
-    registers = area + (40 * threads + in_flight if problem.has_fragments else 56 * threads)
-    resident = max(1, min(queued, REGISTERS // registers))
+    held = area + (40 * threads + in_flight if problem.has_fragments else 56 * threads)
+    resident = max(1, min(queued, architecture.unit_registers // held))
     iterations = math.ceil(problem.k / blocking.k / blocking.split_k)
-    iteration = area * blocking.k / (MULTIPLY_ADDS_PER_CYCLE[type is F16] * efficiency)
+    iteration = area * blocking.k / (peak * efficiency)
     output = area * (4 if blocking.split_k > 1 else type.bytes) / BYTES_PER_CYCLE
     # Fragments are loaded only half an iteration ahead, so less of the wait is hidden.
     lone_iteration = FRAGMENT_LATENCY + iteration / 2 if problem.has_fragments else LOAD_LATENCY + iteration / 4
@@ -136,22 +163,49 @@ def _fits(problem: Problem, blocking: Blocking, capabilities: Capabilities) -> b
     )
 
 
+def _table(problem: Problem, capabilities: Capabilities) -> dict[Blocking, float]:
+    """The blockings that fit the device's limits, and its registers if any does."""
+    type, is_scarce = problem.type, registers.is_scarce(capabilities) and not problem.has_fragments
+    if is_scarce:
+        table = LEAN_MMA_BLOCKS if type is F16 else LEAN_SCALAR_BLOCKS
+    else:
+        table = FRAGMENT_BLOCKS if problem.has_fragments else MMA_BLOCKS if type is F16 else SCALAR_BLOCKS
+    fitting = [blocking for blocking in table if _fits(problem, blocking, capabilities)]
+    if is_scarce:
+        fitting = registers.within_budget(fitting, lambda each: each.registers(type, capabilities), capabilities)
+    return {blocking: table[blocking] for blocking in fitting}
+
+
+def _with_split_k(problem: Problem, blocking: Blocking) -> Iterator[Blocking]:
+    yield blocking
+    iterations = math.ceil(problem.k / blocking.k)
+    for split_k in (2, 3, 4, 5, 6, 8, 12, 16, 32, 64):
+        all_have_work = (split_k - 1) * math.ceil(iterations / split_k) < iterations
+        if problem.k >= 2 * split_k * blocking.k and all_have_work:
+            yield replace(blocking, split_k=split_k)
+
+
+def _in_software(problem: Problem) -> Blocking:
+    """Software drivers load a lane at a time and compile slowly, so the main loop is kept short."""
+    split_k = -(-problem.k // LONGEST_IN_SOFTWARE)
+    if problem.type is F16:
+        return Blocking(32, 32, K_PADDING if problem.has_fragments else 16, 2, 1, split_k=split_k)
+    is_large = min(problem.rows, problem.columns) >= 32 and problem.rows * problem.columns * problem.k > 1 << 20
+    side = 32 if is_large else 16
+    return Blocking(side, side, 4, 4, 4, split_k=split_k)
+
+
 def candidates(problem: Problem, capabilities: Capabilities) -> list[Blocking]:
     """The blockings that fit the device, the most promising first."""
-    if not capabilities.is_gpu:  # Software drivers load a lane at a time and compile slowly: keep the loop short.
-        is_large = min(problem.rows, problem.columns) >= 32 and problem.rows * problem.columns * problem.k > 1 << 20
-        side = 32 if is_large else 16
-        tiled = Blocking(32, 32, K_PADDING if problem.has_fragments else 16, 2, 1)
-        plain = tiled if problem.type is F16 else Blocking(side, side, 4, 4, 4)
-        return [replace(plain, split_k=-(-problem.k // LONGEST_IN_SOFTWARE))]
-    costs = {}
-    blocks = FRAGMENT_BLOCKS if problem.has_fragments else MMA_BLOCKS if problem.type is F16 else SCALAR_BLOCKS
-    for blocking, efficiency in blocks.items():
-        if _fits(problem, blocking, capabilities):
-            iterations = math.ceil(problem.k / blocking.k)
-            for split_k in (1, 2, 3, 4, 5, 6, 8, 12, 16, 32, 64):
-                all_have_work = (split_k - 1) * math.ceil(iterations / split_k) < iterations
-                if split_k == 1 or (problem.k >= 2 * split_k * blocking.k and all_have_work):
-                    split = replace(blocking, split_k=split_k)
-                    costs[split] = _cycles(problem, split, efficiency, capabilities)
-    return sorted(costs, key=costs.__getitem__)[:MOST_CANDIDATES]
+    if not capabilities.is_gpu:
+        return [_in_software(problem)]
+    costs = {
+        split: _cycles(problem, split, efficiency, capabilities)
+        for blocking, efficiency in _table(problem, capabilities).items()
+        for split in _with_split_k(problem, blocking)
+    }
+    ranked = sorted(costs, key=costs.__getitem__)
+    best = ranked[:MOST_CANDIDATES]
+    if registers.is_scarce(capabilities):  # The last resort, if the driver says that all the others spill.
+        best.append(min(ranked, key=lambda each: each.registers(problem.type, capabilities)))
+    return best

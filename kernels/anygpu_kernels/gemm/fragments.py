@@ -12,10 +12,11 @@ import numpy as np
 
 from anygpu_graph.symbolic.sizes import Dim, product, same, typical
 from anygpu_graph.weights.recipe import Weight
-from anygpu_kernels.context import capabilities
+from anygpu_kernels.context import capabilities, matrix_instruction
 from anygpu_kernels.tensor.constants import packed
 from anygpu_kernels.tensor.lazy import LazyTensor, Tiling, computed
 from anygpu_kernels.tensor.movement import reshape
+from anygpu_shaders.ir.architectures import TENSOR_CORE
 from anygpu_shaders.language import (
     F16,
     U32,
@@ -33,11 +34,12 @@ from anygpu_shaders.language import (
 )
 from anygpu_shaders.language.conversions import pack, unpack
 
+from .accumulators import MmaAccumulator, permuted
 from .blocking import K_PADDING, Blocking, padded_k
-from .multipliers import STRIP, MmaAccumulator, shuffled
 from .operands import compute_type, is_huge
 from .shared_tiles import Fetched, Operand, SharedTile
 
+STRIP = 32  # Columns that four lanes hold between them as runs of 8.
 SLICE = 32  # Of K: one vector for each of the four lanes that share a column.
 FEWEST_COLUMNS = 64
 FEWEST_ROWS_TO_COPY = 2048  # Only this many repay a kernel that rearranges the operand in every run.
@@ -58,7 +60,7 @@ class Fragments:
     def term(self, column: Index, number: Index) -> tuple[Value, Index]:
         """A column's nth element in the order of memory, and its K. That may be beyond the operand's."""
         (strip, place), (part, lane, element) = divmod(column, STRIP), unravel(number, [self.tensor.shape[1], 4, 8])
-        return self.tensor[strip, part, shuffled(place), lane, element], _k_of(part, lane, element)
+        return self.tensor[strip, part, permuted(place, TENSOR_CORE.c), lane, element], _k_of(part, lane, element)
 
     @property
     def terms(self) -> Dim:
@@ -70,7 +72,8 @@ def _k_of(part: Index, lane: Index, element: Index) -> Index:
 
 
 def can_take_fragments() -> bool:
-    return capabilities().tile_layout_known
+    """The order is that of NVIDIA's lanes, and the probe must have confirmed it."""
+    return matrix_instruction() == TENSOR_CORE
 
 
 def fragments_of(x: LazyTensor, rows: Dim) -> Fragments | None:
@@ -79,7 +82,7 @@ def fragments_of(x: LazyTensor, rows: Dim) -> Fragments | None:
     For a weight the answer does not depend on the rows, so that a session keeps just one form of it.
     """
     *batch, outer, k = x.shape
-    if not (can_take_fragments() and compute_type(x) is F16 and same(product(batch), 1)) or x.stays_lazy:
+    if not (compute_type(x) is F16 and can_take_fragments() and same(product(batch), 1)) or x.stays_lazy:
         return None
     if not (isinstance(outer, int) and isinstance(k, int)) or outer < FEWEST_COLUMNS or k < K_PADDING:
         return None
@@ -114,7 +117,7 @@ def accumulate(
     """Sum a block over `iterations` from the `first`, or as many of them as K has."""
     total, rest = divmod(int(b.terms), blocking.k)
     assert not rest and (blocking.split_k - 1) * iterations < total, "fragments are loaded with no mask"
-    sums = MmaAccumulator(blocking.rows, blocking.columns, blocking.down, blocking.across, may_shuffle=True)
+    sums = MmaAccumulator(blocking.rows, blocking.columns, blocking.down, blocking.across, may_permute=True)
     sums.clear()
     tile = SharedTile(F16, blocking.rows, blocking.k, a.k_major, stages=2)
     _Loop(a, b, sums, tile, top, left).run(first, (total - first).clamp(1, iterations))
@@ -179,5 +182,7 @@ class _Loop:
 
         for step in range(0, k, sums.k):
             starts = range(0, sums.width * sums.n, sums.n)
-            right = [cooperative.tile_of("b", [element(start + n, step + at) for n, at in places]) for start in starts]
+            right = [
+                cooperative.matrix_of("b", [element(start + n, step + at) for n, at in places]) for start in starts
+            ]
             sums.add(self.tile.matrices("a", sums.top, sums.height, half_of_tile * k + step), right)

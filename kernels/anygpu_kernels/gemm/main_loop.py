@@ -13,10 +13,10 @@ from anygpu_kernels.tensor.storage import Writer
 from anygpu_kernels.tensor.templates import blank, launch
 from anygpu_shaders.language import F16, Index, Scalar, unravel
 
+from .accumulators import Accumulator, Row, ScalarAccumulator, SharedMmaAccumulator
 from .blocking import Blocking, Problem, candidates
 from .fragments import Fragments, accumulate
-from .multipliers import Accumulator, Row, ScalarAccumulator, SharedMmaAccumulator
-from .shared_tiles import Fetched, Operand, SharedTile, prefetching
+from .shared_tiles import Fetched, Operand, SharedTile, mma_k_major, prefetching
 
 BAND = 8  # Workgroups go down this many blocks before they go across, so that those in flight share their inputs.
 
@@ -86,11 +86,13 @@ def _accumulate(
     iterations: Dim,
 ) -> Accumulator:
     """The main loop where both operands pass through shared memory."""
-    along = (a.k_major, b.k_major) if type is F16 else (a.k_major and not blocking.transposes, False)
-    tiles = [SharedTile(type, side, blocking.k, each) for side, each in zip((blocking.rows, blocking.columns), along)]
-    sums = (SharedMmaAccumulator if type is F16 else ScalarAccumulator)(
-        tiles[0], tiles[1], blocking.down, blocking.across
-    )
+    k_major = (mma_k_major(a), mma_k_major(b)) if type is F16 else (a.k_major and not blocking.transposes, False)
+    tiles = [SharedTile(type, side, blocking.k, each) for side, each in zip((blocking.rows, blocking.columns), k_major)]
+    sums: SharedMmaAccumulator | ScalarAccumulator
+    if type is F16:
+        sums = SharedMmaAccumulator(tiles[0], tiles[1], blocking.down, blocking.across, may_permute=b.k_major)
+    else:
+        sums = ScalarAccumulator(tiles[0], tiles[1], blocking.down, blocking.across)
 
     def fetch(iteration: Index) -> list[Fetched]:
         k = (first + iteration) * blocking.k

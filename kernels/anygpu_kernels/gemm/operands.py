@@ -6,7 +6,7 @@ import itertools
 
 from anygpu_graph.passes.folding import HUGE_WEIGHT
 from anygpu_graph.symbolic.sizes import divides, same, typical
-from anygpu_kernels.context import capabilities, context
+from anygpu_kernels.context import context, matrix_instruction
 from anygpu_kernels.tensor.constants import packed
 from anygpu_kernels.tensor.lazy import LazyTensor, Width
 from anygpu_kernels.tensor.movement import narrow, permute
@@ -19,8 +19,8 @@ def kept_type(x: LazyTensor) -> Scalar:
 
 
 def compute_type(x: LazyTensor) -> Scalar:
-    """The type in which it is multiplied: float16 on tensor cores, or else a register's."""
-    return F16 if kept_type(x) is F16 and capabilities().tile else x.dtype.register
+    """The type in which it is multiplied: float16 by a matrix instruction, or else a register's."""
+    return F16 if kept_type(x) is F16 and matrix_instruction() else x.dtype.register
 
 
 def result_width() -> Width:

@@ -8,9 +8,24 @@ from typing import Any
 
 from anygpu_graph.symbolic.sizes import Dim, same
 from anygpu_kernels.tensor.lazy import LazyTensor
+from anygpu_shaders.ir.architectures import Use
 from anygpu_shaders.ir.tree import Op, current
-from anygpu_shaders.language import Index, Scalar, Value, barrier, loop, masked, shared, thread_id, unravel, when, where
-from anygpu_shaders.language.cooperative import Use, lines_of, load_tile
+from anygpu_shaders.language import (
+    F16,
+    Capabilities,
+    Index,
+    Scalar,
+    Value,
+    barrier,
+    cooperative,
+    loop,
+    masked,
+    shared,
+    thread_id,
+    unravel,
+    when,
+    where,
+)
 
 from .operands import is_movement
 
@@ -46,6 +61,11 @@ class Operand:
         return value if self.zero_when_masked or _is_only_loads(self.tensor) else where(inside, value, 0)
 
 
+def mma_k_major(operand: Operand) -> bool:
+    """Whether K runs along the shared tile from which a matrix instruction reads this operand."""
+    return operand.k_major or cooperative.instruction().loads_k_major
+
+
 def _is_only_loads(x: LazyTensor) -> bool:
     return bool(x.storage) or (is_movement(x) and _is_only_loads(x.operands[0]))
 
@@ -53,6 +73,12 @@ def _is_only_loads(x: LazyTensor) -> bool:
 def shared_tile_bytes(type: Scalar, outer: int, k: int, k_major: bool) -> int:
     lines, length = (outer, k) if k_major else (k, outer)
     return lines * (length * type.bytes + 16)
+
+
+def exchange_bytes(type: Scalar, subgroups: int, device: Capabilities) -> int:
+    """The shared memory through which cooperative matrices reach their lanes, if they must."""
+    is_needed = type is F16 and device.matrix and device.matrix.needs_exchange
+    return subgroups * cooperative.EXCHANGE_BYTES if is_needed else 0
 
 
 class SharedTile:
@@ -66,27 +92,38 @@ class SharedTile:
         self.lanes = 16 // type.bytes
         self.pitch = (stages * k if k_major else outer) + self.lanes
         self.memory = shared(type, shared_tile_bytes(type, outer, stages * k, k_major) // type.bytes)
-        self.source_line: Callable[[Index], Index] = lambda line: line  # Lets a multiplier shuffle the lines.
+        self.source_line: Callable[[Index], Index] = lambda line: line  # Lets an accumulator permute the lines.
 
     def position(self, outer: Any, k: Any) -> Index:
         line, place = (outer, k) if self.k_major else (k, outer)
         return Index() + line * self.pitch + place
 
     def fetch(self, operand: Operand, batch: Index, first_outer: Any, first_k: Any) -> Fetched:
-        """Start loading this thread's share of a block. Threads take neighbouring vectors of the tensor."""
-        threads, lanes, k_major = current().workgroup_size, self.lanes, operand.k_major
-        per_line = (self.k if k_major else self.outer) // lanes
-        vectors, fetched = self.outer * self.k // lanes, []
-        for start in range(0, vectors, threads):
-            line, vector = divmod(thread_id() + start, per_line)
-            places = [(line, vector * lanes + lane)[:: 1 if k_major else -1] for lane in range(lanes)]
-            with masked(exists := thread_id() + start < vectors):
+        """Start loading this thread's share of a block."""
+        # Float16 that is transposed on its way moves in pairs along K, so that it is stored as whole words.
+        in_pairs = self.type is F16 and self.k_major and not operand.k_major
+        count, fetched = self.outer * self.k // (self.lanes * (2 if in_pairs else 1)), []
+        for start in range(0, count, current().workgroup_size):
+            number = thread_id() + start
+            places = self._pairs(number) if in_pairs else self._vector(number, operand.k_major)
+            with masked(exists := number < count):
                 values = [
                     (outer, k, operand.element(batch, self.source_line(outer) + first_outer, k + first_k))
                     for outer, k in places
                 ]
             fetched.append((exists, values))
         return fetched
+
+    def _vector(self, number: Index, k_major: bool) -> list[tuple[Index, Index]]:
+        """Neighbouring threads take neighbouring vectors of the tensor."""
+        line, vector = divmod(number, (self.k if k_major else self.outer) // self.lanes)
+        places = [vector * self.lanes + lane for lane in range(self.lanes)]
+        return [(line, place) if k_major else (place, line) for place in places]
+
+    def _pairs(self, number: Index) -> list[tuple[Index, Index]]:
+        """Two vectors of the tensor. Neighbouring threads go along K, which spreads their stores over the banks."""
+        vector, pair = divmod(number, self.k // 2)
+        return [(vector * self.lanes + lane, 2 * pair + side) for side in (0, 1) for lane in range(self.lanes)]
 
     def put(self, fetched: Fetched, stage: Any = 0) -> None:
         start = self.position(0, stage * self.k)
@@ -97,8 +134,8 @@ class SharedTile:
     def matrices(self, use: Use, first: Index, count: int, k: Any) -> Iterator[Op]:
         """Neighbouring cooperative matrices at one K. Each is loaded when it is asked for."""
         for number in range(count):
-            start = self.position(first + number * lines_of(use)[0], k)
-            yield load_tile(use, self.memory, start, self.pitch, by_columns=self.k_major == (use == "b"))
+            start = self.position(first + number * cooperative.instruction().extent(use)[0], k)
+            yield cooperative.load(use, self.memory, start, self.pitch, column_major=self.k_major == (use == "b"))
 
 
 def prefetching(
@@ -125,3 +162,15 @@ def prefetching(
         if upcoming:
             barrier()
             put(upcoming)
+
+
+def fetching(
+    tiles: Sequence[SharedTile], fetch: Callable[[Index], list[Fetched]], iterations: Dim | Index
+) -> Iterator[Index]:
+    """The same loop with no loads in flight, which saves their registers. Other workgroups must hide the wait."""
+    for iteration in loop(iterations):
+        for tile, values in zip(tiles, fetch(iteration)):
+            tile.put(values)
+        barrier()
+        yield iteration
+        barrier()

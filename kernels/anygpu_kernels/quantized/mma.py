@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from anygpu_kernels.context import capabilities
+from anygpu_kernels.context import matrix_instruction
 from anygpu_shaders.ir.architectures import TENSOR_CORE
 from anygpu_shaders.language import F16, Index, Value, cooperative
 from anygpu_shaders.language.conversions import unpack
@@ -21,7 +21,7 @@ SIDE = 16
 
 
 def has_tensor_cores() -> bool:
-    return capabilities().matrix == TENSOR_CORE
+    return matrix_instruction() == TENSOR_CORE
 
 
 def halves_of(words: Sequence[Value]) -> list[Value]:
@@ -32,14 +32,14 @@ class Accumulators:
     """Matrices of float32 sums, which start at zero."""
 
     def __init__(self, count: int) -> None:
-        self._sums = cooperative.TileArray("c", count)
+        self._sums = cooperative.MatrixArray(count)
         for number in range(count):
-            self._sums[number] = cooperative.zero_tile()
+            self._sums[number] = cooperative.zero()
 
     def add(self, number: int, a: Sequence[Value], b: Sequence[Value]) -> None:
         """Add the product of two operands, each given as this lane's four words."""
-        left, right = cooperative.tile_of("a", halves_of(a)), cooperative.tile_of("b", halves_of(b))
-        self._sums[number] = cooperative.multiply_tiles(left, right, self._sums[number])
+        left, right = cooperative.matrix_of("a", halves_of(a)), cooperative.matrix_of("b", halves_of(b))
+        self._sums[number] = cooperative.mma(left, right, self._sums[number])
 
     def elements(self, number: int) -> list[Value]:
         """This lane's four sums for its first line of A, and then those for its second."""

@@ -28,6 +28,7 @@ from .graphs import GraphLowering
 from .interface import interface_of
 from .partitioner import Partitioner, should_expand, unsupported_reason
 from .segments import Compiled, compile_segment
+from .spills import compile_without_spills
 from .tracing import Segment
 
 
@@ -97,8 +98,8 @@ class ModelCompiler:
 
     def _compile(self, segment: Segment) -> Compiled:
         attempt = functools.partial(compile_segment, segment, self._engine, dump=self._source.dump)
-        if not self._options.tune:  # Every choice takes its first candidate, so results never depend on timings.
-            return attempt(lambda key: 0)
+        if not self._options.tune:  # Results then never depend on timings.
+            return compile_without_spills(attempt, self._engine)
         return tuning.Tuner(self._engine, self._options.precision, segment).compile(attempt)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import gc
 import sys
 from collections.abc import Callable, Iterator
@@ -23,6 +24,7 @@ from anygpu_shaders.ir.text import format_kernel
 
 from .emit import emit
 from .linking import link
+from .matrix_probe import probe
 from .partitioner import fallback_of
 from .tracing import Segment, Trace, Tracer
 
@@ -40,6 +42,7 @@ class Compiled:
 
 def compile_segment(segment: Segment, engine: Engine, choose: Callable[[str], int], dump: Dump | None) -> Compiled:
     tracer = Tracer(segment, engine.device.capabilities, choose)
+    tracer.context.probe = functools.partial(probe, engine.device)
     first = segment.ordered.nodes[segment.start]
     failure = f"the kernels from {describe(first)} on cannot be made"
     with _as_a_guest(), planning(tracer.context), reported_as(lambda: failure):

@@ -35,7 +35,7 @@ def _family(info: DeviceInfo, telltales: Telltales) -> Architecture:
         return architectures.CPU
     if info.vendor_id == AMD and telltales.narrowest_subgroup:
         return _amd(telltales)
-    if info.vendor_id == INTEL and telltales.narrowest_subgroup:
+    if info.vendor_id == INTEL:
         return _intel(telltales)
     return {NVIDIA: architectures.NVIDIA, APPLE: architectures.APPLE}.get(info.vendor_id, architectures.UNKNOWN)
 

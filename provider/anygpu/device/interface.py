@@ -151,6 +151,7 @@ class Device(ABC):
     alignment: int  # Of every range that is bound.
     largest_buffer: int
     most_in_flight = 32
+    reports_spills = False
     has_unified_memory = False  # It shares the host's memory, so an upload needs no staging buffer.
 
     def __init__(self) -> None:
@@ -180,6 +181,10 @@ class Device(ABC):
     @abstractmethod
     def compile(self, kernel: KernelCode, cached: bytes | None) -> tuple[Any, bytes]:
         """Return the program, and the driver's binary, which makes the next compile quick. Thread-safe."""
+
+    def spills(self, program: Any) -> int:
+        """How many of a thread's registers the compiler moved to memory. Only if `reports_spills`."""
+        return 0
 
     @abstractmethod
     def record(self, commands: Sequence[Command]) -> Any: ...

@@ -80,8 +80,10 @@ class MatrixInstruction:
     a: LaneMap
     b: LaneMap
     c: LaneMap
+    multiply_adds: int  # Of a compute unit in one cycle, roughly.
     transposed: bool = False
-    known: tuple[Use, ...] = USES  # The lane maps that hold. Other matrices reach their lanes through shared memory.
+    loads_k_major: bool = True  # Operands load as vectors only if K runs along shared memory.
+    known: tuple[Use, ...] = ("a", "c")  # The lane maps to count on. Other matrices are made in shared memory.
     operand_type: str = "float16"
     accumulator_type: str = "float32"
 
@@ -89,6 +91,11 @@ class MatrixInstruction:
     def native_shape(self) -> tuple[int, int, int]:
         """M, N and K as the driver lists them."""
         return (self.n, self.m, self.k) if self.transposed else (self.m, self.n, self.k)
+
+    @property
+    def needs_exchange(self) -> bool:
+        """Whether kernels must keep shared memory for moving matrices to and from their lanes."""
+        return not {"a", "c"} <= set(self.known)
 
     def lane_map(self, use: Use) -> LaneMap:
         return {"a": self.a, "b": self.b, "c": self.c}[use]
@@ -110,13 +117,17 @@ def _line_each(lines: int, length: int) -> LaneMap:
     return LaneMap((Digit(lines, lines=1),), (Digit(length, places=1),))
 
 
-TENSOR_CORE = MatrixInstruction("tensor core", 16, 16, 16, 32, _QUADS, _QUADS, _QUADS)
-WMMA_GFX11 = MatrixInstruction("WMMA of RDNA3", 16, 16, 16, 32, _TWICE, _TWICE, _ALTERNATE, transposed=True)
-WMMA_GFX12 = MatrixInstruction("WMMA of RDNA4", 16, 16, 16, 32, _HALVES, _HALVES, _HALVES, transposed=True)
+TENSOR_CORE = MatrixInstruction(
+    "tensor core", 16, 16, 16, 32, _QUADS, _QUADS, _QUADS, 1280, loads_k_major=False, known=USES
+)
+WMMA_GFX11 = MatrixInstruction("WMMA of RDNA3", 16, 16, 16, 32, _TWICE, _TWICE, _ALTERNATE, 256, transposed=True)
+WMMA_GFX12 = MatrixInstruction("WMMA of RDNA4", 16, 16, 16, 32, _HALVES, _HALVES, _HALVES, 512, transposed=True)
 _DPAS_B = LaneMap((Digit(8, places=2), Digit(2, lines=1)), (Digit(2, places=1), Digit(4, lines=2)))
-DPAS_XE2 = MatrixInstruction("DPAS of Xe2", 16, 8, 16, 16, _line_each(16, 16), _DPAS_B, _line_each(16, 8), True)
+DPAS_XE2 = MatrixInstruction(
+    "DPAS of Xe2", 16, 8, 16, 16, _line_each(16, 16), _DPAS_B, _line_each(16, 8), 1024, transposed=True
+)
 _EIGHTS = _line_each(8, 8)
-LAVAPIPE_MMA = MatrixInstruction("lavapipe's", 8, 8, 8, 8, _EIGHTS, _EIGHTS, _EIGHTS, transposed=True, known=("c",))
+LAVAPIPE_MMA = MatrixInstruction("lavapipe's", 8, 8, 8, 8, _EIGHTS, _EIGHTS, _EIGHTS, 8, transposed=True, known=("c",))
 
 
 @dataclass(frozen=True)
@@ -158,7 +169,8 @@ RDNA2 = _modern("AMD RDNA2", 32, 168, (65_536, 64))  # Windows' driver lists coo
 RDNA3 = _modern("AMD RDNA3", 32, 192, (65_536, 128), WMMA_GFX11)
 RDNA4 = _modern("AMD RDNA4", 32, 192, (65_536, 128), WMMA_GFX12)
 
-# A subgroup shares 128 vector registers of the narrowest subgroup's width. At twice that width, a thread has half.
-GEN9 = Architecture("Intel Gen9", 8, 128, 57_344, 64, fused_fma=True, packed_halves=True)
-XE = _modern("Intel Xe", 8, 128, (114_688, 128))  # Arc A has matrix units, but llama.cpp measured them slower.
-XE2 = _modern("Intel Xe2", 16, 128, (131_072, 128), DPAS_XE2)
+# A subgroup has 128 vector registers, as wide as the narrowest subgroup, and the compiler keeps a few.
+# At twice that width, a thread would have half as many.
+GEN9 = Architecture("Intel Gen9", 8, 120, 57_344, 64, fused_fma=True, packed_halves=True)
+XE = _modern("Intel Xe", 8, 120, (114_688, 128))  # Arc A has matrix units, but llama.cpp measured them slower.
+XE2 = _modern("Intel Xe2", 16, 120, (131_072, 128), DPAS_XE2)

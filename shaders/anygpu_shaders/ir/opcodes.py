@@ -9,7 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from enum import StrEnum, auto
 
-from .types import BOOL, F32, I32, U32, Scalar, TileType, Type, Words
+from .types import BOOL, F32, I32, U32, MatrixType, Scalar, Type, Words
 
 
 class Opcode(StrEnum):
@@ -70,13 +70,13 @@ class Opcode(StrEnum):
     READ = auto()  # The private region.
     ASSIGN = auto()  # The private region.
 
-    TILE_ZERO = auto()
-    TILE_LOAD = auto()  # The region, the stride in vectors, and whether it is column-major.
-    TILE_STORE = auto()  # The region, and the stride in vectors.
-    TILE_MULTIPLY = auto()
-    TILE_ELEMENT = auto()  # Which of this lane's elements.
-    TILE_MAKE = auto()
-    TILE_PACK = auto()
+    MATRIX_ZERO = auto()
+    MATRIX_LOAD = auto()  # The region, the stride in vectors, and whether it is column-major.
+    MATRIX_STORE = auto()  # The region, and the stride in vectors.
+    MMA = auto()
+    MATRIX_ELEMENT = auto()  # Which of this lane's elements.
+    MATRIX_MAKE = auto()
+    MATRIX_PACK = auto()
 
 
 @dataclass(frozen=True, eq=False)
@@ -112,8 +112,8 @@ def _register(name: str, *kinds: str, bits: tuple[int, ...] = (32, 64)) -> TypeV
     return TypeVariable(name, accepts)
 
 
-def _tile(*uses: str) -> TypeVariable:
-    return TypeVariable(f"tile {' or '.join(uses)}", lambda type: isinstance(type, TileType) and type.use in uses)
+def _matrix(*uses: str) -> TypeVariable:
+    return TypeVariable(f"matrix {' or '.join(uses)}", lambda type: isinstance(type, MatrixType) and type.use in uses)
 
 
 _ANY = TypeVariable("any type", lambda type: True)
@@ -126,7 +126,7 @@ _INTEGER = _register("an integer", "int", "uint")
 _BITS = _register("an integer or a bool", "bool", "int", "uint")
 _WORDS = TypeVariable("a word or a vector", lambda type: type is U32 or isinstance(type, Words))
 _VECTOR = TypeVariable("a vector", lambda type: isinstance(type, Words))
-_A, _B, _C = _tile("a"), _tile("b"), _tile("c")
+_A, _B, _C = _matrix("a"), _matrix("b"), _matrix("c")
 _WRITABLE = ("buffer", "shared")
 
 SPECS: dict[Opcode, Spec] = {
@@ -178,11 +178,11 @@ SPECS: dict[Opcode, Spec] = {
     Opcode.ATOMIC: Spec((I32, U32), U32, rest=U32, spaces=_WRITABLE, has_effect=True),
     Opcode.READ: Spec((I32,), _ANY, spaces=("private",)),
     Opcode.ASSIGN: Spec((I32, _ANY), None, spaces=("private",), has_effect=True),
-    Opcode.TILE_ZERO: Spec((), _C),
-    Opcode.TILE_LOAD: Spec((I32,), _tile("a", "b", "c"), spaces=("shared",)),
-    Opcode.TILE_STORE: Spec((I32, _C), None, spaces=("shared",), has_effect=True),
-    Opcode.TILE_MULTIPLY: Spec((_A, _B, _C), _C),
-    Opcode.TILE_ELEMENT: Spec((_C,), F32),
-    Opcode.TILE_MAKE: Spec((F32,), _C, rest=F32),
-    Opcode.TILE_PACK: Spec((U32,), _tile("a", "b"), rest=U32),
+    Opcode.MATRIX_ZERO: Spec((), _C),
+    Opcode.MATRIX_LOAD: Spec((I32,), _matrix("a", "b", "c"), spaces=("shared",)),
+    Opcode.MATRIX_STORE: Spec((I32, _C), None, spaces=("shared",), has_effect=True),
+    Opcode.MMA: Spec((_A, _B, _C), _C),
+    Opcode.MATRIX_ELEMENT: Spec((_C,), F32),
+    Opcode.MATRIX_MAKE: Spec((F32,), _C, rest=F32),
+    Opcode.MATRIX_PACK: Spec((U32,), _matrix("a", "b"), rest=U32),
 }

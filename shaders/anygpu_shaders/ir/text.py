@@ -7,7 +7,7 @@ from typing import Any
 
 from .opcodes import Opcode
 from .tree import Kernel, Op, Region
-from .types import TileType, Words
+from .types import MatrixType, Words
 
 
 def format_kernel(kernel: Kernel) -> str:
@@ -64,6 +64,6 @@ def _with_results(block: list[Op]) -> Iterator[Op]:
 
 
 def _type(type: Any) -> str:
-    if isinstance(type, TileType):
-        return f"tile_{type.use}<{type.rows}x{type.columns}>"
+    if isinstance(type, MatrixType):
+        return f"matrix_{type.use}<{type.rows}x{type.columns}>"
     return f"uint32x{type.count}" if isinstance(type, Words) else str(type)

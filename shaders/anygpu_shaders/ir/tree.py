@@ -57,6 +57,7 @@ class Kernel:
     body: list[Op]
     regions: list[Region]
     codes: set[Opcode]
+    stated_precision: dict[Op, bool] = field(default_factory=dict)  # See precision.py.
     printed: dict[str, Any] = field(default_factory=dict)  # By language: many launches may share a kernel.
 
     @property
@@ -64,12 +65,12 @@ class Kernel:
         return [region for region in self.regions if region.space in ("buffer", "parameters")]
 
     @property
-    def uses_tiles(self) -> bool:
-        return Opcode.TILE_LOAD in self.codes or Opcode.TILE_MULTIPLY in self.codes
+    def uses_matrices(self) -> bool:
+        return Opcode.MATRIX_LOAD in self.codes or Opcode.MMA in self.codes
 
     @property
     def uses_subgroups(self) -> bool:
-        return Opcode.SHUFFLE in self.codes or self.uses_tiles
+        return Opcode.SHUFFLE in self.codes or self.uses_matrices
 
 
 @dataclass
@@ -83,6 +84,8 @@ class Builder:
     block: list[Op] = field(default_factory=list)
     mask: Op | None = None  # Loads give zero, and stores do nothing, where this is false.
     paced: bool = False  # The buffers that are loaded now become `paced`.
+    is_precise: bool | None = None  # What has been stated of the arithmetic that is written now.
+    stated_precision: dict[Op, bool] = field(default_factory=dict)
     epoch: int = 0  # Advances whenever writable memory may have changed.
     count: int = 0
     known: dict[Hashable, Any] = field(default_factory=dict)
@@ -92,6 +95,8 @@ class Builder:
         self.count += 1
         op = Op(self.count, code, type, args, attr)
         self.block.append(op)
+        if self.is_precise is not None:
+            self.stated_precision[op] = self.is_precise
         return op
 
     def pure(self, code: Opcode, type: Type, *args: Op, attr: Hashable = None) -> Op:
@@ -147,7 +152,7 @@ class Builder:
 
         body = prune(self.block)
         ordered = sorted(regions, key=regions.__getitem__)
-        return Kernel(self.name, self.workgroup_size, self.capabilities, body, ordered, codes)
+        return Kernel(self.name, self.workgroup_size, self.capabilities, body, ordered, codes, self.stated_precision)
 
 
 _builder: ContextVar[Builder] = ContextVar("builder")

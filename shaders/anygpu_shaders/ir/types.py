@@ -68,15 +68,15 @@ class Words:
 
 
 @dataclass(frozen=True)
-class TileType:
-    """A matrix spread over a subgroup: a float16 factor ("a", "b") or a float32 sum ("c")."""
+class MatrixType:
+    """A cooperative matrix: a float16 operand ("a", "b") or a float32 accumulator ("c")."""
 
     use: Literal["a", "b", "c"]
     rows: int
     columns: int
 
 
-Type = Scalar | Words | TileType
+Type = Scalar | Words | MatrixType
 
 
 @dataclass(frozen=True)
@@ -98,14 +98,9 @@ class Capabilities:
     narrow_stores: bool = False  # A lone 8- or 16-bit element can be stored.
     int64: bool = False  # Without it, `word_pairs` stands in.
     float64: bool = False
+    float16: bool = False  # It is a type of the target's, and converting to it rounds to nearest even.
+    ptx: int = 0  # The major compute capability, if OpenCL C can hold inline PTX.
     preserves_special_floats: bool = False  # Can be told to keep NaN, infinity and -0.
     rounds_halves: bool = False  # Packing float16 rounds to nearest even, where others truncate.
+    slow_precise_maths: bool = False  # Forbidding contraction is costly, so it is done only where it matters.
     loop_limit: int = 0  # If not 0, loops end silently once a thread has made this many iterations in all of them.
-
-    @property
-    def tile(self) -> tuple[int, int, int] | None:
-        return self.matrix.native_shape if self.matrix else None
-
-    @property
-    def tile_layout_known(self) -> bool:
-        return bool(self.matrix and len(self.matrix.known) == 3)

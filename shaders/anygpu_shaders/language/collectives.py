@@ -27,7 +27,7 @@ def combine_across(
     builder, results = current(), list(values)
     width = builder.capabilities.subgroup_size
     while team > 1 and spacing < width and builder.workgroup_size % width == 0:
-        results = [combine(value, _shuffle(value, spacing)) for value in results]
+        results = [combine(value, shuffle(value, spacing)) for value in results]
         team, spacing = team // 2, spacing * 2
     while team > 1:
         radix = min(team, RADIX)
@@ -36,7 +36,8 @@ def combine_across(
     return results
 
 
-def _shuffle(value: Value, distance: int) -> Value:
+def shuffle(value: Value, distance: int) -> Value:
+    """The value in the lane whose number is this lane's XOR `distance`."""
     words = [Value(current().append(Opcode.SHUFFLE, U32, word.op, attr=distance)) for word in pack([value], value.type)]
     return unpack(words, Index(), value.type)
 

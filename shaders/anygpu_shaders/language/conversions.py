@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from anygpu_shaders.ir.opcodes import Opcode
+from anygpu_shaders.ir.precision import stated_precision
 from anygpu_shaders.ir.tree import current
 from anygpu_shaders.ir.types import BF16, BOOL, F16, F32, I32, U32, Scalar
 
@@ -42,6 +43,7 @@ def _round_to_bfloat(value: Value) -> Value:
     return where(value != value, np.nan, _round_off(value, 16))
 
 
+@stated_precision(False)  # Its steps are exact, and it rounds too finely to magnify an error.
 def _round_to_half(value: Value) -> Value:
     subnormal = call(Opcode.ROUND, value * 2.0**24) * 2.0**-24
     finite = where(abs(value) < 2.0**-14, subnormal, _round_off(value, 13))
@@ -64,7 +66,9 @@ def _pack_word(values: Sequence[Value], type: Scalar) -> Value:
         low, high = (value.op for value in [*values, constant(0, F32)][:2])
         if low.code is high.code is Opcode.UNPACK_HALF and low.args == high.args and (low.attr, high.attr) == (0, 1):
             return Value(low.args[0])
-        if not builder.capabilities.rounds_halves:
+        if low.code == high.code == Opcode.UNPACK_HALF and not builder.capabilities.rounds_halves:
+            return Value(low.args[0]) >> 16 * low.attr & 0xFFFF | Value(high.args[0]) >> 16 * high.attr << 16
+        if not (builder.capabilities.rounds_halves or builder.capabilities.float16):
             low, high = _round_to_half(Value(low)).op, _round_to_half(Value(high)).op
         return Value(builder.pure(Opcode.PACK_HALVES, U32, low, high))
     word = constant(0, U32)

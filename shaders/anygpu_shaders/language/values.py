@@ -1,4 +1,4 @@
-"""Scalar values with overloaded operators. Float arithmetic is never contracted or reordered."""
+"""Scalar values with overloaded operators. Float arithmetic is not contracted or reordered: see ir/precision.py."""
 
 from __future__ import annotations
 

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from anygpu_shaders.ir.opcodes import Opcode
+from anygpu_shaders.ir.precision import precise, stated_precision
 from anygpu_shaders.ir.tree import current
 from anygpu_shaders.ir.types import BOOL, F32, F64, I32, U32
 from anygpu_shaders.language.control import Variable, break_if, loop
@@ -14,6 +15,7 @@ from anygpu_shaders.language.index import LIMIT
 from anygpu_shaders.language.values import Value, alike, call, constant, fma, where
 
 INF, NAN, LN2 = math.inf, math.nan, math.log(2)
+TOO_SMALL_TO_SPLIT = 2.0**-90  # Below it, a GPU would flush the low half of a number or a product to zero.
 
 
 def is_nan(x: Value) -> Value:
@@ -39,8 +41,8 @@ def truncate(x: Value) -> Value:
 def round_even(x: Value) -> Value:
     if x.type is F32:
         return call(Opcode.ROUND, x)
-    # lavapipe leaves a float64 above 2**24 as it is, so an addition does the rounding.
-    return where(abs(x) < 2.0**52, copy_sign(abs(x) + 2.0**52 - 2.0**52, x), x)
+    with stated_precision(True):  # lavapipe leaves a float64 above 2**24 as it is, so an addition does the rounding.
+        return where(abs(x) < 2.0**52, copy_sign(abs(x) + 2.0**52 - 2.0**52, x), x)
 
 
 def maximum(a: Any, b: Any) -> Value:
@@ -107,13 +109,44 @@ def divide(a: Any, b: Any) -> Value:
         return a * (1 / b.number)
     # GPUs multiply by a rough reciprocal, so that 21 / 7 may fall short of 3, and 1 / 3e38 is zero.
     scale = where(abs(b) > 2.0**126, constant(0.25, F32), 1)
-    a, b = a * scale, b * scale
-    reciprocal = 1 / b
-    rough = a * reciprocal
-    refined = fma(fma(-rough, b, a), reciprocal, rough)
-    return where(is_finite(refined) & (rough != 0), refined, rough)
+    if not _has_fused_fma():
+        scale = where((abs(a) < TOO_SMALL_TO_SPLIT) | (abs(b) < TOO_SMALL_TO_SPLIT), 2.0**32, scale)
+    with stated_precision(True):
+        a, b = a * scale, b * scale
+        reciprocal = 1 / b
+        rough = a * reciprocal
+    refined = fma(_residual(a, rough, b), reciprocal, rough)
+    return where(is_finite(refined) & _has_residual(rough), refined, rough)
 
 
+def _has_fused_fma() -> bool:
+    return current().capabilities.architecture.fused_fma
+
+
+@precise
+def _residual(target: Value, x: Value, y: Value) -> Value:
+    """target - x y, where the two nearly cancel, so that the product must not be rounded.
+
+    Without a fused fma, x and y are split into halves of 12 bits, whose products are exact (Dekker's method).
+    """
+    if _has_fused_fma():
+        return fma(-x, y, target)
+    for x_part in _split(x):
+        for y_part in _split(y):
+            target = fma(-x_part, y_part, target)
+    return target
+
+
+def _split(x: Value) -> tuple[Value, Value]:
+    high = (x.bitcast(U32) & 0xFFFFF000).bitcast(F32)
+    return high, x - high
+
+
+def _has_residual(quotient: Value) -> Value:
+    return quotient != 0 if _has_fused_fma() else abs(quotient) > TOO_SMALL_TO_SPLIT
+
+
+@precise
 def remainder(a: Value, b: Value) -> Value:
     """C's fmod and %: exact, with the dividend's sign. An integer divided by zero leaves 0."""
     if a.type.is_integer:
@@ -143,8 +176,9 @@ def modulo(a: Value, b: Value) -> Value:
 def sqrt(x: Value) -> Value:
     root = call(Opcode.SQRT, x)
     if x.type is F32 and current().capabilities.is_gpu:
-        refined = fma(fma(-root, root, x), 0.5 / root, root)  # Makes the roots of squares exact.
-        root = where(is_finite(refined), refined, root)
+        refined = fma(_residual(x, root, root), 0.5 / root, root)  # Makes the roots of squares exact.
+        is_better = is_finite(refined) if _has_fused_fma() else is_finite(refined) & (x > TOO_SMALL_TO_SPLIT)
+        root = where(is_better, refined, root)
     return where(x < 0, NAN, where((x == 0) | (x == INF), x, root))
 
 
@@ -174,6 +208,7 @@ def _expm1_near_zero(r: Value) -> Value:
     return fma(r * r, polynomial(r, [1 / math.factorial(n) for n in range(2, terms + 1)]), r)
 
 
+@precise
 def exp(x: Value) -> Value:
     limit = 110.0 if x.type is F32 else 750.0
     k, r = _reduce_by_ln2(call(Opcode.MIN, call(Opcode.MAX, x, -limit), limit))
@@ -187,6 +222,7 @@ def expm1(x: Value) -> Value:
     return where(x == 0, x, where(abs(x) < LN2 / 2, _expm1_near_zero(x), exp(x) - 1))
 
 
+@precise
 def _log_parts(x: Value) -> tuple[Value, Value]:
     """Return whole k and small m with log x = k ln 2 + m, for finite x > 0."""
     subnormal = x < (2.0**-125 if x.type is F32 else 2.0**-1021)  # Or will be, once divided by sqrt 2.
@@ -206,6 +242,7 @@ def log(x: Value) -> Value:
     return where(x > 0, where(x == INF, x, fma(k, LN2, m)), where(x == 0, constant(-INF, x.type), NAN))
 
 
+@precise
 def log1p(x: Value) -> Value:
     sum = x + 1
     return where(sum == 1, x, where(x < 1e7, log(sum) * (x / (sum - 1)), log(sum)))
@@ -220,6 +257,7 @@ def tanh(x: Value) -> Value:
     return where(abs(x) < 0.35, x * series, copy_sign((1 - decayed) / (1 + decayed), x))
 
 
+@precise
 def power(base: Value, exponent: Value) -> Value:
     """C's pow for floats. For integers it wraps, and a negative exponent truncates towards zero."""
     if base.type.is_integer:

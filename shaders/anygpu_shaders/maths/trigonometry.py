@@ -9,6 +9,7 @@ import functools
 import math
 from fractions import Fraction
 
+from anygpu_shaders.ir.precision import precise
 from anygpu_shaders.ir.types import F32, I32
 from anygpu_shaders.language.control import Array, Variable, loop, when
 from anygpu_shaders.language.index import Index
@@ -45,6 +46,7 @@ def _half_pi() -> Fraction:
     return Fraction(8 * arctangent_of_inverse(5) - 2 * arctangent_of_inverse(239), unit)
 
 
+@precise
 def _quarter_turns(x: Value) -> tuple[Value, Value]:
     """Return an int32 k, right modulo 4, and r within about pi/4 of 0, with x = k pi/2 + r."""
     bits = 12 if x.type is F32 else 26
@@ -130,6 +132,7 @@ def acos(x: Value) -> Value:
     return 2 * atan(sqrt(divide(1 - x, 1 + x)))
 
 
+@precise
 def _half_exponentials(x: Value) -> tuple[Value, Value]:
     """exp(|x|) / 2, which is finite for a little longer than exp(|x|) is, and exp(-|x|) / 2."""
     root = exp(0.5 * abs(x))

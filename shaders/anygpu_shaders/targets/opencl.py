@@ -1,4 +1,4 @@
-"""Print a kernel as OpenCL C 1.2. Subgroups and matrix tiles, which only NVIDIA gets, are inline PTX."""
+"""Print a kernel as OpenCL C 1.2. Subgroups come from Intel's extension or from inline PTX, and so do NVIDIA's MMAs."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from typing import Any
 
 from anygpu_shaders.ir.opcodes import Opcode
 from anygpu_shaders.ir.tree import Kernel, Op, Region
-from anygpu_shaders.ir.types import BOOL, F32, F64, I32, I64, U32, U64, Scalar, TileType, Words
+from anygpu_shaders.ir.types import BOOL, F32, F64, I32, I64, U32, U64, MatrixType, Scalar, Words
 
 NAMES = {BOOL: "bool", I32: "int", U32: "uint", I64: "long", U64: "ulong", F32: "float", F64: "double"}
 # Bytes may alias anything in C, and vectors their own elements, so one buffer can be accessed in all of these.
@@ -43,7 +43,7 @@ FUNCTIONS = {
     Opcode.MAX: "fmax",
     Opcode.FMA: "fma",
     Opcode.PACK_HALVES: "pack_halves",
-    Opcode.TILE_MULTIPLY: "tile_multiply",
+    Opcode.MMA: "tile_multiply",
 }
 ATOMICS = {
     "and": "atomic_and",
@@ -63,6 +63,15 @@ NATIVE_ROUNDING = "".join(
     f"#define {name}(x) __builtin_choose_expr(sizeof(x) == 4, __builtin_{name}f(x), __builtin_{name}(x))\n#endif\n"
     for name in ("rint", "floor", "ceil", "trunc")
 )
+NATIVE_HALVES = """
+#pragma OPENCL EXTENSION cl_khr_fp16 : enable
+uint pack_halves(float a, float b) { return as_uint(convert_half2_rte((float2)(a, b))); }
+float unpack_half(uint w, int i) { half2 h = as_half2(w); return i ? h.y : h.x; }
+"""
+INTEL_SHUFFLE = """
+#pragma OPENCL EXTENSION cl_intel_subgroups : enable
+#define shuffle_xor intel_sub_group_shuffle_xor
+"""
 PTX_HALVES = """
 inline uint pack_halves(float a, float b) {
   uint w; __asm__("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(w) : "f"(a), "f"(b)); return w;
@@ -76,7 +85,7 @@ inline uint shuffle_xor(uint w, int distance) {
   uint r; __asm__ volatile("shfl.sync.bfly.b32 %0, %1, %2, 31, -1;" : "=r"(r) : "r"(w), "r"(distance)); return r;
 }
 """
-PTX_TILES = """
+PTX_MMA = """
 #define TILE_LOAD(name, modifier) inline uint4 name(__local const uint4* row) { uint a, b, c, d; \\
   __asm__ volatile("ldmatrix.sync.aligned.m8n8.x4" modifier ".shared.b16 {%0, %1, %2, %3}, [%4];" \\
     : "=r"(a), "=r"(b), "=r"(c), "=r"(d) : "r"((uint)(size_t)row) : "memory"); return (uint4)(a, b, c, d); }
@@ -103,7 +112,7 @@ def emit(kernel: Kernel) -> str:
 
 
 def _type(type: Any) -> str:
-    if isinstance(type, TileType):
+    if isinstance(type, MatrixType):
         return "float8" if type.use == "c" else "uint4"
     return f"uint{type.count}" if isinstance(type, Words) else NAMES[type]
 
@@ -126,10 +135,11 @@ class _Printer:
         self.lines: list[str] = []
         self.names: dict[Op, str] = {}
         self.regions = {region: f"{region.space}{number}" for number, region in enumerate(kernel.regions)}
-        self.on_gpu, self.on_nvidia = kernel.capabilities.is_gpu, kernel.capabilities.subgroup_size > 0
+        self.on_gpu, self.on_nvidia = kernel.capabilities.is_gpu, kernel.capabilities.ptx > 0
+        self.has_intel_subgroups = kernel.uses_subgroups and not self.on_nvidia
 
     def source(self) -> str:
-        kernel, arguments, has_ptx = self.kernel, [], self.kernel.capabilities.tile is not None
+        kernel, arguments = self.kernel, []
         for region, name in self.regions.items():
             if region.space == "shared":
                 self.lines.append(f"  __local uint4 {name}[{region.length}];")
@@ -140,17 +150,26 @@ class _Printer:
                 arguments += [f"{self.space(region)} uint4* {restrict}{name}", f"uint {name}_start"]
                 self.lines.append(f"  {name} += {name}_start;")
         self.block(kernel.body, "  ")
-        prelude = ["#pragma OPENCL FP_CONTRACT OFF\n"]
-        if kernel.capabilities.float64:
-            prelude.append("#pragma OPENCL EXTENSION cl_khr_fp64 : enable\n")
-        if not kernel.capabilities.is_gpu and kernel.codes & {Opcode.ROUND, Opcode.FLOOR, Opcode.CEIL, Opcode.TRUNC}:
-            prelude.append(NATIVE_ROUNDING)
-        if kernel.codes & {Opcode.PACK_HALVES, Opcode.UNPACK_HALF}:
-            prelude.append(PTX_HALVES if has_ptx else PORTABLE_HALVES)
-        prelude += [PTX_SHUFFLE] * (Opcode.SHUFFLE in kernel.codes) + [PTX_TILES] * kernel.uses_tiles
         attribute = f"__attribute__((reqd_work_group_size({kernel.workgroup_size}, 1, 1)))"
+        if self.has_intel_subgroups:
+            attribute += f" __attribute__((intel_reqd_sub_group_size({kernel.capabilities.subgroup_size})))"
         head = f"__kernel {attribute}\nvoid anygpu_{kernel.name}({', '.join(arguments)}) {{"
-        return "\n".join(["".join(prelude), head, *self.lines, "}\n"])
+        return "\n".join([self.prelude(), head, *self.lines, "}\n"])
+
+    def prelude(self) -> str:
+        codes, device = self.kernel.codes, self.kernel.capabilities
+        parts = ["#pragma OPENCL FP_CONTRACT OFF\n"]
+        if device.float64:
+            parts.append("#pragma OPENCL EXTENSION cl_khr_fp64 : enable\n")
+        if not device.is_gpu and codes & {Opcode.ROUND, Opcode.FLOOR, Opcode.CEIL, Opcode.TRUNC}:
+            parts.append(NATIVE_ROUNDING)
+        if codes & {Opcode.PACK_HALVES, Opcode.UNPACK_HALF}:
+            parts.append(PTX_HALVES if device.ptx >= 8 else NATIVE_HALVES if device.float16 else PORTABLE_HALVES)
+        if Opcode.SHUFFLE in codes:
+            parts.append(PTX_SHUFFLE if self.on_nvidia else INTEL_SHUFFLE)
+        if self.kernel.uses_matrices:
+            parts.append(PTX_MMA)
+        return "".join(parts)
 
     @staticmethod
     def space(region: Region) -> str:
@@ -216,10 +235,12 @@ class _Printer:
                 return f"as_uint2({args[0]}).s{op.attr}"
             case Opcode.JOIN:
                 return f"as_{type}((uint2)({args[0]}, {args[1]}))"
-            case Opcode.LANE | Opcode.TILE_ELEMENT:
+            case Opcode.LANE | Opcode.MATRIX_ELEMENT:
                 return f"{args[0]}.s{op.attr}"
             case Opcode.UNPACK_HALF:
                 return f"unpack_half({args[0]}, {op.attr})"
+            case Opcode.THREAD_ID if self.has_intel_subgroups:
+                return f"get_sub_group_id() * {self.kernel.capabilities.subgroup_size} + get_sub_group_local_id()"
             case Opcode.THREAD_ID:
                 return "get_local_id(0)"
             case Opcode.WORKGROUP_ID:
@@ -233,23 +254,25 @@ class _Printer:
                 return f"{ATOMICS[op.attr[1]]}(&{self.place(op.attr[0], 4, args[0])}, {', '.join(args[1:])})"
             case Opcode.SHUFFLE:
                 return f"shuffle_xor({args[0]}, {op.attr})"
-            case Opcode.TILE_ZERO:
+            case Opcode.MATRIX_ZERO:
                 return "(float8)(0.0f)"
-            case Opcode.TILE_MAKE:
+            case Opcode.MATRIX_MAKE:
                 return f"(float8)({', '.join(args)})"
-            case Opcode.TILE_PACK:  # PTX takes the left factor's 8 x 8 blocks down first, and the right one's across.
+            case (
+                Opcode.MATRIX_PACK
+            ):  # PTX takes the left operand's 8 x 8 blocks down first, and the right one's across.
                 return f"(uint4)({', '.join(args[n] for n in ((0, 2, 1, 3) if op.type.use == 'a' else range(4)))})"
-            case Opcode.TILE_LOAD:
-                return self.tile_load(op, args[0])
+            case Opcode.MATRIX_LOAD:
+                return self.matrix_load(op, args[0])
         raise NotImplementedError(code)
 
-    def tile_load(self, op: Op, start: str) -> str:
-        """Each lane names one row of one of the tile's four 8 x 8 blocks, which go down first."""
-        region, stride, by_columns = op.attr
+    def matrix_load(self, op: Op, start: str) -> str:
+        """Each lane names one row of one of the matrix's four 8 x 8 blocks, which go down first."""
+        region, stride, column_major = op.attr
         lane = "(int)get_local_id(0)"
-        if by_columns:
+        if column_major:
             row = f"({lane} % 8 + {lane} / 16 % 2 * 8) * {stride} + {lane} / 8 % 2"
         else:
             row = f"{lane} % 16 * {stride} + {lane} / 16 % 2"
-        function = "tile_load_transposed" if by_columns == (op.type.use == "a") else "tile_load"
+        function = "tile_load_transposed" if column_major == (op.type.use == "a") else "tile_load"
         return f"{function}({self.regions[region]} + ({row}) + {start})"

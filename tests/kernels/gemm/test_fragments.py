@@ -1,10 +1,11 @@
 """Right factors that are kept in the order in which tensor cores hold them."""
 
-import dataclasses
 import os
 
 import numpy as np
 import pytest
+from conftest import DEVICES
+from matrix_emulation import pretend
 from support import assert_same, build, check, kernels_of, node, normal, on_onnxruntime, plans_of, scaled, single
 
 import anygpu
@@ -18,18 +19,21 @@ TOLERANCE = 1e-2
 
 
 @pytest.fixture
-def in_fragments(device, monkeypatch):
-    """Where a device hides its tiles' layout, fragments pass through shared memory: slow, but it tests the rest."""
-    if not open_device(device).capabilities.tile:
-        pytest.skip("the device has no tensor cores")
-    monkeypatch.setattr(fragments, "can_take_fragments", lambda: True)
+def tensor_cores(device, monkeypatch):
+    if open_device(device).capabilities.matrix != TENSOR_CORE:
+        pretend(monkeypatch, device, "NVIDIA")
+
+
+@pytest.fixture
+def in_fragments(tensor_cores, monkeypatch):
     monkeypatch.setattr(fragments, "FEWEST_ROWS_TO_COPY", 30)
 
 
 @pytest.fixture
 def patience(device):
-    if not (open_device(device).info.is_gpu or os.environ.get("ANYGPU_TEST_ALL")):
-        pytest.skip("a software driver takes half a minute over each of these kernels")
+    is_wanted = os.environ.get("ANYGPU_TEST_ALL") and device == DEVICES[0]
+    if not (is_wanted or open_device(device).capabilities.matrix == TENSOR_CORE):
+        pytest.skip("emulated tensor cores take seconds over each of these kernels")
 
 
 def weight_forms(session):
@@ -39,7 +43,7 @@ def weight_forms(session):
 
 
 @pytest.mark.parametrize(("depth", "split_k"), [(64, 1), (300, 2)])
-def test_a_weight_in_fragments(device, in_fragments, monkeypatch, depth, split_k):
+def test_a_weight_in_fragments(device, in_fragments, patience, monkeypatch, depth, split_k):
     monkeypatch.setattr(main_loop, "candidates", lambda *_: [blocking.Blocking(32, 64, 64, 2, 2, split_k=split_k)])
     feeds, weights = {"a": normal(45, depth)}, {"b": scaled(depth, 70, depth=depth), "bias": normal(70)}
     model = build([node("Gemm", "a b bias")], feeds, weights)
@@ -90,14 +94,7 @@ def test_a_depth_that_is_symbolic_on_the_left_is_blocked_by_the_weight(device, m
         (node("Conv", "x w", pads=[1] * 4), (1, 9, 2, 2), (65, 9, 3, 3)),
     ],
 )
-def test_a_thin_product_reads_fragments(device, monkeypatch, operator, given, weight):
-    """It uses no tiles, so any device can pretend to have them."""
-    opened = open_device(device)
-    pretended = dataclasses.replace(opened.capabilities, matrix=TENSOR_CORE)
-    if device.startswith("vulkan"):  # OpenCL would take them to mean PTX.
-        monkeypatch.setattr(opened, "capabilities", pretended)
-    elif not opened.capabilities.tile:
-        pytest.skip("the device has no tensor cores")
+def test_a_gemv_reads_fragments(device, tensor_cores, operator, given, weight):
     feeds = {"x": normal(*given)}
     model = build([operator], feeds, {"w": scaled(*weight, depth=100)})
     assert weight_forms(check(device, model, feeds, TOLERANCE, precision="fp16")) == ["fragments"]

@@ -24,6 +24,7 @@ from support import (
 import anygpu
 from anygpu.device.discovery import open_device
 from anygpu_kernels.gemm import blocking, fragments, main_loop
+from anygpu_shaders.ir.architectures import TENSOR_CORE
 from anygpu_shaders.language import F16, F32
 
 pytestmark = pytest.mark.usefixtures("guarded_memory")
@@ -33,7 +34,7 @@ TOLERANCE = {"fp32": 1e-4, "fp16": 1e-2}
 
 
 def test_the_device_has_tensor_cores_when_the_run_is_meant_to_test_them(device):
-    assert open_device(device).capabilities.tile or not os.environ.get("ANYGPU_TEST_TILES")
+    assert open_device(device).capabilities.matrix or not os.environ.get("ANYGPU_TEST_TILES")
 
 
 @precisions
@@ -74,12 +75,12 @@ def test_matmul_types(device, dtype):
 @pytest.mark.parametrize(("precision", "has_fragments"), [("fp32", False), ("fp16", False), ("fp16", True)])
 def test_every_blocking_that_the_device_may_get(device, monkeypatch, precision, has_fragments):
     capabilities = open_device(device).capabilities
-    if has_fragments and not capabilities.tile_layout_known:
+    if has_fragments and capabilities.matrix != TENSOR_CORE:
         pytest.skip("the device takes no fragments")
     monkeypatch.setattr(fragments, "can_take_fragments", lambda: has_fragments)
     monkeypatch.setattr(blocking, "MOST_CANDIDATES", None)
     problem = blocking.Problem(
-        1, 270, 264, 360, F16 if precision == "fp16" and capabilities.tile else F32, has_fragments
+        1, 270, 264, 360, F16 if precision == "fp16" and capabilities.matrix else F32, has_fragments
     )
     options = blocking.candidates(problem, dataclasses.replace(capabilities, is_gpu=True))
     options = [each for each in options if each.split_k == 1]

@@ -19,6 +19,7 @@ from anygpu.device import discovery
 from anygpu.device.interface import Fence
 from anygpu.device.workers import Workers
 from anygpu.execute import watchdog
+from anygpu_shaders.ir import architectures
 
 CALLS = ("allocate", "allocate_pinned", "compile", "record", "_enqueue")
 
@@ -177,12 +178,13 @@ def test_a_long_plan_is_cut_into_submissions(device, monkeypatch):
 def test_cuts_follow_the_kind_of_device():
     layers = [5e9, 50e6, 5e9] * 53  # Like ResNet-50 on 32 images.
 
-    def lengths(kind, units):
-        device = Fake(info=Fake(kind=kind), capabilities=Fake(compute_units=units))
+    def lengths(kind, units, architecture=architectures.NVIDIA):
+        device = Fake(info=Fake(kind=kind), capabilities=Fake(compute_units=units, architecture=architecture))
         return [part.stop - part.start for part in watchdog.cut(layers, device)]
 
     assert lengths("discrete", 40) == [53]
     assert lengths("discrete", 8) == [19, 19, 15]
+    assert lengths("discrete", 16, architectures.RDNA2) == [19, 19, 15]
     assert lengths("integrated", 96) == [4] * 13 + [1]
 
 

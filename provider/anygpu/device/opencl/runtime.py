@@ -38,6 +38,7 @@ ffi.cdef("""
     uintptr_t clCreateKernel(uintptr_t program, const char *name, int *status);
     int clGetKernelWorkGroupInfo(uintptr_t kernel, uintptr_t device, unsigned name, size_t size, void *value,
         size_t *written);
+    int clGetDeviceInfo(uintptr_t device, unsigned name, size_t size, void *value, size_t *written);
     int clReleaseKernel(uintptr_t kernel);
     int clSetKernelArg(uintptr_t kernel, unsigned index, size_t size, const void *value);
     int clEnqueueNDRangeKernel(uintptr_t queue, uintptr_t kernel, unsigned rank, const size_t *offset,
@@ -56,6 +57,7 @@ lib: Any = ffi.dlopen("OpenCL.dll" if sys.platform == "win32" else cl._cl.__file
 NULL = ffi.NULL
 SMALLEST_WRITTEN = 256 << 10  # A blocking write is a round trip to the driver, which only a large copy repays.
 LONGEST_LOG = 2000
+SUB_GROUP_SIZES_INTEL, SPILL_MEM_SIZE_INTEL = 0x4108, 0x4109  # pyopencl cannot ask for these.
 OUT_OF_MEMORY = (cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE, cl.status_code.OUT_OF_HOST_MEMORY)
 
 
@@ -76,6 +78,15 @@ def _checked(doing: str) -> Iterator[None]:
 def is_nvidia(device: Any) -> bool:
     """Whether the driver is NVIDIA's own, which takes inline PTX."""
     return "NVIDIA" in device.platform.name
+
+
+def intel_subgroup_sizes(device: Any) -> list[int]:
+    """Those that a kernel can ask for, if the device has Intel's subgroups."""
+    if not {"cl_intel_subgroups", "cl_intel_required_subgroup_size"} <= set(device.extensions.split()):
+        return []
+    sizes = ffi.new("size_t[16]")
+    failed = lib.clGetDeviceInfo(device.int_ptr, SUB_GROUP_SIZES_INTEL, ffi.sizeof(sizes), sizes, NULL)
+    return [] if failed else [size for size in sizes if size]
 
 
 @dataclass(eq=False)
@@ -135,6 +146,7 @@ class OpenClDevice(Device):
         self.info, self.capabilities, self._device = info, capabilities, device
         self.alignment, self.largest_buffer = 256, device.max_mem_alloc_size // 256 * 256
         self.has_unified_memory = info.kind in ("integrated", "software")
+        self.reports_spills = info.is_gpu and bool(intel_subgroup_sizes(device))
         self._context = cl.Context([device])
         # Allocating waits, and should not wait for runs. NVIDIA's driver also crashes if a buffer is mapped on a queue
         # where a migration is still to be done.
@@ -210,6 +222,13 @@ class OpenClDevice(Device):
         if most[0] < threads:
             message = f"{self.info.name} runs a kernel of {threads} threads with at most {most[0]}"
             raise WorkgroupTooLarge(message, most[0])
+
+    def spills(self, program: BuiltKernel) -> int:
+        """Only Intel's driver says. It counts the bytes of a whole subgroup."""
+        kernel, size = program.new_kernel(), ffi.new("uint64_t*")
+        lib.clGetKernelWorkGroupInfo(kernel, self._device.int_ptr, SPILL_MEM_SIZE_INTEL, 8, size, NULL)
+        lib.clReleaseKernel(kernel)
+        return size[0] // (4 * self.capabilities.architecture.subgroup_size)
 
     def record(self, commands: Sequence[Command]) -> Recording:
         recording = Recording([], commands, [])

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from typing import Any
 
 import pyopencl as cl
 
 from anygpu.device.advice import report_left_out
-from anygpu.device.families import Telltales, architecture_of
+from anygpu.device.families import INTEL, Telltales, architecture_of
 from anygpu.device.interface import Device, DeviceInfo
+from anygpu_shaders.ir.architectures import Architecture
 from anygpu_shaders.language import Capabilities
 
-from .runtime import OpenClDevice, is_nvidia
+from .runtime import OpenClDevice, intel_subgroup_sizes, is_nvidia
 
 BINDING_BYTES = 16  # Of a kernel's arguments: a pointer and an offset, padded.
 LEAST_WORKGROUP = "workgroups of 128 threads with 16 KiB of local memory"
@@ -49,26 +51,49 @@ def _workgroup_size(device: Any) -> int:
     return 1 << min(device.max_work_group_size, device.max_work_item_sizes[0], 1024).bit_length() - 1
 
 
+def _architecture(info: DeviceInfo, device: Any, narrowest_intel_subgroup: int) -> Architecture:
+    extensions = device.extensions.split()
+    is_amd_gpu = info.is_gpu and "cl_amd_device_attribute_query" in extensions
+    telltales = Telltales(
+        narrowest_subgroup=device.wavefront_width_amd if is_amd_gpu else narrowest_intel_subgroup,
+        integer_dot="cl_khr_integer_dot_product" in extensions,
+    )
+    return dataclasses.replace(architecture_of(info, telltales), fused_fma=True)  # OpenCL C requires it.
+
+
+def _compute_units(info: DeviceInfo, device: Any, architecture: Architecture) -> int:
+    """Intel's driver counts vector engines, each as wide as the narrowest subgroup. Many make one compute unit."""
+    if info.vendor_id != INTEL or not info.is_gpu:
+        return device.max_compute_units
+    return max(1, device.max_compute_units * architecture.subgroup_size // architecture.unit_lanes)
+
+
 def _capabilities(info: DeviceInfo, device: Any) -> Capabilities:
     extensions = device.extensions.split()
     generation = device.compute_capability_major_nv if "cl_nv_device_attribute_query" in extensions else 0
-    has_ptx = is_nvidia(device)
-    architecture = architecture_of(info, Telltales())
+    ptx = generation if is_nvidia(device) and generation >= 7 else 0
+    intel_sizes = intel_subgroup_sizes(device) if info.is_gpu else []
+    architecture = _architecture(info, device, min(intel_sizes, default=0))
+    has_subgroups = ptx or architecture.subgroup_size in intel_sizes
     return Capabilities(
         is_gpu=info.is_gpu,
         architecture=architecture,
-        compute_units=device.max_compute_units,
+        compute_units=_compute_units(info, device, architecture),
         workgroup_size=_workgroup_size(device),
         launch_cycles=12_000,  # Each kernel is enqueued on its own, in every run.
         workgroup_count=2**31 - 1,
-        shared_bytes=min(device.local_mem_size - 16 * has_ptx, 64 << 10),  # NVIDIA keeps a few bytes for itself.
+        shared_bytes=min(
+            device.local_mem_size - 16 * is_nvidia(device), 64 << 10
+        ),  # NVIDIA keeps a few bytes for itself.
         bindings=min(device.max_parameter_size // BINDING_BYTES - 1, 24),  # One more holds the sizes.
         binding_bytes=1 << 33,
-        subgroup_size=32 if has_ptx and generation >= 7 else 0,
-        matrix=architecture.matrix if has_ptx and generation >= 8 else None,
+        subgroup_size=architecture.subgroup_size if has_subgroups else 0,
+        matrix=architecture.matrix if ptx >= 8 else None,
         narrow_stores=True,
         int64=device.profile == "FULL_PROFILE" or "cles_khr_int64" in extensions,
         float64="cl_khr_fp64" in extensions,
+        float16="cl_khr_fp16" in extensions and info.is_gpu,
+        ptx=ptx,
         preserves_special_floats=bool(device.single_fp_config & cl.device_fp_config.INF_NAN),
         rounds_halves=True,
     )

@@ -12,6 +12,7 @@ from vulkan import ffi, lib
 
 from anygpu.device.interface import Command, KernelCode, Resource
 
+from . import statistics
 from .calls import check, create
 
 NULL, COMPUTE, STAGE = ffi.NULL, vk.VK_PIPELINE_BIND_POINT_COMPUTE, vk.VK_SHADER_STAGE_COMPUTE_BIT
@@ -31,9 +32,14 @@ class Pipeline(Resource):
     layout: PipelineLayout
 
 
+class PipelineOptions(NamedTuple):
+    asks_for_size: bool  # The subgroup size is not the driver's default.
+    has_statistics: bool
+
+
 class Pipelines:
-    def __init__(self, device: Any, asks_for_size: bool) -> None:
-        self._device, self._asks_for_size = device, asks_for_size
+    def __init__(self, device: Any, options: PipelineOptions) -> None:
+        self._device, self._options = device, options
         self._create, self._layout = functools.partial(create, device), functools.cache(self._new_layout)
 
     def _new_layout(self, spaces: tuple[str, ...], by_address: bool) -> PipelineLayout:
@@ -65,7 +71,7 @@ class Pipelines:
         width = vk.VkPipelineShaderStageRequiredSubgroupSizeCreateInfo(requiredSubgroupSize=kernel.subgroup_size)
         stage = {
             "sType": vk.VK_STRUCTURE_TYPE_PIPELINE_SHADER_STAGE_CREATE_INFO,
-            "pNext": ffi.addressof(width) if kernel.subgroup_size and self._asks_for_size else NULL,
+            "pNext": ffi.addressof(width) if kernel.subgroup_size and self._options.asks_for_size else NULL,
             "flags": REQUIRE_FULL_SUBGROUPS if kernel.subgroup_size else 0,
             "stage": STAGE,
             "module": module,
@@ -73,6 +79,7 @@ class Pipelines:
         }
         fields = {"sType": vk.VK_STRUCTURE_TYPE_COMPUTE_PIPELINE_CREATE_INFO, "stage": stage, "layout": layout.handle}
         request, out, size = ffi.new("VkComputePipelineCreateInfo*", fields), ffi.new("VkPipeline*"), ffi.new("size_t*")
+        request.flags = statistics.CAPTURE if self._options.has_statistics else 0
         try:
             check(lib.vkCreateComputePipelines(device, cache, 1, request, NULL, out), "compile a kernel")
             pipeline = Pipeline(out[0], layout)
@@ -84,6 +91,9 @@ class Pipelines:
         finally:
             lib.vkDestroyShaderModule(device, module, NULL)
             lib.vkDestroyPipelineCache(device, cache, NULL)
+
+    def statistics(self, pipeline: Pipeline) -> dict[str, float]:
+        return statistics.read(self._device, pipeline.handle) if self._options.has_statistics else {}
 
     def descriptor_sets(self, commands: Sequence[Command], owner: Resource) -> Any:
         """One for each command. They live as long as `owner`."""

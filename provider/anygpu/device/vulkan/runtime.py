@@ -33,7 +33,8 @@ from anygpu_shaders.language import Capabilities
 
 from .calls import check, create
 from .memory import Allocator
-from .pipelines import Pipeline, Pipelines, bind
+from .pipelines import Pipeline, PipelineOptions, Pipelines, bind
+from .statistics import spilled_registers
 
 NULL = ffi.NULL
 SPIN_SECONDS = 1e-3  # Waking from a sleep takes 40 microseconds, so short runs are polled for.
@@ -96,7 +97,7 @@ class VulkanDevice(Device):
         physical: Any,
         request: Any,
         family: int,
-        asks_for_size: bool,
+        options: PipelineOptions,
     ) -> None:
         super().__init__()
         self.info, self.capabilities, self._family = info, capabilities, family
@@ -114,7 +115,8 @@ class VulkanDevice(Device):
         self.has_unified_memory = info.kind in ("integrated", "software")
         self._allocator = Allocator(self.handle, physical, most, is_discrete, capabilities.buffer_addresses)
         self.largest_buffer, self._create = self._allocator.largest, functools.partial(create, self.handle)
-        self._pipelines = Pipelines(self.handle, asks_for_size)
+        self._pipelines = Pipelines(self.handle, options)
+        self.reports_spills = options.has_statistics
         self._copy_pool = self._command_pool(vk.VK_COMMAND_POOL_CREATE_RESET_COMMAND_BUFFER_BIT)
         self._free_slots: list[tuple[Any, Any, Any]] = []
         self._lent_slots: Loans[tuple[Any, Any, Any]] = Loans()
@@ -140,6 +142,12 @@ class VulkanDevice(Device):
 
     def compile(self, kernel: KernelCode, cached: bytes | None) -> tuple[Pipeline, bytes]:
         return self._pipelines.compile(kernel, cached)
+
+    def statistics(self, program: Pipeline) -> dict[str, float]:
+        return self._pipelines.statistics(program)
+
+    def spills(self, program: Pipeline) -> int:
+        return spilled_registers(self.statistics(program))
 
     # Recording
 

@@ -2,21 +2,19 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 from typing import Any
 
 import vulkan as vk
 from vulkan import ffi
 
-from anygpu.compile.emit import emit
 from anygpu.device.advice import report_left_out
 from anygpu.device.families import INTEL, NVIDIA, XE_CORES, Telltales, architecture_of
-from anygpu.device.interface import Command, Copy, Device, DeviceInfo, Range
+from anygpu.device.interface import Device, DeviceInfo
 from anygpu_shaders.ir.architectures import MatrixInstruction
-from anygpu_shaders.ir.tree import Builder, Region, building
-from anygpu_shaders.language import I32, Capabilities, Memory, cooperative
+from anygpu_shaders.language import Capabilities
 
+from .pipelines import PipelineOptions
 from .runtime import VulkanDevice
 from .versions import driver_text
 
@@ -39,6 +37,7 @@ PROMOTED = {
     "VK_KHR_maintenance4": VULKAN_1_3,
     "VK_KHR_shader_integer_dot_product": VULKAN_1_3,
 }
+FLOAT16 = "VK_KHR_shader_float16_int8", vk.VkPhysicalDeviceShaderFloat16Int8Features, "shaderFloat16"
 KINDS = {
     vk.VK_PHYSICAL_DEVICE_TYPE_DISCRETE_GPU: "discrete",
     vk.VK_PHYSICAL_DEVICE_TYPE_INTEGRATED_GPU: "integrated",
@@ -82,10 +81,12 @@ class _Adapter:
     def __init__(self, instance: Any, physical: Any) -> None:
         self.instance, self.physical = instance, physical
         self.properties = vk.vkGetPhysicalDeviceProperties(physical)
+        self.basic = vk.vkGetPhysicalDeviceFeatures(physical)
+        self.asks_for_size = False  # Each pipeline has to ask for its subgroup size.
         self.version = min(self.properties.apiVersion, NEWEST)
         self.offered = {each.extensionName for each in vk.vkEnumerateDeviceExtensionProperties(physical, None)}
         self.extensions = self.offered & {"VK_KHR_portability_subset"}
-        self.features: list[Any] = []
+        self.features: dict[Any, Any] = {}  # By kind. Each points to the one before.
 
     def query(self, kind: Any) -> Any:
         answer, which = kind(), "Features2" if "Features" in kind.__name__ else "Properties2"
@@ -107,8 +108,8 @@ class _Adapter:
         """Turn on the extension and its features, if the device has them all. Properties need no turning on."""
         if not self.has(extension, kind, *names):
             return False
-        if "Features" in kind.__name__:
-            self.features.append(kind(pNext=self.features[-1] if self.features else None, **dict.fromkeys(names, 1)))
+        if "Features" in kind.__name__ and kind not in self.features:
+            self.features[kind] = kind(pNext=self.feature_chain, **dict.fromkeys(names, 1))
         if not self.in_core(extension):
             self.extensions.add(extension)
         return True
@@ -119,6 +120,10 @@ class _Adapter:
             texts = self.query(vk.VkPhysicalDeviceDriverProperties)
             name, details = (ffi.string(each).decode(errors="replace") for each in (texts.driverName, texts.driverInfo))
         return driver_text(name, details, self.properties.vendorID, self.properties.driverVersion)
+
+    @property
+    def feature_chain(self) -> Any:
+        return next(reversed(self.features.values()), None)
 
     def workgroup_size(self) -> int:
         limits = self.properties.limits
@@ -135,23 +140,24 @@ class _Adapter:
             pci_id=self.properties.deviceID,
         )
 
-    def subgroups(self, preferred: int) -> tuple[int, bool, int]:
-        """A width that kernels can count on, or 0; whether each pipeline has to ask for it; the largest workgroup."""
+    def subgroups(self, preferred: int) -> tuple[int, int]:
+        """A width that kernels can count on, or 0; and the largest workgroup of such subgroups."""
         subgroups, compute = self.query(vk.VkPhysicalDeviceSubgroupProperties), vk.VK_SHADER_STAGE_COMPUTE_BIT
         if not (
             subgroups.supportedStages & compute and subgroups.supportedOperations & vk.VK_SUBGROUP_FEATURE_SHUFFLE_BIT
         ):
-            return 0, False, self.workgroup_size()
+            return 0, self.workgroup_size()
         features = vk.VkPhysicalDeviceSubgroupSizeControlFeatures, "subgroupSizeControl", "computeFullSubgroups"
         if not self.enable("VK_EXT_subgroup_size_control", *features):
-            return 0, False, self.workgroup_size()
+            return 0, self.workgroup_size()
         control = self.query(vk.VkPhysicalDeviceSubgroupSizeControlProperties)
         if control.minSubgroupSize < control.maxSubgroupSize and control.requiredSubgroupSizeStages & compute:
             size = min(max(preferred, control.minSubgroupSize), control.maxSubgroupSize)
             threads = 1 << (size * control.maxComputeWorkgroupSubgroups).bit_length() - 1
             if threads >= Capabilities().workgroup_size:
-                return size, True, min(threads, self.workgroup_size())
-        return subgroups.subgroupSize, False, self.workgroup_size()
+                self.asks_for_size = True
+                return size, min(threads, self.workgroup_size())
+        return subgroups.subgroupSize, self.workgroup_size()
 
     def matrix(self, wanted: MatrixInstruction | None, subgroup_size: int) -> MatrixInstruction | None:
         """Turn on the architecture's matrix instruction, if the driver offers it."""
@@ -174,7 +180,7 @@ class _Adapter:
         )
         memory_model = "vulkanMemoryModel", "vulkanMemoryModelDeviceScope"  # Other kernels' atomics have that scope.
         needs = [
-            ("VK_KHR_shader_float16_int8", vk.VkPhysicalDeviceShaderFloat16Int8Features, "shaderFloat16"),
+            FLOAT16,
             ("VK_KHR_vulkan_memory_model", vk.VkPhysicalDeviceVulkanMemoryModelFeatures, *memory_model),
             ("VK_KHR_cooperative_matrix", vk.VkPhysicalDeviceCooperativeMatrixFeaturesKHR, "cooperativeMatrix"),
         ]
@@ -208,16 +214,30 @@ class _Adapter:
         names = [f"shaderSignedZeroInfNanPreserveFloat{bits}" for bits in ((32, 64) if float64 else (32,))]
         return self.enable("VK_KHR_shader_float_controls", vk.VkPhysicalDeviceFloatControlsProperties, *names)
 
+    def float16(self, float64: bool) -> bool:
+        """Whether conversions to float16 can be told to round to nearest even."""
+        names = [f"shaderRoundingModeRTEFloat{bits}" for bits in ((16, 32, 64) if float64 else (16, 32))]
+        controls = "VK_KHR_shader_float_controls", vk.VkPhysicalDeviceFloatControlsProperties
+        return self.enable(*controls, *names, "shaderSignedZeroInfNanPreserveFloat16") and self.enable(*FLOAT16)
 
-def _open(instance: Any, physical: Any, info: DeviceInfo) -> Device:
-    adapter = _Adapter(instance, physical)
-    limits, basic = adapter.properties.limits, vk.vkGetPhysicalDeviceFeatures(physical)
+    def is_moltenvk(self) -> bool:
+        driver = "VK_KHR_driver_properties", vk.VkPhysicalDeviceDriverProperties
+        return self.has(*driver) and self.query(driver[1]).driverID == vk.VK_DRIVER_ID_MOLTENVK
+
+    def statistics(self) -> bool:
+        features = vk.VkPhysicalDevicePipelineExecutablePropertiesFeaturesKHR, "pipelineExecutableInfo"
+        return self.enable("VK_KHR_pipeline_executable_properties", *features)
+
+
+def _capabilities(adapter: _Adapter, info: DeviceInfo) -> Capabilities:
+    """What kernels may use. Finding out also turns it on."""
+    limits, basic = adapter.properties.limits, adapter.basic
     architecture = architecture_of(info, adapter.telltales())
-    subgroup_size, asks_for_size, workgroup_size = adapter.subgroups(architecture.subgroup_size)
-    matrix = adapter.matrix(architecture.matrix, subgroup_size)
+    subgroup_size, workgroup_size = adapter.subgroups(architecture.subgroup_size)
+    rounds_halves = info.vendor_id == NVIDIA
     by_address = bool(basic.shaderInt64) and adapter.buffer_addresses()
     addresses = limits.maxPushConstantsSize // 8 - 1 if by_address else MOST_BINDINGS  # The parameters take a place.
-    capabilities = Capabilities(
+    return Capabilities(
         is_gpu=info.is_gpu,
         architecture=architecture,
         compute_units=adapter.compute_units(info),
@@ -227,35 +247,30 @@ def _open(instance: Any, physical: Any, info: DeviceInfo) -> Device:
         bindings=min(limits.maxPerStageDescriptorStorageBuffers, addresses, MOST_BINDINGS),
         binding_bytes=1 << limits.maxStorageBufferRange.bit_length() - 1,
         subgroup_size=subgroup_size,
-        matrix=matrix,
+        matrix=adapter.matrix(architecture.matrix, subgroup_size),
         buffer_addresses=by_address,
         narrow_stores=adapter.narrow_stores(),
         int64=bool(basic.shaderInt64),
         float64=bool(basic.shaderFloat64),
         preserves_special_floats=adapter.preserves_special_floats(basic.shaderFloat64),
-        rounds_halves=info.vendor_id == NVIDIA,
+        float16=architecture.packed_halves and not rounds_halves and adapter.float16(basic.shaderFloat64),
+        rounds_halves=rounds_halves,
+        slow_precise_maths=adapter.is_moltenvk(),
     )
+
+
+def _open(instance: Any, physical: Any, info: DeviceInfo) -> Device:
+    adapter = _Adapter(instance, physical)
+    capabilities, basic = _capabilities(adapter, info), adapter.basic
+    # NVIDIA's statistics do not count spills.
+    options = PipelineOptions(adapter.asks_for_size, info.vendor_id != NVIDIA and info.is_gpu and adapter.statistics())
     queue = vk.VkDeviceQueueCreateInfo(queueFamilyIndex=_compute_family(physical), queueCount=1, pQueuePriorities=[1.0])
     request = vk.VkDeviceCreateInfo(
-        pNext=adapter.features[-1] if adapter.features else None,
+        pNext=adapter.feature_chain,
         pQueueCreateInfos=[queue],
         ppEnabledExtensionNames=sorted(adapter.extensions),
         pEnabledFeatures=vk.VkPhysicalDeviceFeatures(shaderInt64=basic.shaderInt64, shaderFloat64=basic.shaderFloat64),
     )
-    device = VulkanDevice(info, capabilities, physical, request, queue.queueFamilyIndex, asks_for_size)
+    device = VulkanDevice(info, capabilities, physical, request, queue.queueFamilyIndex, options)
     device.largest_buffer = min(device.largest_buffer, adapter.largest_buffer()) // device.alignment * device.alignment
-    if matrix and not _tile_layout_holds(device):
-        device.capabilities = dataclasses.replace(capabilities, matrix=dataclasses.replace(matrix, known=()))
     return device
-
-
-def _tile_layout_holds(device: Device) -> bool:
-    """Vulkan does not say which lane holds which element of a tile, so ask the device."""
-    lanes, region = device.capabilities.subgroup_size, Region("buffer")
-    with building(Builder("tile_layout", lanes, device.capabilities)) as builder:
-        cooperative.layout_probe(Memory(I32, [region]))
-    kernel, pinned = builder.finish(), device.allocate_pinned(4 * lanes)
-    verdicts = Range(device.allocate(pinned.size), 0, pinned.size)
-    recording = device.record([Command(device.compile(emit(kernel, "vulkan"), None)[0], [verdicts], (1, 1), True)])
-    device.wait(device.submit(recording=recording, downloads=[Copy(verdicts, pinned)]))
-    return bool(pinned.array.view("i4").all())

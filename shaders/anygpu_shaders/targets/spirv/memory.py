@@ -43,10 +43,10 @@ class Pointers:
         return self._chain(Storage.Function, region.type, self._variable(region, 0), index)
 
     def access(self, region: Region, size: int) -> list[int]:
-        """What a load or a store must say. Tiles need the Vulkan memory model, where sharing is declared."""
+        """Memory operands. Cooperative matrices need the Vulkan memory model, which declares sharing."""
         if self._has_address(region):
             return [ALIGNED, size]
-        return [NON_PRIVATE_POINTER] if self.kernel.uses_tiles and region.space == "shared" else []
+        return [NON_PRIVATE_POINTER] if self.kernel.uses_matrices and region.space == "shared" else []
 
     def _chain(self, storage: Storage, type: Any, *path: int) -> int:
         return self.function.make(Code.AccessChain, self.module.pointer(storage, self.module.type(type)), *path)

@@ -8,7 +8,7 @@ from collections.abc import Hashable
 from enum import IntEnum
 from typing import Any
 
-from anygpu_shaders.ir.types import BOOL, F16, F32, F64, I64, U8, U16, U32, U64, Scalar, TileType, Words
+from anygpu_shaders.ir.types import BOOL, F16, F32, F64, I64, U8, U16, U32, U64, MatrixType, Scalar, Words
 
 VERSION = 0x0001_0300  # SPIR-V 1.3, which every Vulkan 1.1 driver takes.
 LOGICAL, PHYSICAL_STORAGE_BUFFER_64 = 0, 5348
@@ -39,6 +39,7 @@ class Code(IntEnum):
 class Capability(IntEnum):
     Shader, Float16, Float64, Int64, GroupNonUniform, GroupNonUniformShuffle = 1, 9, 10, 11, 61, 65
     StorageBuffer16BitAccess, StorageBuffer8BitAccess, SignedZeroInfNanPreserve = 4433, 4448, 4466
+    RoundingModeRTE = 4467
     VulkanMemoryModel, PhysicalStorageBufferAddresses, CooperativeMatrix = 5345, 5347, 6022
 
 
@@ -58,6 +59,7 @@ class Scope(IntEnum):
 EXTENSIONS = {
     Capability.StorageBuffer8BitAccess: "SPV_KHR_8bit_storage",
     Capability.SignedZeroInfNanPreserve: "SPV_KHR_float_controls",
+    Capability.RoundingModeRTE: "SPV_KHR_float_controls",
     Capability.VulkanMemoryModel: "SPV_KHR_vulkan_memory_model",
     Capability.PhysicalStorageBufferAddresses: "SPV_KHR_physical_storage_buffer",
     Capability.CooperativeMatrix: "SPV_KHR_cooperative_matrix",
@@ -114,10 +116,10 @@ class Module:
             self.known[type] = self._declare_type(type)
         return self.known[type]
 
-    def _declare_type(self, type: Scalar | Words | TileType) -> int:
+    def _declare_type(self, type: Scalar | Words | MatrixType) -> int:
         if isinstance(type, Words):
             return self.declare(Code.TypeVector, self.type(U32), type.count)
-        if isinstance(type, TileType):
+        if isinstance(type, MatrixType):
             numbers = (Scope.Subgroup, type.rows, type.columns, "abc".index(type.use))
             element = self.type(F32 if type.use == "c" else F16)
             return self.declare(Code.TypeCooperativeMatrix, element, *(self.constant(U32, n) for n in numbers))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from anygpu_shaders.ir.opcodes import Opcode
+from anygpu_shaders.ir.precision import precise_statements
 from anygpu_shaders.ir.tree import Kernel, Op
 from anygpu_shaders.ir.types import BOOL, F16, F32, F64, I32, U32, U64, Scalar, Words
 
@@ -48,10 +49,11 @@ ATOMICS = {
     "and": Code.AtomicAnd, "or": Code.AtomicOr, "max": Code.AtomicUMax,
     "exchange": Code.AtomicExchange, "exchange_if": Code.AtomicCompareExchange,
 }  # fmt: skip
+CONTRACTIBLE = frozenset({Opcode.ADD, Opcode.SUB, Opcode.MUL, Opcode.DIV, Opcode.FMA})
 BUILT_INS = {"group": 26, "thread": 29, "subgroup": 40, "lane": 41}
 ACQUIRE_RELEASE_SHARED, MAKE_AVAILABLE_AND_VISIBLE = 0x108, 0x6000
 UNROLL, DONT_UNROLL = 1, 2
-GL_COMPUTE, LOCAL_SIZE, PRESERVE_SPECIAL_FLOATS = 5, 17, 4461
+GL_COMPUTE, LOCAL_SIZE, PRESERVE_SPECIAL_FLOATS, ROUND_TO_NEAREST_EVEN = 5, 17, 4461, 4462
 
 
 class Printer(Function):
@@ -60,7 +62,9 @@ class Printer(Function):
         self.kernel, self.pointers = kernel, Pointers(self, kernel)
         self.inputs: dict[str, int] = {}
         self.loop_exits: list[int] = []
-        if kernel.uses_tiles:
+        self.precise = precise_statements(kernel) if kernel.capabilities.slow_precise_maths else None  # None: all.
+        self.converts_to_halves = kernel.capabilities.float16 and Opcode.PACK_HALVES in kernel.codes
+        if kernel.uses_matrices:
             self.module.capabilities |= {Capability.CooperativeMatrix, Capability.VulkanMemoryModel}
 
     def binary(self) -> bytes:
@@ -75,6 +79,13 @@ class Printer(Function):
             if type in module.known and kernel.capabilities.preserves_special_floats:
                 module.capabilities.add(Capability.SignedZeroInfNanPreserve)
                 write(entry, Code.ExecutionMode, main, PRESERVE_SPECIAL_FLOATS, type.bits)
+        if self.converts_to_halves:  # Some drivers want one rounding mode for all widths.
+            module.capabilities.add(Capability.RoundingModeRTE)
+            for type in (F16, F32, F64):
+                if type in module.known:
+                    write(entry, Code.ExecutionMode, main, ROUND_TO_NEAREST_EVEN, type.bits)
+            module.capabilities.add(Capability.SignedZeroInfNanPreserve)
+            write(entry, Code.ExecutionMode, main, PRESERVE_SPECIAL_FLOATS, F16.bits)
         return module.assemble(entry, self.finish(main))
 
     def block(self, block: list[Op]) -> None:
@@ -104,14 +115,17 @@ class Printer(Function):
             return self.halves(op, args)
         else:
             id = self.make(Code.ExtInst, op.type, self.module.glsl, GLSL[op.code], *args)
-        if op.type.is_float and op.code in (Opcode.ADD, Opcode.SUB, Opcode.MUL, Opcode.DIV, Opcode.FMA):
+        if op.type.is_float and op.code in CONTRACTIBLE and (self.precise is None or op in self.precise):
             self.module.decorate(id, Decoration.NoContraction)
         return id
 
     def halves(self, op: Op, args: list[int]) -> int:
         pair, function = self.module.pair(F32), (self.module.glsl, GLSL[op.code])
         if op.code is Opcode.PACK_HALVES:
-            return self.make(Code.ExtInst, U32, *function, self.make(Code.CompositeConstruct, pair, *args))
+            singles = self.make(Code.CompositeConstruct, pair, *args)
+            if self.converts_to_halves:
+                return self.make(Code.Bitcast, U32, self.make(Code.FConvert, self.module.pair(F16), singles))
+            return self.make(Code.ExtInst, U32, *function, singles)
         return self.make(Code.CompositeExtract, F32, self.make(Code.ExtInst, pair, *function, *args), op.attr)
 
     def on_select(self, op: Op, *args: int) -> int:
@@ -173,7 +187,7 @@ class Printer(Function):
 
     def on_barrier(self, op: Op) -> None:
         scope = self.uint(Scope.Subgroup if op.attr else Scope.Workgroup)
-        semantics = ACQUIRE_RELEASE_SHARED | MAKE_AVAILABLE_AND_VISIBLE * self.kernel.uses_tiles
+        semantics = ACQUIRE_RELEASE_SHARED | MAKE_AVAILABLE_AND_VISIBLE * self.kernel.uses_matrices
         self.do(Code.ControlBarrier, scope, scope, self.uint(semantics))
 
     # Control flow
@@ -231,7 +245,7 @@ class Printer(Function):
 
     def on_atomic(self, op: Op, _: int, *operands: int) -> int:
         region, operation = op.attr
-        everywhere = Scope.QueueFamily if self.kernel.uses_tiles else Scope.Device
+        everywhere = Scope.QueueFamily if self.kernel.uses_matrices else Scope.Device
         scope = Scope.Workgroup if region.space == "shared" else everywhere
         relaxed = [self.uint(0)] * len(operands)
         (place,) = self.pointers.to(region, 4, op.args[0])
@@ -243,32 +257,32 @@ class Printer(Function):
     def on_assign(self, op: Op, index: int, value: int) -> None:
         self.do(Code.Store, self.pointers.private(op.attr[0], index), value)
 
-    # Matrix tiles
+    # Cooperative matrices
 
-    def on_tile_zero(self, op: Op) -> int:
+    def on_matrix_zero(self, op: Op) -> int:
         return self.make(Code.CompositeConstruct, op.type, self.module.constant(F32, 0.0))
 
-    def on_tile_load(self, op: Op, _: int) -> int:
-        region, stride, by_columns = op.attr
-        layout = self.uint(by_columns), self.uint(stride), NON_PRIVATE_POINTER
+    def on_matrix_load(self, op: Op, _: int) -> int:
+        region, stride, column_major = op.attr
+        layout = self.uint(column_major), self.uint(stride), NON_PRIVATE_POINTER
         return self.make(Code.CooperativeMatrixLoad, op.type, *self.pointers.to(region, 16, op.args[0]), *layout)
 
-    def on_tile_store(self, op: Op, _: int, tile: int) -> None:
+    def on_matrix_store(self, op: Op, _: int, matrix: int) -> None:
         region, stride = op.attr
         layout = self.uint(0), self.uint(stride), NON_PRIVATE_POINTER
-        self.do(Code.CooperativeMatrixStore, *self.pointers.to(region, 16, op.args[0]), tile, *layout)
+        self.do(Code.CooperativeMatrixStore, *self.pointers.to(region, 16, op.args[0]), matrix, *layout)
 
-    def on_tile_multiply(self, op: Op, *tiles: int) -> int:
-        return self.make(Code.CooperativeMatrixMulAdd, op.type, *tiles)
+    def on_mma(self, op: Op, *matrices: int) -> int:
+        return self.make(Code.CooperativeMatrixMulAdd, op.type, *matrices)
 
-    on_tile_element = on_lane
+    on_matrix_element = on_lane
 
-    def on_tile_pack(self, op: Op, *words: int) -> int:
+    def on_matrix_pack(self, op: Op, *words: int) -> int:
         pairs = [self.make(Code.Bitcast, self.module.pair(F16), word) for word in words]
-        return self.on_tile_make(op, *(self.make(Code.CompositeExtract, F16, p, i) for p in pairs for i in (0, 1)))
+        return self.on_matrix_make(op, *(self.make(Code.CompositeExtract, F16, p, i) for p in pairs for i in (0, 1)))
 
-    def on_tile_make(self, op: Op, *elements: int) -> int:
-        tile = self.make(Code.CompositeConstruct, op.type, elements[0])
+    def on_matrix_make(self, op: Op, *elements: int) -> int:
+        matrix = self.make(Code.CompositeConstruct, op.type, elements[0])
         for position, element in enumerate(elements[1:], 1):
-            tile = self.make(Code.CompositeInsert, op.type, element, tile, position)
-        return tile
+            matrix = self.make(Code.CompositeInsert, op.type, element, matrix, position)
+        return matrix

@@ -1,4 +1,4 @@
-"""The multipliers: each adds the product of two shared tiles to sums that the workgroup's threads hold."""
+"""Accumulators: each adds the product of two shared tiles to sums that the workgroup's threads hold."""
 
 from __future__ import annotations
 
@@ -7,28 +7,33 @@ from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
+from anygpu_shaders.ir.architectures import LaneMap
 from anygpu_shaders.ir.tree import Op, current
 from anygpu_shaders.language import Array, Index, Value, cooperative, fma, loop, thread_id
+from anygpu_shaders.language.cooperative import RUN
 
 from .shared_tiles import SharedTile
 
 Row = tuple[Index, list[tuple[Index, Value]]]  # A row of the block, and some of its columns with their sums.
 ROWS_TOGETHER = 2  # An epilogue loads for this many rows before it stores.
-STRIP = 32  # Columns that four lanes hold between them as runs of 8.
 
 
-def shuffled(line: Index) -> Index:
-    """A lane holds pairs of columns, 8 apart, but stores best as 8 neighbours. It does, if each line holds this column.
+def permuted(line: Index, lane_map: LaneMap) -> Index:
+    """Which column of B a line of its shared tile holds, so that each lane's sums cover 8 consecutive columns.
 
-    It is its own inverse.
+    They can then be stored as one vector. With NVIDIA's lane map, the permutation is its own inverse.
     """
-    return line // STRIP * STRIP + line // 2 % 4 * 8 + line // 8 % 4 * 2 + line % 2
+    sharers, run = lane_map.sharers[0], lane_map.run
+    strip = sharers * RUN
+    lane, part = line // run % sharers, line // (run * sharers) % (RUN // run)
+    return line // strip * strip + lane * RUN + part * run + line % run
 
 
 class Accumulator(ABC):
     """A workgroup's block of the result, spread over its threads."""
 
-    sharers: int  # The neighbouring threads that hold one row between them, if the workgroup is no wider.
+    sharers: int  # The threads that hold one row between them, if the workgroup is no wider.
+    spacing = 1  # How far apart they are.
 
     @abstractmethod
     def clear(self) -> None: ...
@@ -74,12 +79,12 @@ class ScalarAccumulator(Accumulator):
         for number in loop(self.height * self.width, unroll=True):
             self.sums[number] = 0
 
-    def accumulate(self) -> None:
+    def accumulate(self, unroll: bool = True) -> None:
         a, b = self.a, self.b
         steps = a.lanes if a.k_major or b.k_major else 1
         rows = [self._line(a, self.y, self.down, i) for i in range(self.height)]
         columns = [self._line(b, self.x, self.sharers, j) for j in range(self.width)]
-        for iteration in loop(a.k // steps, unroll=True):
+        for iteration in loop(a.k // steps, unroll):
             sums = [self.sums[number] for number in range(self.height * self.width)]
             for step in range(steps):
                 left = [a.memory[a.position(row, iteration * steps + step)] for row in rows]
@@ -102,31 +107,35 @@ class ScalarAccumulator(Accumulator):
 
 
 class MmaAccumulator(Accumulator):
-    """Each subgroup keeps a block of cooperative matrices, for tensor cores."""
+    """Each subgroup keeps a block of cooperative matrices."""
 
-    sharers = 4
+    def __init__(self, rows: int, columns: int, down: int, across: int, may_permute: bool, copies: int = 1) -> None:
+        """Subgroups form `down` rows of `across`, and `copies` neighbours compute the same sums.
 
-    def __init__(self, rows: int, columns: int, down: int, across: int, may_shuffle: bool) -> None:
-        """The workgroup's subgroups form `down` rows of `across`. If `is_shuffled`, B's columns must be."""
-        capabilities = current().capabilities
-        assert capabilities.tile
-        self.m, self.n, self.k = capabilities.tile
+        If `is_permuted` comes out true, B's columns must be permuted.
+        """
+        matrix = cooperative.instruction()
+        self.m, self.n, self.k = matrix.m, matrix.n, matrix.k
+        self.sharers, self.spacing = matrix.c.sharers
         self.height, self.width = rows // down // self.m, columns // across // self.n
-        y, x = divmod(thread_id() // capabilities.subgroup_size, across)
+        y, x = divmod(thread_id() // matrix.subgroup_size // copies, across)
         self.top, self.left = y * self.height * self.m, x * self.width * self.n
-        self.sums = cooperative.TileArray("c", self.height * self.width)
-        self.span = STRIP // self.n if self.width * self.n % STRIP == 0 else 1
-        self.is_shuffled = may_shuffle and self.span > 1  # Otherwise lanes swap their sums at the end.
+        self.sums = cooperative.MatrixArray(self.height * self.width)
+        # A strip is the columns that give each lane of a row one run. Where a lane's own are scattered over the strip,
+        # either B's columns are permuted beforehand, or lanes swap their sums at the end.
+        self.strip = self.sharers * RUN
+        self.regroups = matrix.c.run < RUN and self.width * self.n % self.strip == 0
+        self.is_permuted = may_permute and self.regroups
 
     def clear(self) -> None:
         for number in loop(self.height * self.width, unroll=True):
-            self.sums[number] = cooperative.zero_tile()
+            self.sums[number] = cooperative.zero()
 
     def add(self, left: Iterable[Op], right: Sequence[Op]) -> None:
         """Add the product of this subgroup's column of A matrices and its row of B matrices."""
-        for i, tile in enumerate(left):
-            for number, other in enumerate(right, i * self.width):
-                self.sums[number] = cooperative.multiply_tiles(tile, other, self.sums[number])
+        for i, a in enumerate(left):
+            for number, b in enumerate(right, i * self.width):
+                self.sums[number] = cooperative.mma(a, b, self.sums[number])
 
     def _rows(self, i: Any, first: Any, count: int) -> list[Row]:
         rows: dict[Any, Row] = {}
@@ -134,7 +143,7 @@ class MmaAccumulator(Accumulator):
             elements = cooperative.elements_of(self.sums[i * self.width + first + j])
             for (row, column), value in zip(cooperative.positions(), elements):
                 line = self.left + (first + j) * self.n + column
-                line = shuffled(line) if self.is_shuffled else line
+                line = permuted(line, cooperative.instruction().c) if self.is_permuted else line
                 rows.setdefault(row.key, (self.top + i * self.m + row, []))[1].append((line, value))
         return list(rows.values())
 
@@ -144,14 +153,16 @@ class MmaAccumulator(Accumulator):
     def batches(self) -> Iterator[list[Row]]:
         # NVIDIA's Vulkan driver leaves branches between the iterations that it unrolls, and loads do not cross them.
         each: Any = range if current().capabilities.is_gpu else partial(loop, unroll=True)
+        span = self.strip // self.n if self.regroups else 1
         for i in each(self.height):
-            for j in each(self.width // self.span):
-                rows = self._rows(i, j * self.span, self.span)
-                yield rows if self.span == 1 or self.is_shuffled else [self._swapped(row, j) for row in rows]
+            for j in each(self.width // span):
+                rows = self._rows(i, j * span, span)
+                yield [self._swapped(row, j) for row in rows] if self.regroups and not self.is_permuted else rows
 
-    def _swapped(self, row: Row, run: Any) -> Row:
-        first, values = self.left + run * STRIP + thread_id() % 4 * 8, [value for _, value in row[1]]
-        return row[0], [(first + number, value) for number, value in enumerate(cooperative.gather_neighbours(values))]
+    def _swapped(self, row: Row, strip: Any) -> Row:
+        first = self.left + strip * self.strip + thread_id() // self.spacing % self.sharers * RUN
+        values = cooperative.gather_runs([value for _, value in row[1]])
+        return row[0], [(first + number, value) for number, value in enumerate(values)]
 
     def scale_rows(self, factors: Sequence[Value]) -> None:
         keys = [row.key for row, _ in cooperative.positions()]
@@ -159,19 +170,21 @@ class MmaAccumulator(Accumulator):
         for number in range(self.height * self.width):
             own = factors[number // self.width * len(distinct) :]
             scaled = [e * own[distinct.index(key)] for key, e in zip(keys, cooperative.elements_of(self.sums[number]))]
-            self.sums[number] = cooperative.tile_of("c", scaled)
+            self.sums[number] = cooperative.matrix_of("c", scaled)
 
 
 class SharedMmaAccumulator(MmaAccumulator):
-    """Tensor cores that read both operands from shared tiles."""
+    """Cooperative matrices whose operands both come from shared tiles."""
 
-    def __init__(self, a: SharedTile, b: SharedTile, down: int, across: int, may_shuffle: bool = True) -> None:
-        super().__init__(a.outer, b.outer, down, across, may_shuffle and b.k_major)
+    def __init__(
+        self, a: SharedTile, b: SharedTile, down: int, across: int, may_permute: bool, copies: int = 1
+    ) -> None:
+        super().__init__(a.outer, b.outer, down, across, may_permute, copies)
         self.a, self.b = a, b
-        if self.is_shuffled:
-            b.source_line = shuffled
+        if self.is_permuted:
+            b.source_line = partial(permuted, lane_map=cooperative.instruction().c)
 
-    def accumulate(self) -> None:
-        for iteration in loop(self.a.k // self.k, unroll=True):
+    def accumulate(self, unroll: bool = True) -> None:
+        for iteration in loop(self.a.k // self.k, unroll):
             right = list(self.b.matrices("b", self.left, self.width, iteration * self.k))
             self.add(self.a.matrices("a", self.top, self.height, iteration * self.k), right)

@@ -1,0 +1,153 @@
+"""Cooperative matrices and shuffles in plain statements, so that any device can run another vendor's kernels.
+
+The layouts are written from the vendors' and Mesa's descriptions of the hardware, not from `architectures.py`.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from typing import NamedTuple
+
+from anygpu.compile import matrix_probe
+from anygpu.device.discovery import open_device
+from anygpu_shaders.ir import architectures
+from anygpu_shaders.ir.opcodes import Opcode
+from anygpu_shaders.ir.tree import Builder, Op, current
+from anygpu_shaders.ir.types import F16, F32, U32, MatrixType
+from anygpu_shaders.language import Array, Index, Memory, Value, barrier, constant, fma, loop, thread_id
+from anygpu_shaders.language.conversions import unpack
+from anygpu_shaders.language.memory import scratch
+
+
+class Hardware(NamedTuple):
+    """Each function lists the (row, column) of a lane's elements."""
+
+    lanes: int
+    a: Callable
+    b: Callable
+    c: Callable
+
+
+def _quads(lane):
+    return [(lane // 4 + e // 4 * 8, lane % 4 * 2 + e // 2 % 2 * 8 + e % 2) for e in range(8)]
+
+
+def _halves(lane):
+    return [(lane // 16 * 8 + e, lane % 16) for e in range(8)]
+
+
+def _transposed(layout):
+    return lambda lane: [(column, row) for row, column in layout(lane)]
+
+
+HARDWARE = {
+    "NVIDIA": Hardware(32, _quads, _transposed(_quads), _quads),
+    "RDNA3": Hardware(
+        32,
+        lambda lane: [(lane % 16, e) for e in range(16)],
+        lambda lane: [(e, lane % 16) for e in range(16)],
+        lambda lane: [(2 * e + lane // 16, lane % 16) for e in range(8)],
+    ),
+    "RDNA4": Hardware(32, _transposed(_halves), _halves, _halves),
+    "XE2": Hardware(
+        16,
+        lambda lane: [(e // 2 * 2 + lane // 8, lane % 8 * 2 + e % 2) for e in range(8)],
+        lambda lane: [(e, lane) for e in range(16)],
+        lambda lane: [(e, lane) for e in range(8)],
+    ),
+}
+
+
+def pretend(monkeypatch, device, family, hardware=None, is_probed=False, **changes):
+    """Make a device claim to be of a family, and behave as its hardware does, or as some other.
+
+    `changes` are to the matrix instruction.
+    """
+    opened, architecture = open_device(device), getattr(architectures, family)
+    claims = {"architecture": architecture, "subgroup_size": architecture.subgroup_size, "ptx": 0}
+    claims["matrix"] = dataclasses.replace(architecture.matrix, **changes)
+    monkeypatch.setattr(opened, "capabilities", dataclasses.replace(opened.capabilities, is_gpu=False, **claims))
+    monkeypatch.setattr(matrix_probe, "_found", {})
+    if not is_probed:
+        monkeypatch.setattr(matrix_probe, "_verified", lambda _, matrix: matrix)
+    emulator, append = Emulator(hardware or HARDWARE[family]), Builder.append
+
+    def emulating(builder, code, type, *args, attr=None):
+        is_matrix = code in (Opcode.READ, Opcode.ASSIGN) and isinstance(attr[0].type, MatrixType)
+        if not (is_matrix or code in (Opcode.SHUFFLE, Opcode.MMA) or code.startswith("matrix_")):
+            return append(builder, code, type, *args, attr=False if code is Opcode.BARRIER else attr)
+        mask, builder.mask = builder.mask, None
+        result = getattr(emulator, code.removeprefix("matrix_"))(type, attr, *args)
+        builder.mask = mask
+        return Op(0, code, type, (), result) if isinstance(result, list) else result
+
+    monkeypatch.setattr(Builder, "append", emulating)
+    return opened
+
+
+class Emulator:
+    """A matrix is a statement that is in no block, whose attribute lists this lane's elements."""
+
+    def __init__(self, hardware):
+        self.hardware = hardware
+
+    def places(self, type):
+        return getattr(self.hardware, type.use)(thread_id() % self.hardware.lanes)
+
+    def addresses(self, type, start, stride, column_major=False):
+        each = 4 if type.use == "c" else 8
+        places = [place[::-1] if column_major else place for place in self.places(type)]
+        return [(Index.of(Value(start), 0, 4095) + line * stride) * each + place for line, place in places]
+
+    def load(self, type, attr, start):
+        memory = Memory(F32 if type.use == "c" else F16, [attr[0]])
+        return [memory[address] for address in self.addresses(type, start, *attr[1:])]
+
+    def store(self, _, attr, start, matrix):
+        Memory(F32, [attr[0]]).store(zip(self.addresses(matrix.type, start, attr[1]), matrix.attr))
+
+    def zero(self, type, _):
+        return [constant(0, F32) for _ in self.places(type)]
+
+    def element(self, _, number, matrix):
+        return matrix.attr[number].op
+
+    def make(self, type, _, *elements):
+        assert len(elements) == len(self.places(type))
+        return list(map(Value, elements))
+
+    def pack(self, type, _, *words):
+        assert 2 * len(words) == len(self.places(type))
+        return [unpack([Value(word)], Index((), half), F16) for word in words for half in (0, 1)]
+
+    def array(self, region):
+        return current().lasting.setdefault(region, Array(F32, 8 * region.length))
+
+    def read(self, _, attr, index):
+        return [self.array(attr[0])[Value(index) * 8 + number] for number in range(8)]
+
+    def assign(self, _, attr, index, matrix):
+        for number, element in enumerate(matrix.attr):
+            self.array(attr[0])[Value(index) * 8 + number] = element
+
+    def mma(self, type, _, a, b, c):
+        memory = scratch("emulated", F32, current().workgroup_size // self.hardware.lanes * 512)
+        left = thread_id() // self.hardware.lanes * 512
+        right, sums = left + 256, Array(F32, 8)
+        barrier()
+        for start, matrix in ((left, a), (right, b)):
+            places = zip(self.places(matrix.type), matrix.attr)
+            memory.store((start + row * 16 + column, element) for (row, column), element in places)
+        barrier()
+        sums.assign(c.attr)
+        for k in loop(a.type.columns):
+            for n, (row, column) in enumerate(self.places(type)):
+                sums[n] = fma(memory[left + row * 16 + k], memory[right + k * 16 + column], sums[n])
+        return [sums[n] for n in range(8)]
+
+    def shuffle(self, _, distance, word):
+        assert distance < self.hardware.lanes
+        memory, thread = scratch("shuffled", U32, current().workgroup_size), thread_id()
+        barrier()
+        memory[thread] = Value(word)
+        barrier()
+        return memory[Index.of(Value(thread.op) ^ distance, 0, current().workgroup_size - 1)].op
