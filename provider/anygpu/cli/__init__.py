@@ -1,6 +1,7 @@
 """The `anygpu` command."""
 
-from . import chatting, commands, executing, looking, precompile  # noqa: F401  (importing the commands registers them)
+# Importing the commands registers them.
+from . import chatting, commands, doctor, executing, looking, precompile  # noqa: F401
 from .app import main
 
 __all__ = ["main"]

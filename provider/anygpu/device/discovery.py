@@ -64,9 +64,9 @@ def devices(api: str | None = None) -> list[DeviceInfo]:
     return sorted(found, key=lambda info: KINDS.index(info.kind))
 
 
-def driver_failures() -> dict[str, str]:
-    """For each API that offers no device, the reason."""
-    return {api: _failures.get(api, "no driver lists a usable device") for api in APIS if not devices(api)}
+def why_no_devices(api: str) -> str:
+    """The reason, for an API whose list of devices was empty."""
+    return _failures.get(api, "no driver lists a usable device")
 
 
 def _resolved(name: str) -> str:
@@ -115,7 +115,7 @@ def _why_missing(name: str) -> str:
     missing = automatic.get(name, f"there is no device {name!r}")
     if others := ", ".join(info.id for info in devices()):
         missing += f" (there are only software drivers: {others})" if name == "gpu" else f" (there are {others})"
-    failures = [f"{API_NAMES[api]}: {reason}" for api, reason in driver_failures().items()]
+    failures = [f"{API_NAMES[api]}: {why_no_devices(api)}" for api in APIS if not devices(api)]
     return ". ".join([f"{missing}: {driver_advice(software=name != 'gpu')}", *failures])
 
 
