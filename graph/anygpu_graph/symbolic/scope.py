@@ -45,6 +45,7 @@ class Scope:
         self.buckets: list[frozenset[Bucket]] = []  # Those that its typical value depends on.
         self.dimensions: set[int] = set()  # The atoms that are sizes of tensors, and so fit in 32 bits.
         self.limits: dict[int, int] = {}  # The bounds of the atoms that have just one bucket.
+        self.results: dict[Terms, dict[Any, Any]] = {}  # Of arithmetic and comparisons, by their left operand.
         self._atoms: dict[str, int] = {}
         self._guards: dict[str, Call] = {}
         self._guarded: set[int] = set()

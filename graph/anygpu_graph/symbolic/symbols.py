@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
 from collections.abc import Callable, Iterable
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -13,6 +14,7 @@ from .functions import FUNCTIONS
 from .scope import Call, Monomial, Operand, Samples, Scope, Terms, atoms_in
 
 Dim: TypeAlias = "int | Size"
+T = TypeVar("T")
 
 # A polynomial beyond either of these becomes an atom, so that arithmetic on sizes takes bounded time.
 MOST_TERMS, HIGHEST_DEGREE = 32, 8
@@ -33,14 +35,34 @@ class Real:
         return self.samples.now
 
 
+def _remembered(method: Callable[[Size, Any], T]) -> Callable[[Size, Any], T]:
+    """Every layer of a model repeats the same arithmetic. Any guard is recorded the first time, and stays."""
+
+    @functools.wraps(method)
+    def recall(size: Size, other: Any) -> T:
+        if type(other) is int:
+            key: tuple[Any, Any] = method, other
+        elif type(other) is Size:
+            key = method, other.terms
+        else:
+            return method(size, other)
+        result = size.results.get(key)
+        if result is None:
+            result = size.results[key] = method(size, other)
+        return result
+
+    return recall
+
+
 class Size:
     """An integer polynomial in a scope's atoms. It is never a constant: those are plain ints."""
 
-    __slots__ = ("samples", "scope", "terms")
+    __slots__ = ("results", "samples", "scope", "terms")
     __array_ufunc__ = None
 
     def __init__(self, scope: Scope, terms: Terms) -> None:
         self.scope, self.terms = scope, terms
+        self.results: dict[Any, Any] = scope.results.setdefault(terms, {})
         now = typical = 0
         for atoms, coefficient in terms:
             now_term = typical_term = coefficient
@@ -92,10 +114,12 @@ class Size:
             return size
         return derive(int, size, least=min(size.least, LARGEST_SAMPLE))
 
+    @_remembered
     def __add__(self, other: Any) -> Dim:
         terms = terms_of(other)
         return NotImplemented if terms is None else self._make(self.terms + terms)
 
+    @_remembered
     def __mul__(self, other: Any) -> Dim:
         terms = terms_of(other)
         if terms is None:
@@ -107,12 +131,14 @@ class Size:
     def __neg__(self) -> Dim:
         return self * -1
 
+    @_remembered
     def __sub__(self, other: Any) -> Dim:
         return self + -other
 
     def __rsub__(self, other: Any) -> Dim:
         return -self + other
 
+    @_remembered
     def __floordiv__(self, other: Any) -> Dim:
         if terms_of(other) is None:
             return NotImplemented
@@ -124,6 +150,7 @@ class Size:
     def __rfloordiv__(self, other: Any) -> Dim:
         return _floor_divide(other, self) if other else 0
 
+    @_remembered
     def __mod__(self, other: Any) -> Dim:
         return self - self // other * other
 
@@ -143,18 +170,23 @@ class Size:
                 self.scope.require("at_least", difference.terms, 0)
         return result
 
+    @_remembered
     def __eq__(self, other: Any) -> bool:
         return terms_of(other) is not None and self._holds("==", self - other)
 
+    @_remembered
     def __ge__(self, other: Any) -> bool:
         return NotImplemented if terms_of(other) is None else self._holds(">=", self - other)
 
+    @_remembered
     def __le__(self, other: Any) -> bool:
         return NotImplemented if terms_of(other) is None else self._holds(">=", other - self)
 
+    @_remembered
     def __gt__(self, other: Any) -> bool:
         return NotImplemented if terms_of(other) is None else self >= other + 1
 
+    @_remembered
     def __lt__(self, other: Any) -> bool:
         return NotImplemented if terms_of(other) is None else self <= other - 1
 
