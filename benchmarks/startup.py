@@ -39,7 +39,8 @@ else:
     if is_plugin:
         import onnxruntime
         anygpu.register()
-        session = onnxruntime.InferenceSession(model, providers=[(anygpu.get_ep_name(), {"device": api, "fallback": 0})])
+        provider = anygpu.get_ep_name(), {"device": api, "fallback": 0}
+        session = onnxruntime.InferenceSession(model, providers=[provider])
     else:
         session = anygpu.InferenceSession(model, api, fallback=False)
 outputs = session.run(None, feeds)

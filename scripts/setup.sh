@@ -25,6 +25,7 @@ install_project() {
     export PATH="$PWD/.venv/bin:$PATH"
     say "Installing anygpu into .venv"
     pip install --quiet --disable-pip-version-check --editable ".${1:+[$1]}"
+    python -m compileall -q graph kernels models provider shaders # An editable install leaves this out.
 }
 
 # Install what builds wheels, with Zig's C compiler, into an environment of its own.

@@ -5,7 +5,8 @@ from __future__ import annotations
 import functools
 from typing import Any
 
-from anygpu.executable.keys import digest_of, module_key
+from anygpu.executable.cache import key_of
+from anygpu.executable.keys import module_key
 from anygpu.executable.options import Options
 from anygpu.execute.engine import Engine
 from anygpu.execute.loader import Compiler, Loader
@@ -15,7 +16,8 @@ from anygpu_graph.weights.model_file import ModelFile
 
 
 def source_of(file: ModelFile) -> Source:
-    digest = None if file.oversized else digest_of(file.data)
+    """Large weights are not in the digest. The store hashes those whose values the compiler has used."""
+    digest = None if file.oversized else key_of(file.skeleton.proto, b"".join(file.skeleton.samples))
     return Source(digest, file.buffers, functools.partial(parse, file))
 
 

@@ -27,7 +27,8 @@ from anygpu.execute.pending import PendingErrors
 from anygpu.execute.signature import Argument, ModelMetadata, Signature, names_in, uploadable
 from anygpu.execute.source import Source
 from anygpu_graph.errors import Error
-from anygpu_graph.weights.model_file import EMBEDDED, ModelFile, ModelSource
+from anygpu_graph.weights.model_file import ModelFile, ModelSource
+from anygpu_graph.weights.skeleton import EMBEDDED
 
 from .opening import open_model, source_of
 
@@ -48,6 +49,7 @@ class InferenceSession:
     ) -> None:
         self._device_name = device
         self._options = Options(precision, fallback, tune, frozenset(names_in(keep_fp32, "keep_fp32")), memory_limit)
+        keys.start_code_digest()
         self._file = ModelFile(model)
         self._pending = PendingErrors()
         try:

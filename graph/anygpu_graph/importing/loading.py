@@ -12,7 +12,6 @@ from anygpu_graph.weights.model_file import ModelFile, ModelSource
 
 from .lowering import holds_map
 from .schemas import is_operator, newest_opset
-from .skeleton import skeleton_of
 from .validation import check_node, check_size, check_values
 from .weights import read_weights
 
@@ -22,7 +21,7 @@ __all__ = ["ModelSource", "load", "read_skeleton"]
 def read_skeleton(file: ModelFile) -> onnx.ModelProto:
     """Parse a model. Its large weights stay in the file's buffers, and appear as external data."""
     try:
-        proto = file.oversized or onnx.ModelProto.FromString(skeleton_of(file.data))
+        proto = file.oversized or onnx.ModelProto.FromString(file.skeleton.proto)
     except DecodeError:
         raise Error(f"{file.label} is not an ONNX model, or is cut short, or is nested too deep") from None
     if not proto.graph.output or not proto.opset_import:

@@ -13,8 +13,8 @@ import onnx_ir as ir
 from anygpu_graph.errors import Error, reported_as
 from anygpu_graph.nodes import all_graphs, all_nodes
 from anygpu_graph.weights.buffers import Buffers
-from anygpu_graph.weights.model_file import EMBEDDED
 from anygpu_graph.weights.recipe import Extent
+from anygpu_graph.weights.skeleton import EMBEDDED
 
 from .lowering import lowered
 from .mapped import MappedTensor

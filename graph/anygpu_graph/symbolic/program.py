@@ -1,9 +1,6 @@
 """Size programs: straight-line arithmetic on a run's sizes, as plain data, and its interpreter."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from anygpu_graph.errors import Error
@@ -19,8 +16,7 @@ class Instruction(NamedTuple):
     operands: tuple[int, ...]  # Registers.
 
 
-@dataclass(frozen=True)
-class SizeProgram:
+class SizeProgram(NamedTuple):
     """Its registers are the arguments, then the constants, then one for each instruction."""
 
     arguments: int

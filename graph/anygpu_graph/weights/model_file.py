@@ -14,13 +14,13 @@ from anygpu_graph.errors import Error
 from anygpu_graph.limits import LARGEST_FILE
 
 from .buffers import Buffers
+from .skeleton import EMBEDDED, Skeleton
 
 if TYPE_CHECKING:
     import onnx
 
 ModelSource: TypeAlias = "str | os.PathLike[str] | bytes | onnx.ModelProto"
 
-EMBEDDED = "<the model file>"  # The buffer that holds the weights which are not external.
 LFS_POINTER = b"version https://git-lfs"
 LFS_ADVICE = "is a Git LFS pointer, not the file itself: run `git lfs pull`"
 
@@ -47,6 +47,7 @@ class ModelFile:
             raise Error(f"{self.label} {LFS_ADVICE}")
         if not self.data.size and self.oversized is None:
             raise Error(f"{self.label} is not an ONNX model: it is empty")
+        self.skeleton = Skeleton(self.data)
         self.buffers = Buffers(functools.partial(_map_external, self.path))
         self.buffers.add(EMBEDDED, self.data)
 

@@ -39,8 +39,8 @@ def compile(job: Job) -> None:
     plans, seconds = filler.session._model.loader.plans_loaded, time.perf_counter() - start
     notes = [device_text(device, job.precision), f"Plans: {plans}, ready in {duration(seconds)}, in {cache.folder()}."]
     if filler.refused:
-        sizes, error = filler.refused[0]
-        first = ", ".join(f"{name}={size}" for name, size in sizes.items())
+        refused, error = filler.refused[0]
+        first = ", ".join(f"{name}={size}" for name, size in refused.items())
         notes.append(f"The model refuses {len(filler.refused)} of the sizes tried, such as {first}: {error}")
     data = {"device": device_data(device), "plans": plans, "seconds": seconds, "cache": str(cache.folder())}
     job.show(data | {"refused": [sizes for sizes, _ in filler.refused]}, *map(line, notes))

@@ -19,7 +19,7 @@ from anygpu_graph.errors import Error, reported_as
 from anygpu_graph.importing.validation import check_node
 from anygpu_graph.nodes import opset_of
 from anygpu_graph.passes.simplify import simplify
-from anygpu_graph.weights.model_file import EMBEDDED
+from anygpu_graph.weights.skeleton import EMBEDDED
 
 from . import tuning
 from .fallback import CpuNodes
@@ -52,7 +52,7 @@ class ModelCompiler:
         for number, graph in enumerate(lowering.graphs):
             for position, step in graph.host_steps.items():
                 if isinstance(step, CpuRun):
-                    self.cpu_step(number, position, step.count).check()
+                    self.cpu_step(number, position, step.length).check()
         files = tuple(sorted(extent for extent in source.buffers.extents if extent.buffer != EMBEDDED))
         self.module = Module(interface, tuple(lowering.graphs), lowering.constants, self._partitioner.fallbacks, files)
 

@@ -193,6 +193,18 @@ def memory_of(device: Device) -> DeviceMemory:
     return _memories.get(device) or _memories.setdefault(device, DeviceMemory(device))
 
 
+def _pieces_of(array: np.ndarray, where: Range) -> list[tuple[np.ndarray, Range]]:
+    """A large array cut along its first axis, with each piece's place."""
+    if array.nbytes <= LARGEST_PIECE:
+        return [(array, where._replace(size=array.nbytes))] if array.size else []
+    if len(array) == 1:
+        return _pieces_of(array[0], where)
+    row = array.nbytes // len(array)
+    step = max(LARGEST_PIECE // row, 1)
+    parts = [(array[start : start + step], where.offset + start * row) for start in range(0, len(array), step)]
+    return [(part, Range(where.buffer, offset, part.nbytes)) for part, offset in parts]
+
+
 class Batch:
     """The copies that go with one submission. They happen in no order, so no two may write the same bytes."""
 
@@ -215,27 +227,32 @@ class Batch:
             self.uploads.append(Copy(Range(buffer, offset, size), allocation.buffer))
             self.allocations.append(allocation)
         else:
-            self._stage(array, Range(buffer, offset, size))
+            self._reserve(array, Range(buffer, offset, size))[...] = array
 
     def upload_together(self, arrays: Sequence[tuple[np.ndarray, Range]]) -> None:
-        """Upload many arrays through one staging buffer."""
-        left = [(array, where) for array, where in arrays if not self.memory.device.write_in_place(where, array)]
-        if left:
-            self._make_room(sum(where.size for _, where in left))
-        for array, where in left:
-            self._stage(array, where)
+        """Upload many arrays through one staging buffer. Threads copy them, since a strided one is slow to read."""
+        pieces = [piece for array, where in arrays for piece in _pieces_of(array, where)]
+        if self.memory.device.has_unified_memory:
+            written = _copiers.map(lambda piece: self.memory.device.write_in_place(*piece[::-1]), pieces)
+            pieces = [piece for piece, is_written in zip(pieces, list(written)) if not is_written]
+        if pieces:
+            self._make_room(sum(where.size + ALIGNMENT for _, where in pieces))
+            holds = self.allocations[-1]  # After Ctrl-C, the threads keep the allocation.
+            copies = [(self._reserve(array, where), array, holds) for array, where in pieces]
+            list(_copiers.map(lambda each: np.copyto(*each[:2]), copies))
 
     def _make_room(self, size: int) -> None:
         self.allocations.append(allocation := self.memory.pinned.take(size))
         self._staging, self._room = allocation.buffer, allocation.buffer.size
 
-    def _stage(self, array: np.ndarray, where: Range) -> None:
+    def _reserve(self, array: np.ndarray, where: Range) -> np.ndarray:
+        """Add an upload, and return the staging memory that the array must be copied to."""
         if where.size > self._room:
             self._make_room(where.size)
         start = self._staging.size - self._room
         self._room += -where.size // ALIGNMENT * ALIGNMENT
-        np.ndarray(array.shape, array.dtype, self._staging.array, start)[...] = array
         self.uploads.append(Copy(where, self._staging, start))
+        return np.ndarray(array.shape, array.dtype, self._staging.array, start)
 
     def _upload_in_pieces(self, array: np.ndarray, buffer: Any, offset: int) -> None:
         size = array.nbytes

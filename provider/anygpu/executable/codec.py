@@ -1,6 +1,7 @@
 """Plain data to bytes and back: JSON, followed by the binary fields that it points into.
 
 The reader is driven by the types' annotations. It builds those types and no others, and checks each item and offset.
+Records are lists, so the members of a union must differ in length or have a `Literal` field.
 """
 
 from __future__ import annotations
@@ -32,7 +33,7 @@ def encode(item: Any) -> bytes:
         if isinstance(item, bytes):
             binary.extend(item)
             return len(binary) - len(item), len(item)
-        return [type(item).__name__, *(getattr(item, name) for name in _fields(type(item)))]  # type: ignore[arg-type]
+        return [getattr(item, name) for name in _fields(type(item))]  # type: ignore[arg-type]
 
     text = json.dumps(item, default=plain, separators=(",", ":")).encode()
     return len(text).to_bytes(LENGTH_BYTES, "little") + text + binary
@@ -69,15 +70,16 @@ def _reader(kind: Any) -> Reader:
         return _read_bytes
     if kind in ATOMS or origin in (types.UnionType, typing.Union):
         return _union_reader(arguments or (kind,))
+    if origin is typing.Literal:
+        return functools.partial(_read_tag, arguments[0])
     if origin is dict:
         return _dict_reader(_reader(arguments[1]))
     if origin is tuple and arguments[-1] is Ellipsis:
         return _sequence_reader(arguments[0])
     if origin is tuple:
-        return _record_reader(lambda *items: items, arguments, None)
+        return _record_reader(lambda *items: items, arguments)
     hints = typing.get_type_hints(kind)
-    tag = None if issubclass(kind, tuple) else kind.__name__
-    return _record_reader(kind, [hints[name] for name in _fields(kind)], tag)
+    return _record_reader(kind, [hints[name] for name in _fields(kind)])
 
 
 def _read_bytes(item: Any, binary: memoryview) -> bytes:
@@ -85,6 +87,12 @@ def _read_bytes(item: Any, binary: memoryview) -> bytes:
     if type(offset) is not int or type(size) is not int or not 0 <= offset <= offset + size <= len(binary):
         raise Malformed("binary data lies outside the entry")
     return bytes(binary[offset : offset + size])
+
+
+def _read_tag(tag: str, item: Any, binary: memoryview) -> str:
+    if item != tag:
+        raise Malformed(f"a {tag} is missing")
+    return tag
 
 
 def _union_reader(kinds: tuple[Any, ...]) -> Reader:
@@ -124,14 +132,10 @@ def _sequence_reader(kind: Any) -> Reader:
     return read
 
 
-def _record_reader(make: Callable[..., Any], kinds: Any, tag: str | None) -> Reader:
+def _record_reader(make: Callable[..., Any], kinds: Any) -> Reader:
     readers, kinds = list(map(_reader, kinds)), list(kinds)
 
     def read(items: Any, binary: memoryview) -> Any:
-        if tag:
-            if _list(items)[:1] != [tag]:
-                raise Malformed(f"a {tag} is missing")
-            items = items[1:]
         if list(map(type, _list(items, len(readers)))) == kinds:  # Atoms again.
             return make(*items)
         return make(*[read_item(item, binary) for read_item, item in zip(readers, items)])

@@ -3,9 +3,6 @@
 A field of the type `SizeRef` stands for a number that may change from run to run. It indexes the results of `sizes`.
 """
 
-from __future__ import annotations
-
-from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
 from anygpu.device.interface import KernelCode
@@ -31,8 +28,7 @@ class Probe(NamedTuple):
     is_donated: bool
 
 
-@dataclass(frozen=True)
-class Guards:
+class Guards(NamedTuple):
     """The runs that an executable is right for: those whose probes have these kinds, and pass the program."""
 
     probes: tuple[Probe, ...]
@@ -76,8 +72,7 @@ class NodeName(NamedTuple):
     op_type: str
 
 
-@dataclass(frozen=True)
-class Dispatch:
+class Dispatch(NamedTuple):
     kernel: int
     bindings: tuple[Binding, ...]
     workgroups: tuple[int, int] | int  # The counts, or their offset in the parameter buffer.
@@ -87,8 +82,7 @@ class Dispatch:
     origins: tuple[NodeName, ...]
 
 
-@dataclass(frozen=True)
-class Executable:
+class Executable(NamedTuple):
     """The slots are the inputs, then the outputs that have memory of their own, then the scratch tensors."""
 
     end: int  # The position after the segment's last node.
@@ -110,8 +104,7 @@ class Executable:
         return max([len(self.inputs), *(output.slot + 1 for output in self.outputs)])
 
 
-@dataclass(frozen=True)
-class Deferral:
+class Deferral(NamedTuple):
     """What stands in for an executable where a segment's first node needs the host for these inputs."""
 
     fallback: Fallback | None  # None for an If, which has a host step.

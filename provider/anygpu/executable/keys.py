@@ -12,7 +12,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from anygpu.device.interface import Device
-from anygpu.device.workers import Workers
+from anygpu.device.workers import Job, Workers
 
 from .cache import key_of
 from .options import Options
@@ -32,13 +32,24 @@ def digest_of(data: np.ndarray) -> str:
 
 
 def _sources(folder: str) -> Iterator[str]:
-    for parent, folders, files in os.walk(folder):
-        folders[:] = sorted(set(folders) - {"__pycache__"})
-        yield from (os.path.join(parent, name) for name in sorted(files) if name.endswith((".py", ".pyc")))
+    for name, entry in sorted((entry.name, entry) for entry in os.scandir(folder)):
+        if name.endswith((".py", ".pyc")):
+            yield entry.path
+        elif name != "__pycache__" and entry.is_dir():
+            yield from _sources(entry.path)
+
+
+def code_digest() -> str:
+    return start_code_digest().result()
 
 
 @functools.cache
-def code_digest() -> str:
+def start_code_digest() -> Job[str]:
+    """Call it early, and the files are read while the model is, and while the device opens."""
+    return _hashers.submit(_hash_code)
+
+
+def _hash_code() -> str:
     """Our own code, and the installs of the libraries that the compiler uses. It imports none of them."""
     digest = hashlib.sha256(f"{sys.version} {np.__version__}".encode())
     for name in (*PACKAGES, *LIBRARIES):
@@ -49,7 +60,7 @@ def code_digest() -> str:
         elif name in PACKAGES:
             for path in _sources(os.path.dirname(origin)):
                 with open(path, "rb", buffering=0) as file:
-                    digest.update(file.read())
+                    digest.update(file.readall())
             continue
         status = os.stat(origin)
         digest.update(f"{name} {status.st_size} {status.st_mtime_ns}".encode())

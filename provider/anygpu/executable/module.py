@@ -2,12 +2,11 @@
 
 Values and graphs are numbered. A position counts a graph's nodes in the order in which they run. Whatever lies between
 two host steps is a segment, which is compiled into executables as sizes arrive.
+
+The records are named tuples with real annotations, which take a sixth of a dataclass's time to define and to decode.
 """
 
-from __future__ import annotations
-
-from dataclasses import dataclass
-from typing import NamedTuple, TypeAlias
+from typing import Literal, NamedTuple, TypeAlias
 
 from anygpu_graph.weights.recipe import Extent, Weight
 
@@ -23,8 +22,7 @@ class Port(NamedTuple):
     dtype: str | None  # None unless it is a tensor of numbers.
 
 
-@dataclass(frozen=True)
-class Metadata:
+class Metadata(NamedTuple):
     producer_name: str
     graph_name: str
     domain: str
@@ -34,8 +32,7 @@ class Metadata:
     properties: tuple[tuple[str, str], ...]
 
 
-@dataclass(frozen=True)
-class Interface:
+class Interface(NamedTuple):
     inputs: tuple[Port, ...]
     outputs: tuple[Port, ...]
     defaults: tuple[str, ...]  # Inputs that are constants until a run feeds them.
@@ -61,8 +58,7 @@ class Subgraph(NamedTuple):
     captured: tuple[int, ...]  # The values that it reads from around it.
 
 
-@dataclass(frozen=True)
-class ScanOutput:
+class ScanOutput(NamedTuple):
     """Rows that a loop's body gives, to be stacked along `axis`."""
 
     row: Declared
@@ -73,8 +69,7 @@ class ScanOutput:
     join: int  # A graph that concatenates two blocks of shape (before, rows, after).
 
 
-@dataclass(frozen=True)
-class Body:
+class Body(NamedTuple):
     """What Loop and Scan share. Its graph's last inputs are the state, which `next_state` hands on."""
 
     subgraph: Subgraph
@@ -84,23 +79,23 @@ class Body:
     results: tuple[int, ...]  # The node's outputs: the final state, then the stacks.
 
 
-@dataclass(frozen=True)
-class If:
+class If(NamedTuple):
     """It runs only where its branch needs the host. Otherwise the branch is traced into the segment around it."""
 
     description: str
     condition: int
     branches: tuple[Subgraph, Subgraph]  # Else, then.
     results: tuple[int, ...]
+    kind: Literal["If"] = "If"
 
 
-@dataclass(frozen=True)
-class Loop:
+class Loop(NamedTuple):
     description: str
     trip_count: int | None
     condition: int | None
     ranks: tuple[int, int]  # Of the body's first two inputs: the iteration's number and the condition.
     body: Body
+    kind: Literal["Loop"] = "Loop"
 
 
 class ScanInput(NamedTuple):
@@ -109,27 +104,26 @@ class ScanInput(NamedTuple):
     backwards: bool
 
 
-@dataclass(frozen=True)
-class Scan:
+class Scan(NamedTuple):
     """Its body's first inputs are positions, with which the body gathers its rows in place."""
 
     description: str
     scanned: tuple[ScanInput, ...]
     body: Body
+    kind: Literal["Scan"] = "Scan"
 
 
-@dataclass(frozen=True)
-class CpuRun:
+class CpuRun(NamedTuple):
     """Neighbouring nodes that fall back to onnxruntime."""
 
-    count: int
+    length: int
+    kind: Literal["CpuRun"] = "CpuRun"
 
 
 HostStep: TypeAlias = If | Loop | Scan | CpuRun
 
 
-@dataclass(frozen=True)
-class Graph:
+class Graph(NamedTuple):
     inputs: tuple[int, ...]
     outputs: tuple[int, ...]
     length: int
@@ -145,8 +139,7 @@ class Constant(NamedTuple):
     texts: tuple[str, ...]  # In place of a weight.
 
 
-@dataclass(frozen=True)
-class Module:
+class Module(NamedTuple):
     """The model's own graph comes last, and each subgraph before the graph that runs it."""
 
     interface: Interface

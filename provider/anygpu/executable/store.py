@@ -3,19 +3,15 @@
 An entry that is damaged, stale or foreign reads as missing, and is then written again.
 """
 
-from __future__ import annotations
-
 import dataclasses
 import weakref
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from anygpu_graph.errors import Error
 from anygpu_graph.weights.buffers import COMPUTED, Buffers
-from anygpu_graph.weights.model_file import EMBEDDED
 from anygpu_graph.weights.recipe import Extent, Weight
 
 from . import cache, codec, keys, verifier
@@ -33,8 +29,7 @@ class Dependencies(NamedTuple):
     digest: str
 
 
-@dataclass(frozen=True)
-class IndexLine:
+class IndexLine(NamedTuple):
     """A line of a segment's index."""
 
     guards: Guards
@@ -42,13 +37,11 @@ class IndexLine:
     target: str | Deferral  # An executable's key. Buckets with the same kernels have the same key.
 
 
-@dataclass(frozen=True)
-class Index:
+class Index(NamedTuple):
     variants: tuple[IndexLine, ...]
 
 
-@dataclass(frozen=True)
-class Entry:
+class Entry(NamedTuple):
     content: Module | Executable
     dependencies: Dependencies | None
     computed: tuple[tuple[str, bytes], ...]  # The small weights that are in no file.
@@ -86,7 +79,7 @@ class Store:
         except (ValueError, Error):
             return None
         self._adopt(data, entry.dependencies)
-        return dataclasses.replace(module, constants=constants)
+        return module._replace(constants=constants)
 
     def write_module(self, module: Module) -> None:
         self._in_module = set()
@@ -130,7 +123,7 @@ class Store:
             weights = [self._with_data(each, computed) for each in executable.weights]
         except ValueError:
             return None
-        return dataclasses.replace(executable, weights=tuple(weights))
+        return executable._replace(weights=tuple(weights))
 
     def write_executable(self, executable: Executable) -> str:
         """Return its key, which is a digest of its content."""
@@ -141,8 +134,8 @@ class Store:
 
     def write_variant(self, graph: int, position: int, guards: Guards, target: str | Deferral) -> None:
         """Two processes may each drop the other's new line. That only costs one of them a compile."""
-        others = [each for each in self.read_variants(graph, position) if each.guards != guards]
-        variants = IndexLine(guards, self._dependencies(), target), *others
+        line = IndexLine(guards, self._dependencies(), target)
+        variants = line, *(each for each in self.read_variants(graph, position) if each[:2] != line[:2])
         self._write(self._index_key(graph, position), codec.encode(Index(variants[:MOST_VARIANTS])))
 
     def _index_key(self, graph: int, position: int) -> str | None:
@@ -162,8 +155,7 @@ class Store:
             return False
 
     def _dependencies(self) -> Dependencies:
-        """The model file's own bytes are all in the key."""
-        extents = sorted(each for each in self._buffers.inspected - self._in_module if each.buffer != EMBEDDED)
+        extents = sorted(self._buffers.inspected - self._in_module)
         return Dependencies(tuple(extents), self._digest(extents))
 
     def _digest(self, extents: Sequence[Extent]) -> str:

@@ -102,7 +102,7 @@ def verify_module(module: Module) -> None:
     for number, graph in enumerate(module.graphs):
         _within(graph.host_steps, graph.length, "a host step")
         for position, step in graph.host_steps.items():
-            _require(not isinstance(step, CpuRun) or 0 < step.count <= graph.length - position, "a fallback")
+            _require(not isinstance(step, CpuRun) or 0 < step.length <= graph.length - position, "a fallback")
             _verify_subgraphs(step, module.graphs[:number])
 
 

@@ -114,7 +114,7 @@ class Program:
 
     def _on_host(self, position: int, frame: Frame) -> int:
         described = self.graph.host_steps.get(position)
-        count = described.count if isinstance(described, CpuRun) else 1
+        count = described.length if isinstance(described, CpuRun) else 1
         if position not in self._steps:
             self._steps[position] = self.loader.cpu_step(self.number, position, count)
         self._steps[position].run(frame)

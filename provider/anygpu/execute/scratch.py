@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from anygpu.device.interface import Device
 from anygpu.executable.executable import Dispatch, Executable
@@ -13,8 +13,7 @@ from .memory_planner import Block, aligned, chunk_limit, find_barriers, place
 GROWTH = 1.5  # A tensor that outgrows its place gets this much room, so that a growing cache seldom moves.
 
 
-@dataclass(frozen=True)
-class Placement:
+class Placement(NamedTuple):
     """It is replaced whole, so that an error or Ctrl-C cannot leave half of one."""
 
     capacities: dict[int, int]  # The bytes that there is room for, by `SizeRef`.

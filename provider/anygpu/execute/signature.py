@@ -87,7 +87,7 @@ class Signature:
 
     @property
     def metadata(self) -> ModelMetadata:
-        fields = dict(vars(self._metadata))
+        fields = self._metadata._asdict()
         return ModelMetadata(custom_metadata_map=dict(fields.pop("properties")), **fields)
 
     def overridden_by(self, feeds: Mapping[str, Any]) -> frozenset[str]:

@@ -7,7 +7,7 @@ import weakref
 from collections.abc import Sequence
 
 from anygpu.device.interface import Range
-from anygpu.device.transfers import Batch, DeviceMemory
+from anygpu.device.transfers import COPIERS, Batch, DeviceMemory
 from anygpu.device.workers import Workers
 from anygpu_graph.errors import TooLarge
 from anygpu_graph.limits import MOST_ELEMENTS
@@ -18,7 +18,7 @@ from .memory_planner import aligned, chunk_limit, place
 
 UPLOAD_BATCH = 32 << 20  # Weights go up in batches, which bounds the pinned memory that they take.
 
-_packers = Workers(4)
+_packers = Workers(COPIERS)
 
 
 class Resident:

@@ -58,8 +58,14 @@ def layer(seed):
     """A weight that is only packed, some that are folded or read while tracing, and a shape."""
     constants = {"w": normal(32, 16, seed=seed), "a": normal(16, seed=seed), "b": normal(1, 16, seed=seed + 1)}
     constants |= {name: abs(normal(16, seed=seed + n)) + 1 for n, name in enumerate(["scale", "bias", "mean", "var"])}
+    constants["big"] = normal(40, 16)
     constants["shape"] = i64(-1, 2 + 2 * (seed % 2))
-    nodes = [node("MatMul", "x w", "h"), node("Mul", "a b", "c"), node("Add", "h c", "s")]
+    nodes = [
+        node("MatMul", "x w", "h"),
+        node("ReduceMax", "big", "most", keepdims=0),
+        node("Sum", "a b most", "c"),
+        node("Add", "h c", "s"),
+    ]
     nodes += [node("BatchNormalization", "s scale bias mean var", "n"), node("Reshape", "n shape")]
     return constants, nodes
 
@@ -92,6 +98,9 @@ def test_a_rewritten_file_is_noticed(is_external, tmp_path):
     for name in "a", "var", "shape", "w":
         constants[name] = others[name]
         assert has_compiled(run()) == (name != "w" or not is_external), name  # Nothing was derived from w.
+    for name, is_folded in ("w", False), ("big", True):  # One element, beyond the sample that is in the key.
+        constants[name][-1, -1] += 9
+        assert has_compiled(run()) == is_folded, name
 
 
 def test_options_and_limits_are_in_the_key(monkeypatch):
