@@ -66,12 +66,12 @@ def candidates(m: int, n: int, iterations: int) -> list[Blocking]:
     units = capabilities().compute_units
 
     def cycles(blocking: Blocking) -> float:
-        """Of one warp's scheduler. Decoding costs the same for any number of rows, and a lone warp stalls."""
+        """Fitted on an H100. Decoding costs as much as 26 more rows, and a workgroup that is alone stalls."""
         workgroups = math.ceil(m / blocking.rows) * math.ceil(n / (blocking.warps * WARP)) * blocking.split_k
-        warps = math.ceil(workgroups / units) * blocking.warps / 4
-        iteration = 7 * blocking.rows + 500
-        joining = 5000 + blocking.split_k * m * n / units / 3 if blocking.split_k > 1 else 0
-        return max(warps, 1.4) * math.ceil(iterations / blocking.split_k) * iteration + joining
+        queued = math.ceil(workgroups / units)
+        alone = math.ceil(iterations / blocking.split_k) * 20 * (blocking.rows + 26)
+        joining = 5000 + 0.35 * blocking.split_k * m * n / units if blocking.split_k > 1 else 0
+        return max(queued, 1 + 0.63 * queued) * alone + joining
 
     splits = [each for each in (1, 2, 3, 4, 8) if each == 1 or 2 * each <= iterations]
     options = [Blocking(rows, 4, split_k) for rows in (128, 64, 32, 16) for split_k in splits]

@@ -61,9 +61,8 @@ def candidates(problem: Problem, device: Capabilities) -> list[Geometry]:
     if not device.is_gpu:  # Software drivers compile slowly: keep the loop short.
         return [fitted(problem, device, 1, 2, columns if problem.multiplier is MmaMultiplier else 1, 1)]
     workgroups = problem.matrices * problem.n // (columns * LINES)
-    # Each workgroup stages all of K, so where there are plenty, wider ones are cheaper.
-    is_wide = workgroups >= 4 * device.compute_units and (problem.k <= 2048 or problem.rows > 2)
-    shapes = [(1, 8, columns, 2), (4, 4, columns, 2), (2, 4, columns, 4), (1, 8, 2 * columns, 1)]
-    if is_wide:
-        shapes.insert(0, shapes.pop(1))
+    deep, short, wide = (1, 8, columns, 2), (1, 4, columns, 2), (2, 4, 2 * columns, 1)
+    shapes = [deep, short, wide, (2, 4, columns, 1)]
+    if workgroups >= 4 * device.compute_units:  # With plenty, each can do more work for the activations that it stages.
+        shapes.insert(0, wide if problem.rows > 2 else short if problem.k <= 2048 else deep)
     return [fitted(problem, device, *shape) for shape in shapes]
