@@ -16,15 +16,14 @@ from typing import Any, TypeVar
 import onnx_ir as ir
 
 from anygpu_graph.errors import Error
-from anygpu_graph.nodes import INTERNAL, attributes_of, defaults_of, opset_of, subgraphs_of
+from anygpu_graph.nodes import attributes_of, defaults_of, opset_of, subgraphs_of
+from anygpu_graph.passes.trimming import trim_outputs
 from anygpu_kernels.tensor.lazy import LazyTensor
 from anygpu_kernels.tensor.limits import refuse_if_too_large
-from anygpu_kernels.tensor.movement import narrow
 from anygpu_shaders.language import F64, SCALARS, Capabilities
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Trims = Callable[[ir.Node], Sequence[int | None]]
-TRIMMED = "anygpu.trimmed"
 
 
 @dataclass(frozen=True)
@@ -106,32 +105,12 @@ def apply(node: ir.Node, inputs: Sequence[LazyTensor | None]) -> Sequence[LazyTe
 
 def insert_trims(graph: ir.Graph, falls_back: Callable[[ir.Node], bool]) -> None:
     """Follow each node whose output sizes depend on data by nodes that cut its outputs to size."""
-    for node in list(graph):
+
+    def axes_of(node: ir.Node) -> Sequence[int | None]:
+        found = OPERATORS.get((node.domain, node.op_type))
+        return found.trims(node) if found and found.trims and not falls_back(node) else ()
+
+    for node in graph:
         for subgraph in () if falls_back(node) else subgraphs_of(node):  # A branch may be traced in line.
             insert_trims(subgraph, falls_back)
-        found = OPERATORS.get((node.domain, node.op_type))
-        if found and found.trims and TRIMMED not in node.meta and not falls_back(node):
-            node.meta[TRIMMED] = True
-            node.resize_outputs(len(node.outputs) + 1)
-            *results, size = node.outputs
-            size.name = f"{results[0].name}.size"
-            for padded, axis in zip(results, found.trims(node)):
-                if padded.name and axis is not None:
-                    graph.insert_after(node, _trimming(padded, size, axis, dict(node.metadata_props)))
-
-
-def _trimming(padded: ir.Value, size: ir.Value, axis: int, metadata: dict[str, str]) -> ir.Node:
-    trim = ir.node("Trim", [], {"axis": axis}, domain=INTERNAL, metadata_props=metadata)
-    name, trimmed = padded.name, trim.outputs[0]
-    padded.replace_all_uses_with(trimmed, replace_graph_outputs=True)
-    padded.name, trimmed.name, trimmed.type = f"{name}.padded", name, padded.type
-    padded.shape, trimmed.shape = None, padded.shape
-    trim.resize_inputs(2)
-    trim.replace_input_with(0, padded)
-    trim.replace_input_with(1, size)
-    return trim
-
-
-@operator("Trim", domain=INTERNAL)
-def _trim(padded: LazyTensor, size: LazyTensor, *, axis: int) -> LazyTensor:
-    return narrow(padded, axis % padded.rank, 0, size.values()[0])
+    trim_outputs(graph, axes_of)

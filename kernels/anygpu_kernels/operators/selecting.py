@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from anygpu_graph.errors import Error
+from anygpu_graph.nodes import INTERNAL
 from anygpu_graph.symbolic import shapes
 from anygpu_kernels.codegen.writer import check
 from anygpu_kernels.context import context
 from anygpu_kernels.tensor.constants import from_array
 from anygpu_kernels.tensor.lazy import LazyTensor, computed
-from anygpu_kernels.tensor.movement import narrow, replaced, reshape
-from anygpu_kernels.tensor.pointwise import pointwise
+from anygpu_kernels.tensor.movement import concat, narrow, replaced, reshape
+from anygpu_kernels.tensor.pointwise import convert, pointwise
 from anygpu_kernels.tensor.reduction import SUM
 from anygpu_kernels.tensor.storage import Writer
 from anygpu_kernels.tensor.templates import blank, for_each
@@ -40,6 +41,17 @@ def selected(x: LazyTensor) -> tuple[LazyTensor, LazyTensor]:
 
     for_each("select", [counts], [positions], flags.shape, place)
     return computed(flags.shape, I32, element, [positions, total]), total
+
+
+@operator("Trim", domain=INTERNAL)
+def trim(padded: LazyTensor, sizes: LazyTensor, *, axis: int, item: int = 0) -> LazyTensor:
+    """Cut an output to its true size, which ends a segment: see anygpu_graph.passes.trimming."""
+    return narrow(padded, axis % padded.rank, 0, sizes.values()[item])
+
+
+@operator("JoinSizes", domain=INTERNAL)
+def join_sizes(*sizes: LazyTensor) -> LazyTensor:
+    return concat([reshape(convert(size, I32), [1]) for size in sizes], 0)
 
 
 @operator("NonZero", trims=lambda _: [1])
