@@ -7,6 +7,7 @@ from pathlib import Path
 import onnx
 
 from anygpu.compile.partitioner import CONTROL_FLOW
+from anygpu.executable.module import SEQUENCE_OPERATIONS
 from anygpu_graph.nodes import INTERNAL
 from anygpu_kernels import operators  # noqa: F401  (importing the operators registers them)
 from anygpu_kernels.operators import registry
@@ -32,6 +33,8 @@ def kernel_table() -> str:
 def remainder_table() -> str:
     """The standard operators that the registry lacks. Each release of onnx adds some."""
     handled = {op_type for domain, op_type in registry.OPERATORS if not domain} | {"Constant", *CONTROL_FLOW}
+    on_sequences = {"SequenceMap", *SEQUENCE_OPERATIONS} - handled
+    handled |= on_sequences
     schemas = [each for each in onnx.defs.get_all_schemas() if not each.domain and each.name not in handled]
 
     def expands(schema: onnx.defs.OpSchema) -> bool:
@@ -40,6 +43,7 @@ def remainder_table() -> str:
 
     groups = {
         "Constants and control flow, whose subgraphs run on the device": ["Constant", *CONTROL_FLOW],
+        "Sequences, whose tensors stay on the device": list(on_sequences),
         "Replaced by ONNX's function body, then fused": [each.name for each in schemas if expands(each)],
         "On the CPU": [each.name for each in schemas if not expands(each)],
     }

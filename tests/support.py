@@ -10,6 +10,7 @@ from onnx import helper, numpy_helper
 from onnx.reference import ReferenceEvaluator
 
 import anygpu
+from anygpu.device import transfers
 
 IS_SHRUNK = bool(os.environ.get("ANYGPU_LIMITS"))
 TOLERANCES = {"float64": 1e-11, "float32": 2e-5, "float16": 2e-3, "bfloat16": 2e-2}
@@ -98,3 +99,15 @@ def kernels_of(session):
         pytest.skip("a device with few bindings fuses less")
     executables = [plan.executable for plan in plans_of(session)]
     return [each.kernels[dispatch.kernel].name for each in executables for dispatch in each.dispatches]
+
+
+def waits_in_a_run(session, feeds, monkeypatch):
+    session.run(None, feeds)
+    device, waits = session._engine.device, []
+    wait = device.wait
+    monkeypatch.setattr(device, "wait", lambda ticket=None: waits.append(ticket) or wait(ticket))
+    # A wait is left out if the work is seen to be done already, which depends on the device's speed.
+    monkeypatch.setattr(transfers, "wait_for_downloads", lambda device, ticket: device.wait(ticket))
+    session.run_on_device(None, feeds)
+    monkeypatch.undo()
+    return len(waits)

@@ -7,7 +7,7 @@ import logging
 import sys
 import threading
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,7 +17,7 @@ from anygpu.device.interface import DeviceInfo
 from anygpu.device.transfers import Tensor
 from anygpu.executable import keys
 from anygpu.executable.options import Options
-from anygpu.execute.donation import check_donations, give_up
+from anygpu.execute.donation import check_donations, give_up, tensors_in
 from anygpu.execute.engine import Engine
 from anygpu.execute.fallbacks import CpuNode, FallbackWarning
 from anygpu.execute.frames import Frame
@@ -27,6 +27,7 @@ from anygpu.execute.pending import PendingErrors
 from anygpu.execute.signature import Argument, ModelMetadata, Signature, names_in, uploadable
 from anygpu.execute.source import Source
 from anygpu_graph.errors import Error
+from anygpu_graph.symbolic.known import Known
 from anygpu_graph.weights.model_file import ModelFile, ModelSource
 from anygpu_graph.weights.skeleton import EMBEDDED
 
@@ -131,17 +132,22 @@ class InferenceSession:
             ports = dict(zip([port.name for port in model.module.interface.inputs], model.main.inputs))
             frame.donated = check_donations(names_in(donate, "donate"), ports, frame.values)
             donated = [frame.values[value] for value in frame.donated]
-        fed = [each._allocation for each in frame.values.values() if type(each) is Tensor] if model.has_steps else ()
+        fed = {each._allocation for each in tensors_in(frame.values.values())} if model.has_steps else ()
         model.main.run(frame, wanted[:prefetch])
         if frame.deferred_errors:
             self._pending.watch(frame.deferred_errors)
-        results = []
-        for value in wanted:  # A host step may hand on an input's memory, which a later donation would then overwrite.
-            is_own = type(result := frame[value]) is Tensor and not (fed and result._allocation in fed)
-            results.append(result if is_own else self.upload(frame.on_host(value)))
+        results = [self._handed_over(frame[value], fed) for value in wanted]
         for tensor in donated:
             give_up(tensor)
         return results
+
+    def _handed_over(self, result: Any, fed: Container[Any]) -> Any:
+        """An output on the device. A host step may hand on an input's memory, which a donation would overwrite."""
+        if type(result) is Tensor:
+            return self.upload(result.numpy()) if result._allocation in fed else result
+        if isinstance(result, list):
+            return [self._handed_over(item, fed) for item in result]
+        return self.upload(result.array if isinstance(result, Known) else result)
 
     def upload(self, array: np.ndarray) -> Tensor:
         engine = self._on_device()

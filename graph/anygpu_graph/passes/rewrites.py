@@ -61,6 +61,11 @@ def _between(last: ir.Node, inputs: Sequence[ir.Value | None]) -> list[ir.Node]:
 
 def _become(node: ir.Node, op_type: str, inputs: Sequence[ir.Value | None], **attributes: Any) -> None:
     node.meta[MERGED] = frozenset().union(*map(names_of, _between(node, inputs)))
+    make_internal(node, op_type, inputs, **attributes)
+
+
+def make_internal(node: ir.Node, op_type: str, inputs: Sequence[ir.Value | None], **attributes: Any) -> None:
+    """Turn a node into an internal operator that gives the same outputs."""
     node.domain, node.op_type, node.version = INTERNAL, op_type, 1
     node.resize_inputs(len(inputs))
     for position, value in enumerate(inputs):

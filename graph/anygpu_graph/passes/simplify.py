@@ -16,6 +16,7 @@ from .inference import infer_types
 from .inlining import Inliner
 from .precision import record_names
 from .rewrites import rewrite
+from .sequences import remove_sequences
 
 
 def simplify(
@@ -40,6 +41,7 @@ def simplify(
         expanded = [_expand(inliner, node) for node in all_nodes(model.graph) if should_expand(node)]
         if not any(expanded):
             break
+    remove_sequences(model.graph, falls_back)
     rewrite(model.graph, falls_back)
     _remove_unused(model.graph)
 

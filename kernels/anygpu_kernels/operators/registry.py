@@ -58,13 +58,14 @@ def operator(
     return register
 
 
-def unsupported_type(node: ir.Node, capabilities: Capabilities) -> str | None:
+def unsupported_type(node: ir.Node, capabilities: Capabilities, takes_sequences: bool = False) -> str | None:
     for value in (*node.inputs, *node.outputs):
         if value is None or value.type is None:
             continue
-        if not isinstance(value.type, ir.TensorType):
-            return "sequences, maps and optionals have no kernels"
-        dtype = value.type.dtype
+        type = value.type.elem_type if takes_sequences and isinstance(value.type, ir.SequenceType) else value.type
+        if not isinstance(type, ir.TensorType):
+            return "it has no kernel for maps, optionals or such sequences"
+        dtype = type.dtype
         if dtype != ir.DataType.UNDEFINED and (dtype == ir.DataType.STRING or dtype.numpy() not in SCALARS):
             return f"tensors of type {dtype.name.lower()} have no kernels"
         if dtype == ir.DataType.DOUBLE and not capabilities.float64:

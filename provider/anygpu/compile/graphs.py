@@ -16,6 +16,7 @@ from anygpu_kernels.operators.registry import insert_trims
 
 from .interface import dims_of, dtype_of
 from .partitioner import Partitioner
+from .sequences import is_sequence_step, joining_graph, slicing_graph
 
 
 @dataclass
@@ -79,9 +80,22 @@ class GraphLowering:
         return steps
 
     def _steering(self, node: ir.Node) -> module.HostStep:
+        if is_sequence_step(node):
+            return self._sequence_step(node)
         if node.op_type == "If":
             return self._if(node)
         return self._loop(node) if node.op_type == "Loop" else self._scan(node)
+
+    def _sequence_step(self, node: ir.Node) -> module.SequenceStep:
+        graph, attributes = None, node.attributes
+        if node.op_type == "SplitToSequence":
+            graph = self.add(slicing_graph(node))
+        elif node.op_type == "ConcatFromSequence":
+            graph = self.add(joining_graph(node))
+        inputs, result = self._all(filter(None, node.inputs)), self.number(node.outputs[0])
+        changes_rank = bool(attributes.get_int("new_axis", 0)) or not attributes.get_int("keepdims", 1)
+        axis = attributes.get_int("axis", 0)
+        return module.SequenceStep(describe(node), node.op_type, inputs, result, axis, changes_rank, graph)
 
     def _subgraph(self, graph: ir.Graph, repeats: bool) -> module.Subgraph:
         captured = [value for value in captured_by(graph) if not is_constant(value)]
@@ -141,9 +155,7 @@ class GraphLowering:
         return module.Declared(self._read(value), dims_of(value))
 
     def _join(self, node: ir.Node, row: ir.Value) -> int:
-        blocks = [ir.Value(name=name, type=row.type) for name in ("first", "second")]
-        join = ir.node("Concat", blocks, {"axis": 1}, version=node.version, metadata_props=dict(node.metadata_props))
-        return self.add(ir.Graph(blocks, join.outputs, nodes=[join]))
+        return self.add(joining_graph(node, row.type))
 
 
 def _each(node: ir.Node, name: str, count: int) -> Sequence[int]:

@@ -24,7 +24,8 @@ def dtype_of(value: ir.Value) -> str | None:
 
 
 def port_of(value: ir.Value) -> Port:
-    return Port(str(value.name), _type_name(value.type), dims_of(value), dtype_of(value))
+    item_dtype = dtype_of(ir.Value(type=value.type.elem_type)) if isinstance(value.type, ir.SequenceType) else None
+    return Port(str(value.name), _type_name(value.type), dims_of(value), dtype_of(value), item_dtype)
 
 
 def _type_name(type: Any) -> str:

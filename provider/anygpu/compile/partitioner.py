@@ -16,25 +16,30 @@ from anygpu_kernels import operators  # noqa: F401  (importing the operators reg
 from anygpu_kernels.operators import registry
 from anygpu_shaders.language import Capabilities
 
+from .sequences import is_sequence_step
+
 CONTROL_FLOW = ("If", "Loop", "Scan")
 
 
-def is_control_flow(node: ir.Node) -> bool:
-    return not node.domain and node.op_type in CONTROL_FLOW
+def is_steered(node: ir.Node) -> bool:
+    """Whether it is a host step whose tensors stay on the device."""
+    return (not node.domain and node.op_type in CONTROL_FLOW) or is_sequence_step(node)
 
 
 def unsupported_reason(node: ir.Node, capabilities: Capabilities) -> str | None:
     """Why a node cannot run on the device. The nodes inside its subgraphs are judged on their own."""
-    if not is_control_flow(node):
+    if not is_steered(node):
         return registry.unsupported_reason(node, capabilities)
     if node.op_type == "Scan" and opset_of(node) < 9:
         return "the batched Scan of opset 8 is not supported"
-    return registry.unsupported_type(node, capabilities)
+    return registry.unsupported_type(node, capabilities, takes_sequences=node.op_type != "Scan")
 
 
 def should_expand(node: ir.Node, capabilities: Capabilities) -> bool:
     """Whether to replace a node by ONNX's definition of its operator, if there is one."""
-    return unsupported_reason(node, capabilities) is not None and registry.unsupported_type(node, capabilities) is None
+    if unsupported_reason(node, capabilities) is None:
+        return False
+    return registry.unsupported_type(node, capabilities, takes_sequences=node.op_type == "SequenceMap") is None
 
 
 def fallback_of(node: ir.Node, reason: str) -> Fallback:
@@ -65,7 +70,7 @@ class Partitioner:
         return node in self.reasons
 
     def runs_on_host(self, node: ir.Node) -> bool:
-        return node in self.reasons or is_control_flow(node)
+        return node in self.reasons or is_steered(node)
 
     def may_halve(self, node: ir.Node) -> bool:
         return self._precision == "fp16" and node not in self._whole

@@ -6,6 +6,7 @@ two host steps is a segment, which is compiled into executables as sizes arrive.
 The records are named tuples with real annotations, which take a sixth of a dataclass's time to define and to decode.
 """
 
+import sys
 from typing import Literal, NamedTuple, TypeAlias
 
 from anygpu_graph.weights.recipe import Extent, Weight
@@ -20,6 +21,7 @@ class Port(NamedTuple):
     type: str  # As onnxruntime spells it.
     dims: Dims
     dtype: str | None  # None unless it is a tensor of numbers.
+    item_dtype: str | None = None  # None unless it is a sequence of those.
 
 
 class Metadata(NamedTuple):
@@ -113,6 +115,34 @@ class Scan(NamedTuple):
     kind: Literal["Scan"] = "Scan"
 
 
+# Each operator on sequences, with the fewest and the most inputs that it takes.
+SEQUENCE_OPERATIONS = {
+    "ConcatFromSequence": (1, 1),
+    "Identity": (1, 1),
+    "OptionalGetElement": (1, 1),
+    "SequenceAt": (2, 2),
+    "SequenceConstruct": (1, sys.maxsize),
+    "SequenceEmpty": (0, 0),
+    "SequenceErase": (1, 2),
+    "SequenceInsert": (2, 3),
+    "SequenceLength": (1, 1),
+    "SplitToSequence": (1, 2),
+}
+
+
+class SequenceStep(NamedTuple):
+    """An operator on a sequence of tensors. `axis`, `changes_rank` and `graph` serve the two that split and join."""
+
+    description: str
+    operation: str
+    inputs: tuple[int, ...]
+    result: int
+    axis: int
+    changes_rank: bool  # A split drops the axis, or a join adds it.
+    graph: int | None  # It slices one block of shape (before, rows, after), or concatenates two.
+    kind: Literal["SequenceStep"] = "SequenceStep"
+
+
 class CpuRun(NamedTuple):
     """Neighbouring nodes that fall back to onnxruntime."""
 
@@ -120,7 +150,7 @@ class CpuRun(NamedTuple):
     kind: Literal["CpuRun"] = "CpuRun"
 
 
-HostStep: TypeAlias = If | Loop | Scan | CpuRun
+HostStep: TypeAlias = If | Loop | Scan | SequenceStep | CpuRun
 
 
 class Graph(NamedTuple):

@@ -12,7 +12,7 @@ from anygpu_graph.weights.recipe import STEPS, Weight
 
 from .codec import Malformed
 from .executable import PARAMETERS, STATUS, STATUS_BYTES, Dispatch, Executable, Guards
-from .module import Body, CpuRun, Graph, HostStep, If, Loop, Module, Scan
+from .module import SEQUENCE_OPERATIONS, Body, CpuRun, Graph, HostStep, If, Loop, Module, Scan, SequenceStep
 
 COUNTS_BYTES = 12  # Of an indirect dispatch.
 
@@ -96,7 +96,7 @@ def verify_module(module: Module) -> None:
     _require(bool(module.graphs), "the model's graph")
     interface, main = module.interface, module.graphs[-1]
     _require((len(main.inputs), len(main.outputs)) == (len(interface.inputs), len(interface.outputs)), "a port")
-    _verify_types(port.dtype for port in (*interface.inputs, *interface.outputs))
+    _verify_types(name for port in (*interface.inputs, *interface.outputs) for name in (port.dtype, port.item_dtype))
     for weight in module.weights:
         _verify_weight(weight)
     for number, graph in enumerate(module.graphs):
@@ -114,6 +114,17 @@ def _verify_subgraphs(step: HostStep, earlier: tuple[Graph, ...]) -> None:
         _require(bool(earlier[step.body.subgraph.graph].outputs), "a loop's condition")
     elif isinstance(step, Scan):
         _verify_body(step.body, len(step.scanned), earlier)
+    elif isinstance(step, SequenceStep):
+        _verify_sequence_step(step, earlier)
+
+
+def _verify_sequence_step(step: SequenceStep, earlier: tuple[Graph, ...]) -> None:
+    fewest, most = SEQUENCE_OPERATIONS.get(step.operation, (1, 0))
+    _require(fewest <= len(step.inputs) <= most, "an operation on a sequence")
+    if step.graph is not None or step.operation in ("ConcatFromSequence", "SplitToSequence"):
+        _require(step.graph in range(len(earlier)), "a sequence's graph")
+        graph = earlier[step.graph or 0]
+        _require((len(graph.inputs), len(graph.outputs)) == (2, 1), "a sequence's graph")
 
 
 def _verify_body(body: Body, leading: int, earlier: tuple[Graph, ...]) -> None:

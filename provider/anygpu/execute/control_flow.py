@@ -16,14 +16,19 @@ from anygpu_graph.symbolic.shapes import axis_of
 from anygpu_shaders.ir.types import SCALARS
 
 from .frames import Frame, Label
+from .sequences import SequenceStep
 from .stacking import Runnable, Stack
 
 MOST_COUNTERS = 8  # Constant integers up to this many are carried on the host, where they can steer the loop.
 
 
 def steering_step(
-    step: module.If | module.Loop | module.Scan, programs: Sequence[Runnable], memory: DeviceMemory
-) -> IfStep | LoopStep | ScanStep:
+    step: module.If | module.Loop | module.Scan | module.SequenceStep,
+    programs: Sequence[Runnable],
+    memory: DeviceMemory,
+) -> IfStep | LoopStep | ScanStep | SequenceStep:
+    if isinstance(step, module.SequenceStep):
+        return SequenceStep(step, programs, memory)
     if isinstance(step, module.If):
         return IfStep(step, programs)
     body = LoopBody(step.body, step.description, programs, memory)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NoReturn
 
 from anygpu.device.transfers import Tensor
@@ -28,6 +28,15 @@ def give_up(tensor: Tensor) -> None:
         del tensor._allocation
 
 
+def tensors_in(values: Iterable[Any]) -> Iterator[Tensor]:
+    """The device tensors among some values, and in those that are sequences."""
+    for value in values:
+        if type(value) is Tensor:
+            yield value
+        elif isinstance(value, list):
+            yield from tensors_in(value)
+
+
 def check_donations(names: Iterable[str], inputs: Mapping[str, int], values: Mapping[int, Any]) -> tuple[int, ...]:
     """The values that the run may overwrite. An array that is named is only uploaded, so there is nothing to give."""
     donated = set()
@@ -36,7 +45,7 @@ def check_donations(names: Iterable[str], inputs: Mapping[str, int], values: Map
             raise Error(f"cannot donate {name!r}: it is none of the inputs that are fed")
         if type(values[inputs[name]]) is Tensor:
             donated.add(inputs[name])
-    uses = Counter(given._allocation for given in values.values() if type(given) is Tensor)
+    uses = Counter(given._allocation for given in tensors_in(values.values()))
     for name, value in inputs.items():
         if value in donated and uses[values[value]._allocation] > 1:
             raise Error(f"cannot donate {name!r}: the same tensor is fed as another input too")

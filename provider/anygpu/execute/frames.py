@@ -14,8 +14,15 @@ from anygpu_graph.symbolic.known import Known
 Label = Hashable  # Names a size that changes from run to run. None marks one that does not.
 
 
+def _own_copy(item: Any) -> Any:
+    """One item of a sequence, on the host. An array may be an input or a constant, so it is copied too."""
+    if isinstance(item, Tensor):
+        return item.numpy()
+    return np.array(item, order="C") if isinstance(item, np.ndarray) else item
+
+
 class Frame:
-    """A value is a device tensor, host data (an array, or whatever onnxruntime returns), or Known.
+    """A value is a device tensor, host data (an array, or whatever onnxruntime returns), Known, or a list of tensors.
 
     A Known value comes from constants and sizes, so later nodes may go on computing with it on the host.
     """
@@ -52,6 +59,8 @@ class Frame:
 
     def on_host(self, value: int) -> Any:
         found = self[value]
+        if isinstance(found, list):
+            return list(map(_own_copy, found))
         if not isinstance(found, Tensor):
             return found.array if isinstance(found, Known) else found
         if value not in self.copies:

@@ -117,6 +117,8 @@ class Program:
         count = described.length if isinstance(described, CpuRun) else 1
         if position not in self._steps:
             self._steps[position] = self.loader.cpu_step(self.number, position, count)
+        if not isinstance(described, CpuRun):
+            frame.donated = ()  # The step may give an input a second name, which overwriting it would spoil.
         self._steps[position].run(frame)
         if self.engine.observe:
             self.engine.observe(self._steps[position], frame)

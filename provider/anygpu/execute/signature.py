@@ -119,10 +119,15 @@ class Input:
         self.argument = argument_of(port)
         self._dtype = np.dtype(port.dtype) if port.dtype else None
         self._accepted: tuple[int, ...] | None = None
+        self._item = Input(Port(port.name, port.type, None, port.item_dtype)) if port.item_dtype else None
 
     def check(self, given: Any, memory: DeviceMemory | None) -> Any:
         """Return what was given as an array or a tensor, or raise an error that says what is wrong with it."""
         dtype, name = self._dtype, self.argument.name
+        if self._item:
+            if not isinstance(given, (list, tuple)):
+                raise Error(f"input {name!r} must be a list of arrays, not this {type(given).__name__}")
+            return [self._item.check(item, memory) for item in given]
         if dtype is None:
             return given
         if isinstance(given, Tensor):

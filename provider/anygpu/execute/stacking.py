@@ -45,7 +45,7 @@ class Stack:
             change = f"changes shape from {list(self._shape)} to {list(row.shape)}"
             raise Error(f"{self._node}: its scan output {self._output.name!r} {change}")
         axis = self._axis()
-        blocks.append(_reshaped(row, (math.prod(row.shape[:axis]), 1, math.prod(row.shape[axis:]))))
+        blocks.append(reshaped(row, (math.prod(row.shape[:axis]), 1, math.prod(row.shape[axis:]))))
         while len(blocks) > 1 and blocks[-1].shape == blocks[-2].shape:
             self._join(frame)
 
@@ -55,7 +55,7 @@ class Stack:
             self._join(frame)
         whole = self._blocks[0] if self._blocks else self._no_rows()
         axis = self._axis()
-        frame.values[value] = _reshaped(whole, (*self._shape[:axis], whole.shape[1], *self._shape[axis:]))
+        frame.values[value] = reshaped(whole, (*self._shape[:axis], whole.shape[1], *self._shape[axis:]))
         frame.labels[value] = (*self._labels[:axis], (value, axis), *self._labels[axis:])
 
     def _no_rows(self) -> np.ndarray:
@@ -84,5 +84,5 @@ class Stack:
         self._blocks[-2:] = [inner[program.outputs[0]]]
 
 
-def _reshaped(given: Any, shape: tuple[int, ...]) -> Any:
+def reshaped(given: Any, shape: tuple[Any, ...]) -> Any:
     return given._viewed_as(shape, given.dtype) if isinstance(given, Tensor) else given.reshape(shape)

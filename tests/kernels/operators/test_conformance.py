@@ -1,4 +1,4 @@
-"""ONNX's node tests on plain numeric tensors, through `anygpu.backend` with fallback off.
+"""ONNX's node tests on numeric tensors and sequences of them, through `anygpu.backend` with fallback off.
 
 Software OpenCL compiles slowly, so it runs a fixed sample unless ANYGPU_TEST_ALL=1.
 """
@@ -28,16 +28,17 @@ KNOWN_FAILURES = {
 }
 
 
+def is_plain(type):
+    return PLAIN_TYPES.intersection([type.tensor_type.elem_type, type.sequence_type.elem_type.tensor_type.elem_type])
+
+
 def plain_cases():
     with warnings.catch_warnings(action="ignore"):  # The expected values overflow and divide by zero on purpose.
         cases = load_model_tests(kind="node")
     return {
         case.name.removeprefix("test_"): case
         for case in cases
-        if all(
-            each.type.tensor_type.elem_type in PLAIN_TYPES
-            for each in (*case.model.graph.input, *case.model.graph.output)
-        )
+        if all(is_plain(each.type) for each in (*case.model.graph.input, *case.model.graph.output))
     }
 
 
@@ -66,8 +67,17 @@ def chosen_cases():
                 yield pytest.param(device, name, marks=expectation(name))
 
 
-def arrays_in(items):
-    return [onnx.numpy_helper.to_array(x) if isinstance(x, onnx.TensorProto) else np.asarray(x) for x in items]
+def arrays_in(item):
+    if isinstance(item, (list, tuple)):
+        return list(map(arrays_in, item))
+    return onnx.numpy_helper.to_array(item) if isinstance(item, onnx.TensorProto) else np.asarray(item)
+
+
+def pairs_in(found, expected):
+    """The arrays to compare, those inside sequences too."""
+    for ours, theirs in zip(found, expected, strict=True):
+        assert isinstance(ours, list) == isinstance(theirs, list)
+        yield from pairs_in(ours, theirs) if isinstance(theirs, list) else [(ours, theirs)]
 
 
 @pytest.mark.parametrize(("device", "name"), list(chosen_cases()))
@@ -75,7 +85,7 @@ def test_node(device, name):
     case = CASES[name]
     prepared = anygpu.backend.prepare(case.model, device, fallback=False)
     for inputs, outputs in case.data_sets:
-        for found, expected in zip(prepared.run(arrays_in(inputs)), arrays_in(outputs), strict=True):
+        for found, expected in pairs_in(prepared.run(arrays_in(inputs)), arrays_in(outputs)):
             assert (found.shape, found.dtype) == (expected.shape, expected.dtype)
             if SCALARS[expected.dtype].is_float:
                 # ONNX's own runner gives bfloat16 two units in the last place.

@@ -3,10 +3,9 @@
 import numpy as np
 import onnx
 import pytest
-from support import assert_same, check, i64, normal, on_onnxruntime
+from support import assert_same, check, i64, normal, on_onnxruntime, waits_in_a_run
 
 import anygpu
-from anygpu.device import transfers
 from anygpu.execute.fallbacks import FallbackWarning
 
 
@@ -16,18 +15,6 @@ def parse(text, opset=21):
 
 def rerun(session, model, feeds):
     assert_same(session.run(None, feeds), on_onnxruntime(model, feeds))
-
-
-def waits_in_a_run(session, feeds, monkeypatch):
-    session.run(None, feeds)
-    device, waits = session._engine.device, []
-    wait = device.wait
-    monkeypatch.setattr(device, "wait", lambda ticket=None: waits.append(ticket) or wait(ticket))
-    # A wait is left out if the work is seen to be done already, which depends on the device's speed.
-    monkeypatch.setattr(transfers, "wait_for_downloads", lambda device, ticket: device.wait(ticket))
-    session.run_on_device(None, feeds)
-    monkeypatch.undo()
-    return len(waits)
 
 
 COUNTED = """

@@ -44,16 +44,18 @@ def test_a_constant_string_is_an_output_of_text(device):
     assert_same(anygpu.InferenceSession(model, device).run(None, {}), on_onnxruntime(model, {}))
 
 
-def test_sequences(device):
+def test_sequences_pass_to_the_cpu_and_back(device):
     model = parse("""
     lists (seq(float[?]) given, float[3] x) => (seq(float[?]) longer, float[?] y) {
         negated = Neg(x)
-        first = SequenceInsert(given, negated)
+        inserted = SequenceInsert(given, negated)
+        wrapped = Optional(inserted)
+        first = OptionalGetElement(wrapped)
         flat = ConcatFromSequence<axis = 0>(first)
         y = Abs(flat)
         longer = SequenceInsert(first, y)
     }""")
-    session = opened(model, device, "SequenceInsert", "SequenceInsert", "ConcatFromSequence")
+    session = opened(model, device, "Optional", "OptionalGetElement")
     for given in ([normal(2), normal(5)], []):
         feeds = {"given": given, "x": normal(3)}
         (longer, y), (their_longer, their_y) = session.run(None, feeds), on_onnxruntime(model, feeds)
@@ -132,25 +134,24 @@ def test_sparse_constants_need_no_fallback(device, indices):
 
 def test_a_cpu_loop_keeps_its_patterns_and_its_external_weights(device, tmp_path):
     model = parse("""
-    collecting (float[3] x) => (float[?] y) <int64 two = {2}> {
-        empty = SequenceEmpty()
+    collecting (float[3] x) => (float[?, 3] y) <int64 two = {2}> {
+        text = Cast<to = 8>(x)
         shifted = Add(x, outer)
-        all = Loop(two, "", empty) <body = body (int64 i, bool go, seq(float[3]) s) => (bool on, seq(float[3]) t) {
+        last, y = Loop(two, "", text) <body = body (int64 i, bool go, string[3] s) => (bool on, string[3] t, inverse) {
             on = Identity(go)
             product = Mul(shifted, inner)
             sum = Add(product, outer)
             root = Sqrt(sum)
             inverse = Reciprocal(root)
-            t = SequenceInsert(s, inverse)
+            t = Identity(s)
         }>
-        y = ConcatFromSequence<axis = 0>(all)
     }""")
     model.graph.initializer.append(numpy_helper.from_array(np.float32([1, 2, 3]), "outer"))
     model.graph.node[2].attribute[0].g.initializer.append(numpy_helper.from_array(np.float32([4, 5, 6]), "inner"))
     feeds = {"x": np.float32([1, 2, 4])}
     expected = on_onnxruntime(model, feeds)
     onnx.save(model, tmp_path / "model.onnx", save_as_external_data=True, size_threshold=0)
-    session = opened(tmp_path / "model.onnx", device, "SequenceEmpty", "Loop", "ConcatFromSequence")
+    session = opened(tmp_path / "model.onnx", device, "Cast", "Loop")
     assert_same(session.run(None, feeds), expected)
 
 
