@@ -29,19 +29,8 @@ from anygpu_shaders.language import (
     where,
 )
 
+from .blocks import THREADS_ACROSS, Blocks
 from .softmax import Softmax, larger, weigh
-
-THREADS_ACROSS = 8  # Threads across a block, without matrix instructions.
-
-
-@dataclass(frozen=True)
-class Blocks:
-    queries: int
-    keys: int
-    down: int  # Threads or subgroups. A row of scores never spans subgroups.
-    across: int = 1  # Subgroups that share a row of the output. Each of them computes all of its scores.
-    unrolls: bool = True  # Unrolling the product of queries and keys lets compilers load all of it at once.
-    prefetches: bool = True  # The next keys and values wait in registers.
 
 
 @dataclass

@@ -1,4 +1,4 @@
-"""Finding softmax(f(q k)) v, for any pointwise f, and choosing blocks to compute it in one kernel.
+"""Finding softmax(f(q k)) v, for any pointwise f, and choosing the kernel that computes it.
 
 No pattern of nodes is matched. A GEMM asks whether its left operand is a softmax of something
 computed pointwise from another GEMM, so every way of spelling scales and masks is covered.
@@ -12,42 +12,23 @@ from dataclasses import replace
 from anygpu_graph.symbolic.sizes import Shape, ceil_div, is_symbolic, product, same, same_shape, typical
 from anygpu_kernels.context import capabilities, tuned
 from anygpu_kernels.gemm.operands import compute_type, prepared, result_width, swapped
-from anygpu_kernels.gemm.shared_tiles import Operand, shared_tile_bytes
+from anygpu_kernels.gemm.shared_tiles import Operand
 from anygpu_kernels.schedule.fusion import footprint
 from anygpu_kernels.tensor.layout import Layout
 from anygpu_kernels.tensor.lazy import LazyTensor
 from anygpu_kernels.tensor.movement import broadcast_to
 from anygpu_kernels.tensor.storage import Storage
 from anygpu_kernels.tensor.templates import blank, launch
-from anygpu_shaders.language import F16, F32, Scalar, cooperative
+from anygpu_shaders.language import F16, F32, Scalar
 
+from .blocks import Heads, candidates
 from .cache import Append
-from .flash import THREADS_ACROSS, Blocks, FlashAttention
+from .flash import FlashAttention
 from .softmax import Attention, Softmax
 from .split_kv import WIDEST, split_kv
 
 FEWEST_QUERIES = 8  # With fewer, as in generating text, workgroups share the keys instead.
 FEWEST_KEYS = 64  # Fewer are not worth sharing: reductions do as well.
-
-MMA_BLOCKS = [
-    Blocks(64, 64, 4),
-    Blocks(64, 32, 4),
-    Blocks(128, 32, 8),
-    Blocks(128, 32, 4),
-    Blocks(32, 64, 2),
-    Blocks(32, 32, 2),
-    Blocks(16, 32, 1),
-    Blocks(16, 16, 1),
-]
-SCALAR_BLOCKS = [
-    Blocks(64, 16, 16),
-    Blocks(64, 32, 16),
-    Blocks(32, 32, 16),
-    Blocks(32, 32, 8),
-    Blocks(32, 64, 16),
-    Blocks(16, 32, 16),
-    Blocks(16, 16, 8),
-]
 
 
 def attend(weights: LazyTensor, values: LazyTensor, batch: Shape) -> LazyTensor | None:
@@ -138,7 +119,7 @@ def _flash(attention: Attention, batch: Shape, dtype: Scalar) -> LazyTensor | No
     if not (isinstance(head_size, int) and isinstance(width, int)) or compute_type(values) is not type:
         return None
     head_size, width = head_size + -head_size % 16, width + -width % (16 if type is F16 else 32)
-    fitting = _candidates(type, head_size, width, typical(product(scores.shape[:-1])))
+    fitting = candidates(Heads(type, head_size, width), typical(product(scores.shape[:-1])), capabilities())
     if not fitting:
         return None
     rank = len(batch) + 2
@@ -153,7 +134,7 @@ def _flash(attention: Attention, batch: Shape, dtype: Scalar) -> LazyTensor | No
             [*(each.tensor for each in operands), softmax.sinks, scores],
             [result],
             product(batch) * ceil_div(scores.shape[-2], blocks.queries),
-            _threads(type, blocks),
+            blocks.threads(type, capabilities()),
             kernel.body,
             takes_epilogue=True,
             flops=2 * scores.count * (queries.shape[-1] + values.shape[-1]),
@@ -187,36 +168,3 @@ def _store_masks(scores: LazyTensor, products: Storage) -> None:
             _store_masks(operand, products)
         elif operand.leaves and operand.cost and operand.layout.is_broadcast:
             operand.stored()
-
-
-def _threads(type: Scalar, blocks: Blocks) -> int:
-    return blocks.down * blocks.across * (capabilities().subgroup_size if type is F16 else THREADS_ACROSS)
-
-
-def _candidates(type: Scalar, head_size: int, width: int, rows: int) -> list[Blocks]:
-    device = capabilities()
-    options = MMA_BLOCKS if type is F16 else SCALAR_BLOCKS
-    if type is F16 and width <= 32:  # Narrow heads leave registers for twice the queries.
-        options = [Blocks(128, 32, 4), *options]
-
-    def fits(blocks: Blocks) -> bool:
-        sides = [(blocks.queries, head_size), (blocks.keys, head_size), (width, blocks.keys)]
-        sides += [] if type is F16 else [(blocks.queries, blocks.keys)]
-        tiles = sum(max(shared_tile_bytes(type, *side, along) for along in (True, False)) for side in sides)
-        threads = _threads(type, blocks)
-        scratch = (
-            0
-            if device.matrix and not device.matrix.needs_exchange
-            else 32 * threads + (type is F16) * blocks.down * cooperative.EXCHANGE_BYTES
-        )
-        held = blocks.queries * width // threads
-        return (
-            tiles + scratch <= device.shared_bytes
-            and threads <= device.workgroup_size
-            and (held <= 64 or not device.is_gpu)
-        )
-
-    fitting = list(filter(fits, options))
-    if not device.is_gpu:
-        return fitting[-1:]
-    return sorted(fitting, key=lambda blocks: max(device.compute_units * blocks.queries / rows, 1))

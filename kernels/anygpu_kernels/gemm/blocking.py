@@ -128,8 +128,7 @@ FRAGMENT_BLOCKS = {
     Blocking(16, 64, 128, 1, 2): 0.30,
 }
 
-# The model counts cycles of one compute unit. Only the ratios matter, and those are alike across GPUs.
-BYTES_PER_CYCLE = 24
+# The model counts cycles of one compute unit. Only the ratios matter.
 LOAD_LATENCY, FRAGMENT_LATENCY, WORKGROUP_LATENCY, SUM_LATENCY = 550, 700, 2500, 30
 
 
@@ -145,13 +144,15 @@ def _cycles(problem: Problem, blocking: Blocking, efficiency: float, capabilitie
     resident = max(1, min(queued, architecture.unit_registers // held))
     iterations = math.ceil(problem.k / blocking.k / blocking.split_k)
     iteration = area * blocking.k / (peak * efficiency)
-    output = area * (4 if blocking.split_k > 1 else type.bytes) / BYTES_PER_CYCLE
+    output = area * (4 if blocking.split_k > 1 else type.bytes) / architecture.unit_bytes
     # Fragments are loaded only half an iteration ahead, so less of the wait is hidden.
     lone_iteration = FRAGMENT_LATENCY + iteration / 2 if problem.has_fragments else LOAD_LATENCY + iteration / 4
     alone = iterations * lone_iteration + WORKGROUP_LATENCY + SUM_LATENCY * area / threads
     cycles = math.hypot(queued * (iterations * iteration + output), math.ceil(queued / resident) * alone)
     partial_sums = 4 * blocking.split_k * problem.batch * problem.rows * problem.columns / units
-    return cycles + (capabilities.launch_cycles + 1.5 * partial_sums / BYTES_PER_CYCLE if blocking.split_k > 1 else 0)
+    return cycles + (
+        capabilities.launch_cycles + 1.5 * partial_sums / architecture.unit_bytes if blocking.split_k > 1 else 0
+    )
 
 
 def _fits(problem: Problem, blocking: Blocking, capabilities: Capabilities) -> bool:

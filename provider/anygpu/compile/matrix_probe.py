@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 from operator import or_
 
 from anygpu.device.interface import Command, Copy, Device, DeviceInfo, Range
-from anygpu_graph.errors import Error
+from anygpu_graph.errors import Error, reported_as
 from anygpu_shaders.ir.architectures import MatrixInstruction, Use
 from anygpu_shaders.ir.tree import Builder, Op, Region, building
 from anygpu_shaders.language import F32, I32, Index, Memory, Value, Variable, constant, cooperative, loop, thread_id
@@ -33,7 +33,8 @@ def probe(device: Device) -> MatrixInstruction | None:
     key = device.info, matrix
     if key not in _found:
         try:
-            _found[key] = _verified(device, matrix)
+            with reported_as(lambda: "trying them failed"):
+                _found[key] = _verified(device, matrix)
         except Error as error:
             logging.getLogger("anygpu").warning("anygpu is not using the matrix units of %s: %s", key[0].name, error)
             _found[key] = None

@@ -142,6 +142,7 @@ class Architecture:
     registers: int = 96  # The 32-bit registers that a thread should stay within, at that subgroup size.
     unit_registers: int = 32_768  # Those of a whole compute unit.
     unit_lanes: int = 32  # The float32 multiply-adds of a compute unit in one cycle.
+    unit_bytes: int = 8  # Roughly, its share of what memory and the last cache deliver in one cycle.
     fused_fma: bool = False  # fma rounds once. Vulkan lets it round twice.
     packed_halves: bool = False  # One instruction computes two float16 results.
     integer_dot: bool = False  # One instruction sums four products of 8-bit integers.
@@ -150,7 +151,7 @@ class Architecture:
 
 
 def _modern(
-    name: str, subgroup_size: int, registers: int, unit: tuple[int, int], matrix: MatrixInstruction | None = None
+    name: str, subgroup_size: int, registers: int, unit: tuple[int, int, int], matrix: MatrixInstruction | None = None
 ) -> Architecture:
     return Architecture(
         name, subgroup_size, registers, *unit, fused_fma=True, packed_halves=True, integer_dot=True, matrix=matrix
@@ -159,18 +160,18 @@ def _modern(
 
 UNKNOWN = Architecture()
 CPU = Architecture("CPU", registers=256, matrix=LAVAPIPE_MMA)
-NVIDIA = _modern("NVIDIA", 32, 255, (65_536, 128), TENSOR_CORE)
+NVIDIA = _modern("NVIDIA", 32, 255, (65_536, 128, 24), TENSOR_CORE)
 APPLE = Architecture("Apple", 32, 128, 53_248, 128, fused_fma=True)
 
 # A wave can have 256 registers, but then few waves are left to hide its waits: on GCN, none.
-GCN = Architecture("AMD GCN", 64, 128, 65_536, 64)
-RDNA1 = Architecture("AMD RDNA1", 32, 168, 65_536, 64, packed_halves=True)
-RDNA2 = _modern("AMD RDNA2", 32, 168, (65_536, 64))  # Windows' driver lists cooperative matrices, but emulates them.
-RDNA3 = _modern("AMD RDNA3", 32, 192, (65_536, 128), WMMA_GFX11)
-RDNA4 = _modern("AMD RDNA4", 32, 192, (65_536, 128), WMMA_GFX12)
+GCN = Architecture("AMD GCN", 64, 128, 65_536, 64, 4)
+RDNA1 = Architecture("AMD RDNA1", 32, 168, 65_536, 64, 6, packed_halves=True)
+RDNA2 = _modern("AMD RDNA2", 32, 168, (65_536, 64, 6))  # Windows' driver lists cooperative matrices, but emulates them.
+RDNA3 = _modern("AMD RDNA3", 32, 192, (65_536, 128, 6), WMMA_GFX11)
+RDNA4 = _modern("AMD RDNA4", 32, 192, (65_536, 128, 6), WMMA_GFX12)
 
 # A subgroup has 128 vector registers, as wide as the narrowest subgroup, and the compiler keeps a few.
 # At twice that width, a thread would have half as many.
 GEN9 = Architecture("Intel Gen9", 8, 120, 57_344, 64, fused_fma=True, packed_halves=True)
-XE = _modern("Intel Xe", 8, 120, (114_688, 128))  # Arc A has matrix units, but llama.cpp measured them slower.
-XE2 = _modern("Intel Xe2", 16, 120, (131_072, 128), DPAS_XE2)
+XE = _modern("Intel Xe", 8, 120, (114_688, 128, 8))  # Arc A has matrix units, but llama.cpp measured them slower.
+XE2 = _modern("Intel Xe2", 16, 120, (131_072, 128, 8), DPAS_XE2)
