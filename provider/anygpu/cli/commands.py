@@ -21,7 +21,7 @@ from anygpu_graph.importing.loading import load
 
 from . import benchmarking, files, pages
 from .app import DIFFERS, app, command
-from .job import Job, show
+from .job import Job, Plugin, show
 
 Tolerance = Annotated[float | None, Option(metavar="X", help="Allowed error, relative to each output's largest value.")]
 
@@ -80,18 +80,23 @@ def compare(
         Path | None, Option(metavar="DIR", help="Save the subgraph that differs, with its data.")
     ] = None,
     html: Annotated[Path | None, Option(metavar="FILE", help="Write a page that plots each node's error.")] = None,
+    plugin: Plugin = False,
 ) -> None:
     """Check a model against onnxruntime, node by node if it differs."""
     job.will_write(html)
     if save_repro:
         check_vacant(save_repro)
     with job.running() as feeds:
-        report = comparison.compare(job.source, feeds, tolerance=tolerance, every_node=bool(html), **job.options)
+        report = comparison.compare(
+            job.source, feeds, tolerance=tolerance, every_node=bool(html), plugin=plugin, **job.options
+        )
     notes = []
     if save_repro and report.repro:
         report.save_repro(save_repro)
         again = f"anygpu compare {save_repro / 'model.onnx'} --inputs {save_repro} --device {report.device.id}"
         again += " --precision fp16" * (job.precision == "fp16") + f" --tolerance {tolerance}" * (tolerance is not None)
+        if plugin:
+            again += " --plugin"
         notes.append(f"The subgraph is saved. Run it with: {again}")
     elif save_repro:
         notes.append("No subgraph was saved, because no node was found to differ.")
@@ -107,13 +112,14 @@ def bench(
     job: Job,
     runs: Annotated[int | None, Option(min=1, metavar="N", help="Timed runs. By default, a second's worth.")] = None,
     tolerance: Tolerance = None,
+    plugin: Plugin = False,
 ) -> None:
     """Time a model beside each installed onnxruntime provider."""
     check_tolerance(tolerance)
     with job.running() as feeds:
         device = discovery.find_device(job.device)
         job.device = device.id
-        session, ours = benchmarking.time_anygpu(job.session, feeds, runs)
+        session, ours = benchmarking.time_anygpu(job.plugin_session if plugin else job.session, feeds, runs)
     timings = ours + benchmarking.time_peers(job.source, feeds, runs)
     cpu, model, names = timings[len(ours)], load(job.source), [each.name for each in session.get_outputs()]
     tolerances, results = tolerances_of(model, job.precision, tolerance), []

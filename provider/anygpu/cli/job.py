@@ -20,6 +20,7 @@ from typer import Argument, Option
 from anygpu.compile.interface import port_of
 from anygpu.device.discovery import NoDevice
 from anygpu.execute.signature import Input
+from anygpu.plugin.session import PluginSession
 from anygpu.session import InferenceSession
 from anygpu.tools.text import plain, printable, shape_text, some
 from anygpu_graph.errors import Error
@@ -30,6 +31,7 @@ from anygpu_models import BUILT_IN
 from . import files, generating
 
 Many = list[str] | None
+Plugin = Annotated[bool, Option("--plugin", help="Run the model in onnxruntime, on our plugin.")]
 
 
 @dataclass
@@ -64,6 +66,9 @@ class Job:
 
     def session(self) -> InferenceSession:
         return InferenceSession(self.source, **self.options)
+
+    def plugin_session(self) -> PluginSession:
+        return PluginSession(self.source, **self.options)
 
     @functools.cached_property
     def _given_singly(self) -> dict[str, str]:

@@ -12,6 +12,7 @@ import numpy as np
 
 from anygpu.device.discovery import find_device
 from anygpu.executable import cache
+from anygpu.plugin.session import PluginSession
 from anygpu.progress import track
 from anygpu.session import InferenceSession
 from anygpu.tools.text import device_data, device_text, duration, line
@@ -19,24 +20,26 @@ from anygpu_graph.errors import Error
 
 from . import generating
 from .app import command
-from .job import Job
+from .job import Job, Plugin
 
 MOST_COMBINATIONS = 20_000  # With more, only the sizes around the buckets' edges are tried.
 
 
 @command
-def compile(job: Job) -> None:
+def compile(job: Job, plugin: Plugin = False) -> None:
     """Fill the cache for ranges of sizes, such as --dim batch=1..32 --dim length=1..512."""
     start, device = time.perf_counter(), find_device(job.device)
     ranges = {name: _range(name, text) for name, text in job.dimensions.items()}
-    filler = _Filler(job, job.session(), ranges)
+    session = job.plugin_session() if plugin else job.session()
+    filler = _Filler(job, session, ranges)
     is_small = math.prod(map(len, ranges.values())) <= MOST_COMBINATIONS
     combinations = list(itertools.product(*(each if is_small else _edges(each) for each in ranges.values())))
     for sizes in track(combinations, "Sizes"):
         filler.add(dict(zip(ranges, sizes)))
     if len(filler.refused) == filler.tried:
         raise filler.refused[0][1]
-    plans, seconds = filler.session._model.loader.plans_loaded, time.perf_counter() - start
+    plans = session.plans_loaded if isinstance(session, PluginSession) else session._model.loader.plans_loaded
+    seconds = time.perf_counter() - start
     notes = [device_text(device, job.precision), f"Plans: {plans}, ready in {duration(seconds)}, in {cache.folder()}."]
     if filler.refused:
         refused, error = filler.refused[0]
@@ -63,7 +66,7 @@ def _edges(sizes: range) -> list[int]:
 class _Filler:
     """Loads the plans for sizes. It runs the model only where later segments depend on what earlier ones give."""
 
-    def __init__(self, job: Job, session: InferenceSession, ranges: Mapping[str, range]) -> None:
+    def __init__(self, job: Job, session: InferenceSession | PluginSession, ranges: Mapping[str, range]) -> None:
         self.session, self._job = session, job
         self._edges = {name: set(_edges(sizes)) for name, sizes in ranges.items()}
         self._static = job.feeds_for({name: sizes[0] for name, sizes in ranges.items()})

@@ -22,8 +22,8 @@ BLOCK_BITS, MOST_BLOCKS = 40, 1 << 22
 FIRST_ADDRESS = MOST_BLOCKS << BLOCK_BITS  # Far above any address of the host's.
 ALIGNMENT = 64
 
-# Its device's allocators, what is filed in it (onnxruntime may subdivide it), and whether a user asked for it.
-Block = tuple["Allocators", dict[int, Any], bool]
+# Its allocator, what is filed in it (onnxruntime may subdivide it), and whether a user asked for it.
+Block = tuple["Allocators | SessionAllocator", dict[int, Any], bool]
 
 
 class _Blocks(dict[int, Block]):
@@ -84,12 +84,18 @@ class SessionAllocator:
     """
 
     def __init__(self, owner: Allocators) -> None:
-        self.owner, self.is_on_host = owner, False
+        self.owner, self.info = owner, owner.info
+        self.is_on_host = False
+        self.bounded: DeviceMemory | None = None  # With a memory limit, the session's inputs count too.
         self.address = _allocator(owner.device_info, self._allocate, self._allocate, _free_block)
         _session_allocators[self.address] = self
 
+    @property
+    def memory(self) -> DeviceMemory:
+        return self.bounded or self.owner.memory
+
     def _allocate(self, struct: int, size: int) -> int:
-        return _new_plain(struct, size) if self.is_on_host else _new_block(self.owner, False)
+        return _new_plain(struct, size) if self.is_on_host else _new_block(self, False)
 
 
 def take_session_allocator(owner: Allocators) -> SessionAllocator:
@@ -101,7 +107,7 @@ def take_session_allocator(owner: Allocators) -> SessionAllocator:
 
 def release_allocator(factory: int, address: int) -> None:
     if (allocator := _session_allocators.get(address)) and allocator not in allocator.owner.unused:
-        allocator.is_on_host = False
+        allocator.is_on_host, allocator.bounded = False, None
         allocator.owner.unused.append(allocator)
 
 
@@ -120,7 +126,7 @@ def _allocator(info: int, allocate: Any, reserve: Any, free: Any, **others: Any)
     ).address
 
 
-def _new_block(owner: Allocators, is_users: bool) -> int:
+def _new_block(owner: Allocators | SessionAllocator, is_users: bool) -> int:
     while (number := MOST_BLOCKS + next(_numbers) % MOST_BLOCKS) in blocks:
         pass
     blocks[number] = owner, {}, is_users

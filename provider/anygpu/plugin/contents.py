@@ -101,7 +101,7 @@ def read(context: int, position: int, memory: DeviceMemory) -> tuple[Tensor | No
             stored.data = None
     if tensor.shape != shape or tensor.dtype != dtype:
         tensor = tensor._viewed_as(shape, dtype)
-    if tensor._memory is not memory:  # If its device was lost, this says so.
+    if tensor._memory.device is not memory.device:  # If its device was lost, this says so.
         return None, tensor.numpy()
     return tensor, None if data is None else np.ndarray(shape, dtype, data)
 
@@ -168,7 +168,7 @@ def _download(fetches: list[Fetch]) -> list[tuple[int, int, Allocation]]:
         memory.device.check()
         batch = batches.get(memory) or batches.setdefault(memory, Batch(memory))
         owner, allocation = host_blocks.get(address, (None, None))
-        if owner is memory:
+        if owner and owner.device is memory.device:
             batch.downloads.append(Copy(Range(tensor._allocation.buffer, 0, size), allocation.buffer))
             batch.allocations.append(allocation)
         else:

@@ -20,6 +20,7 @@ class Partition:
         """The names are in onnxruntime's order. The model has them sorted."""
         self.model, self._struct, self.address = model, struct, abi.address_of(struct)
         self._memory = model.engine.memory
+        self.input_names = sorted(inputs)
         self._inputs = _numbered(inputs, model.main.inputs)
         self._outputs = _numbered(outputs, model.main.outputs)
         # Only later do we learn which outputs go to the host. The small ones that did last time come with the run.

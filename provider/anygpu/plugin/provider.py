@@ -74,7 +74,7 @@ class Provider:
         if (device := device or selected) is None:
             return
         try:
-            self.engine = Engine(open_device(device))
+            self.engine = Engine(open_device(device), self.options.memory_limit)
         except NoDevice as problem:
             if not (self.options.fallback and is_automatic(device)):
                 raise
@@ -186,6 +186,8 @@ class Provider:
         assert self.allocators
         if is_on_device(info):
             self._session_allocator = take_session_allocator(self.allocators)
+            if not self.is_idle and self.options.memory_limit:
+                self._session_allocator.bounded = self.engine.memory
             out[0] = self._session_allocator.address
         else:
             out[0] = 0 if self.is_idle else self.allocators.for_results

@@ -44,6 +44,18 @@ class PluginSession:
     def cpu_nodes(self) -> list[CpuNode]:
         return self._provider.cpu_nodes
 
+    @property
+    def plans_loaded(self) -> int:
+        return sum(each.model.loader.plans_loaded for each in self._provider.partitions)
+
+    def _prepare(self, feeds: Mapping[str, Any]) -> bool:
+        """Load the first plan for such inputs, and run nothing. Return whether a run would need no other."""
+        groups = self._provider.partitions
+        if len(groups) != 1 or not feeds.keys() >= set(groups[0].input_names):
+            return False
+        model = groups[0].model
+        return model.main.prepare(model.frame([feeds[name] for name in groups[0].input_names]))
+
     def get_inputs(self) -> list[Any]:
         return self._session.get_inputs()
 

@@ -68,7 +68,7 @@ def test_a_library_gives_its_usual_answer_wholly_on_the_device(program, words, s
     (usual_words, usual_numbers), (our_words, our_numbers) = (json.loads(each.stdout) for each in (usual, ours))
     assert our_words == usual_words == words
     np.testing.assert_allclose(our_numbers, usual_numbers, atol=1e-4)
-    lines = [line for line in ours.stderr.splitlines() if line.startswith("anygpu: ")]
+    lines = [line for line in ours.stderr.splitlines() if "anygpu: " in line]
     assert len(lines) >= sessions and all(f"({DEVICES[0]}" in line for line in lines), lines
 
 

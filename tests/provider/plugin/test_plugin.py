@@ -117,6 +117,7 @@ def test_options_reach_each_partition(device, names):
         ({"percision": "fp16"}, "there is no option 'percision'"),
         ({"device": "vulkan:99"}, "there is no device 'vulkan:99'"),
         ({"device": "metal"}, "there is no device 'metal'"),
+        ({"memory_limit": "1 GB"}, "memory_limit must be a positive number of bytes"),
         ({"tune": "perhaps"}, "tune must be True or False"),
         ({"keep_fp32": "nobody"}, "keep_fp32 names no node that the model runs: 'nobody'"),
         ({"keep_fp32": "['open"}, "keep_fp32 must be a list"),

@@ -143,6 +143,16 @@ def test_memory_is_flat_while_shapes_change_and_runs_fail(device, allocations): 
     assert counts[1] == counts[2]
 
 
+def test_memory_limit_counts_inputs_and_leaves_the_session_usable(device, allocations):  # noqa: F811
+    model = build([node("Neg", "x")], {"x": normal(4)}, dynamic={"x": {0: "n"}})
+    session = plugin_session(model, device, memory_limit=8 << 20)
+    for count in (100, 500_000, 300_000, 700_000, 20_000):
+        with pytest.raises(Fail, match="memory_limit of 8,388,608 bytes"):
+            session.run(None, {"x": np.ones(1_200_000, np.float32)})
+        assert_same(session.run(None, {"x": (x := normal(count))}), [-x])
+        assert 0 < allocations[0].now <= 8 << 20
+
+
 def test_memory_goes_with_the_session(device, allocations, monkeypatch):  # noqa: F811
     monkeypatch.setattr("anygpu.execute.leftovers.MOST_UNCOLLECTED", 1 << 20)
     feeds, weight = {"x": normal(2, 1)}, normal(1, 300_000)

@@ -15,6 +15,7 @@ from anygpu.device.discovery import find_device
 from anygpu.device.transfers import Tensor
 from anygpu.execute.fallbacks import FallbackWarning
 from anygpu.execute.signature import Input, names_in
+from anygpu.plugin.session import PluginSession
 from anygpu.session import InferenceSession
 from anygpu.tools.text import some
 from anygpu_graph.errors import Error
@@ -39,19 +40,22 @@ def compare(
     tune: bool = False,
     keep_fp32: Iterable[str] = (),
     every_node: bool = False,
+    plugin: bool = False,
 ) -> Report:
     """Compare a model's outputs on a device with onnxruntime's, and if they differ, find where that starts.
 
     `tolerance` is relative to each output's largest magnitude; by default it follows the precision.
     `every_node` measures each node's error even if the outputs match.
+    `plugin` runs the model in onnxruntime, on our plugin, with onnxruntime's optimiser on.
     """
     check_tolerance(tolerance)
     loaded, info = load(model), find_device(device)
     kept = names_in(keep_fp32, "keep_fp32")
     options: dict[str, Any] = {"device": info.id, "precision": precision, "tune": tune, "keep_fp32": kept}
+    session_type = PluginSession if plugin else InferenceSession
     with warnings.catch_warnings(action="ignore", category=FallbackWarning):  # The report says it.
-        session = InferenceSession(model, fallback=fallback, **options)
-        found = _run(session, model, feeds)
+        session = session_type(model, fallback=fallback, **options)
+        found = _run(session, model, {**feeds, **_as_arrays(loaded, feeds)} if plugin else feeds)
     arrays, tolerances = _as_arrays(loaded, feeds), tolerances_of(loaded, precision, tolerance)
     reference, expected, notes = _expected(model, arrays)
     outputs, count = judge(found, expected, tolerances), len(all_nodes(loaded.graph))
@@ -60,7 +64,7 @@ def compare(
     del session  # The search needs the device's memory.
     if every_node or not report.ok:
         try:
-            _search(report, loaded, arrays, tolerances, options)
+            _search(report, loaded, arrays, tolerances, options, session_type)
         except (Error, MemoryError) as error:
             report.notes.append(f"The nodes could not be checked one by one: {error or 'there is too little memory'}.")
     if not report.ok and reference == ONNXRUNTIME:
@@ -71,7 +75,7 @@ def compare(
     return report
 
 
-def _run(session: InferenceSession, model: ModelSource, feeds: Mapping[str, Any]) -> Values:
+def _run(session: InferenceSession | PluginSession, model: ModelSource, feeds: Mapping[str, Any]) -> Values:
     """If the run fails, say whether the inputs can be to blame."""
     try:
         return run_by_name(session, feeds)
@@ -130,13 +134,18 @@ def _expected(model: ModelSource, feeds: Values) -> tuple[str, Values, list[str]
 
 
 def _search(
-    report: Report, model: ir.Model, feeds: Values, tolerances: Mapping[str, Tolerance], options: Mapping[str, Any]
+    report: Report,
+    model: ir.Model,
+    feeds: Values,
+    tolerances: Mapping[str, Tolerance],
+    options: Mapping[str, Any],
+    session_type: type,
 ) -> None:
     weights = (value.const_value for value in model.graph.initializers.values())
     if sum(weight.nbytes for weight in weights if weight) > 0.9 * onnx.checker.MAXIMUM_PROTOBUF:
         raise Error("its subgraphs would pass protobuf's limit of 2 GB")
     wrong = [output.name for output in report.outputs if report.ok or not output.ok]
-    search = Search(model, feeds, wrong, tolerances, ASK[report.reference], options)
+    search = Search(model, feeds, wrong, tolerances, ASK[report.reference], options, session_type)
     report.node_errors = list(search.errors.values())
     if not report.ok:
         report.first_difference, subgraph = search.explain()

@@ -20,7 +20,6 @@ import onnx_ir as ir
 
 from anygpu.execute.fallbacks import FallbackWarning
 from anygpu.progress import track
-from anygpu.session import InferenceSession
 from anygpu_graph.errors import Error
 from anygpu_graph.nodes import values_read
 
@@ -44,7 +43,9 @@ class Search:
         tolerances: Mapping[str, Tolerance],
         reference: Callable[..., Values],
         options: Mapping[str, Any],
+        session_type: type,
     ) -> None:
+        self._session_type = session_type
         self.feeds, self.tolerances, self.reference, self.options = feeds, tolerances, reference, options
         self.extractor = Extractor(model, feeds)
         self.last = [value.producer() for value in model.graph.outputs if value.name in wrong]
@@ -79,7 +80,7 @@ class Search:
     def _on_device(self, subgraph: Subgraph, keep_fp32: Iterable[str] = ()) -> Values:
         kept = {*self.options["keep_fp32"], *keep_fp32} & subgraph.names
         with warnings.catch_warnings(action="ignore", category=FallbackWarning):
-            session = InferenceSession(subgraph.model, **{**self.options, "keep_fp32": kept, "fallback": True})
+            session = self._session_type(subgraph.model, **{**self.options, "keep_fp32": kept, "fallback": True})
             return run_by_name(session, subgraph.feeds)
 
     def _worst(self, names: Iterable[str], found: Values, expected: Values) -> Distance:
