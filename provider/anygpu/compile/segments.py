@@ -7,10 +7,10 @@ import functools
 import gc
 import sys
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-from anygpu.device.interface import KernelCode
+from anygpu.device.interface import KernelCode, WorkgroupTooLarge
 from anygpu.executable.executable import Deferral, Executable, Guards
 from anygpu.executable.printer import executable_text, guards_text
 from anygpu.execute.engine import Engine
@@ -21,6 +21,7 @@ from anygpu_kernels.codegen.generate import generate
 from anygpu_kernels.codegen.writer import KernelCall
 from anygpu_kernels.context import planning
 from anygpu_shaders.ir.text import format_kernel
+from anygpu_shaders.ir.types import Capabilities
 
 from .emit import emit
 from .linking import link
@@ -41,7 +42,32 @@ class Compiled:
 
 
 def compile_segment(segment: Segment, engine: Engine, choose: Callable[[str], int], dump: Dump | None) -> Compiled:
-    tracer = Tracer(segment, engine.device.capabilities, choose)
+    """If a driver cannot run one of the kernels with so many threads, the segment is compiled again with fewer."""
+    capabilities = engine.device.capabilities
+    while True:
+        compiled = _compile(segment, engine, capabilities, choose, dump)
+        limit = _workgroup_limit(compiled, engine)
+        if not 0 < limit < capabilities.workgroup_size:
+            return compiled
+        capabilities = replace(capabilities, workgroup_size=1 << limit.bit_length() - 1)
+
+
+def _workgroup_limit(compiled: Compiled, engine: Engine) -> int:
+    """The most threads that the driver allows the kernels that it refused for having too many, or 0."""
+    limits = []
+    if engine.device.limits_each_kernel and isinstance(compiled.target, Executable):
+        for job in list(map(engine.pipelines.start, compiled.target.kernels)):
+            with contextlib.suppress(Error):  # Loading the executable reports any other.
+                job.result()
+            if isinstance(job.error, WorkgroupTooLarge):
+                limits.append(job.error.limit)
+    return min(limits, default=0)
+
+
+def _compile(
+    segment: Segment, engine: Engine, capabilities: Capabilities, choose: Callable[[str], int], dump: Dump | None
+) -> Compiled:
+    tracer = Tracer(segment, capabilities, choose)
     tracer.context.probe = functools.partial(probe, engine.device)
     first = segment.ordered.nodes[segment.start]
     failure = f"the kernels from {describe(first)} on cannot be made"

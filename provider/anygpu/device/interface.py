@@ -152,6 +152,7 @@ class Device(ABC):
     largest_buffer: int
     most_in_flight = 32
     reports_spills = False
+    limits_each_kernel = False  # `compile` may raise WorkgroupTooLarge.
     has_unified_memory = False  # It shares the host's memory, so an upload needs no staging buffer.
 
     def __init__(self) -> None:

@@ -1,5 +1,6 @@
 """Drivers that do what the specs allow and ours do not. The real driver is wrapped, with a few answers changed."""
 
+import dataclasses
 import functools
 import shutil
 import sys
@@ -9,7 +10,7 @@ from types import SimpleNamespace as Fake
 import numpy as np
 import pytest
 from conftest import DEVICES
-from support import build, check, i64, node, normal, single
+from support import build, check, i64, node, normal, plans_of, single
 from test_weak_devices import run_python
 
 import anygpu
@@ -195,17 +196,22 @@ def test_memory_that_runs_out_at_first_use_is_freed_and_tried_again(device, chan
 
 
 @on_opencl
-def test_a_kernel_with_too_many_threads_names_its_limit(device, change, monkeypatch):
-    def at_most_128(kernel, device, name, size, value, written):
-        value[0] = 128
+@pytest.mark.parametrize(("limit", "threads"), [(192, 128), (64, 64)])
+def test_a_kernel_with_too_many_threads_is_built_again_smaller(device, change, limit, threads):
+    """With the kernels of a GPU, whose workgroups are the large ones."""
+
+    def at_most(kernel, device, name, size, value, written):
+        value[0] = limit
         return 0
 
-    monkeypatch.setattr("anygpu.device.opencl.runtime.is_nvidia", lambda _: False)
-    change("opencl.runtime", "lib", clGetKernelWorkGroupInfo=at_most_128)
-    with pytest.raises(anygpu.Error, match="threads with at most 128"):
-        negation(device)
-    monkeypatch.setenv("ANYGPU_LIMITS", "group_size")
-    negation(device)
+    change("opencl.runtime", "lib", clGetKernelWorkGroupInfo=at_most)
+    opened = discovery.open_device(device)
+    opened.limits_each_kernel = True
+    opened.capabilities = dataclasses.replace(opened.capabilities, is_gpu=True)
+    feeds = {"x": normal(40, 600)}
+    model = build([node("Softmax", "x", "p"), node("MatMul", "p w")], feeds, {"w": normal(600, 40)})
+    (plan,) = plans_of(check(device, model, feeds))
+    assert max(kernel.workgroup_size for kernel in plan.executable.kernels) == threads
 
 
 @on_opencl

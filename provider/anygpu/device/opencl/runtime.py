@@ -145,6 +145,7 @@ class OpenClDevice(Device):
         super().__init__()
         self.info, self.capabilities, self._device = info, capabilities, device
         self.alignment, self.largest_buffer = 256, device.max_mem_alloc_size // 256 * 256
+        self.limits_each_kernel = not is_nvidia(device)  # Its driver answers 256 for kernels that run with more.
         self.has_unified_memory = info.kind in ("integrated", "software")
         self.reports_spills = info.is_gpu and bool(intel_subgroup_sizes(device))
         self._context = cl.Context([device])
@@ -188,7 +189,7 @@ class OpenClDevice(Device):
                 return self.compile(kernel, None)
             raise
         program = BuiltKernel(built, f"anygpu_{kernel.name}".encode(), ffi.new("size_t[2]", [kernel.workgroup_size, 1]))
-        if not is_nvidia(self._device):  # Its driver answers 256 for kernels that run with more.
+        if self.limits_each_kernel:
             self._require_fit(program, kernel.workgroup_size)
         # PoCL compiles again for its binary, and has a cache of its own.
         return program, cached or (built.get_info(cl.program_info.BINARIES)[0] if self.info.is_gpu else b"")
