@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import bisect
 import hashlib
+import threading
+import weakref
 from collections.abc import Callable
 
 import numpy as np
@@ -15,6 +17,8 @@ from .recipe import Extent, Weight
 
 COMPUTED = "computed:"  # The prefix of a buffer that the compiler made. Its SHA-256 follows.
 
+_spans_lock = threading.RLock()
+
 
 class Buffers:
     """An executable depends on the values in `inspected`. It only refers to the other bytes, which may change."""
@@ -25,10 +29,19 @@ class Buffers:
         self._open = open
         self._arrays: dict[str, np.ndarray] = {}
         self._spans: list[tuple[int, int, str]] = []  # Sorted by address.
+        self._moved: list[tuple[weakref.ref[np.ndarray], str]] = []  # Old places, which views may still be in.
 
     def add(self, name: str, data: np.ndarray) -> None:
-        self._arrays[name] = data
-        bisect.insort(self._spans, (*byte_bounds(data), name))
+        with _spans_lock:
+            self._arrays[name] = data
+            bisect.insort(self._spans, (*byte_bounds(data), name))
+
+    def move(self, name: str, copy: np.ndarray) -> None:
+        """From now on, read a buffer from this copy. The old array, which its views must hold, goes with the last."""
+        with _spans_lock:
+            self._moved.append((weakref.ref(self._arrays[name]), name))
+            self._spans = [span for span in self._spans if span[2] != name]
+            self.add(name, copy)
 
     def __getitem__(self, name: str) -> np.ndarray:
         if name not in self._arrays:
@@ -52,11 +65,14 @@ class Buffers:
     def locate(self, array: np.ndarray) -> Extent | None:
         """Where the array lies, if it is a view of one of the buffers."""
         low, high = byte_bounds(array)
-        position = bisect.bisect_left(self._spans, (low + 1,)) - 1
-        if position < 0 or not array.size or high > self._spans[position][1]:
-            return None
-        start, _, name = self._spans[position]
-        return Extent(name, low - start, high - low)
+        with _spans_lock:
+            position = bisect.bisect_left(self._spans, (low + 1,))
+            spans = self._spans[max(position - 1, 0) : position]
+            spans += [(*byte_bounds(old), name) for reference, name in self._moved if (old := reference()) is not None]
+        for start, end, name in spans:
+            if array.size and start <= low and high <= end:
+                return Extent(name, low - start, high - low)
+        return None
 
     def weight_of(self, array: np.ndarray) -> Weight:
         """A recipe for the array: a reference if it lies in a buffer, or else its bytes."""

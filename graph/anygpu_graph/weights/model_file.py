@@ -34,22 +34,26 @@ class ModelFile:
         if isinstance(source, (str, os.PathLike)):
             self.label = repr(os.fspath(source))
             self.path = Path(source).absolute()
-            self.data = _read(self.path, self.label)
+            data = _read(self.path, self.label)
         elif isinstance(source, bytes):
             self.label = "the data given"
-            self.data = np.frombuffer(source, np.uint8)
+            data = np.frombuffer(source, np.uint8)
         elif getattr(getattr(source, "DESCRIPTOR", None), "name", None) == "ModelProto":
             self.label = "the ModelProto"
-            self.data = np.frombuffer(self._serialized(source), np.uint8)
+            data = np.frombuffer(self._serialized(source), np.uint8)
         else:
             raise Error(f"a model is a path, bytes or an onnx.ModelProto, not {type(source).__name__}")
-        if _is_lfs_pointer(self.data):
+        if _is_lfs_pointer(data):
             raise Error(f"{self.label} {LFS_ADVICE}")
-        if not self.data.size and self.oversized is None:
+        if not data.size and self.oversized is None:
             raise Error(f"{self.label} is not an ONNX model: it is empty")
-        self.skeleton = Skeleton(self.data)
+        self.skeleton = Skeleton(data)
         self.buffers = Buffers(functools.partial(_map_external, self.path))
-        self.buffers.add(EMBEDDED, self.data)
+        self.buffers.add(EMBEDDED, data)
+
+    @property
+    def data(self) -> np.ndarray:
+        return self.buffers[EMBEDDED]
 
     def _serialized(self, proto: Any) -> bytes:
         from google.protobuf.message import EncodeError

@@ -37,11 +37,12 @@ class Field(NamedTuple):
 class Skeleton:
     def __init__(self, data: np.ndarray) -> None:
         self._data = data.data
-        self.samples: list[memoryview] = []  # The start of each weight, which tells models of one structure apart.
+        self.samples: list[bytes] = []  # The start of each weight, which tells models of one structure apart.
         try:
             self.proto = self._stripped(0, data.size, "model")
         except (IndexError, KeyError, RecursionError):  # Protobuf will say what is wrong.
             self.proto = data.tobytes()
+        del self._data  # The weights may leave memory, and this stays.
 
     def _stripped(self, start: int, end: int, message: str) -> bytes:
         if message == "tensor":
@@ -65,7 +66,7 @@ class Skeleton:
         is_raw = number == RAW_DATA or (number == FLOAT_DATA and numbers.get(DATA_TYPE) == FLOAT)  # Packed floats are.
         if not is_raw or last - offset < SMALLEST_STRIPPED:
             return bytes(data[start:end])
-        self.samples.append(data[offset : offset + SAMPLE_BYTES])
+        self.samples.append(bytes(data[offset : offset + SAMPLE_BYTES]))
         entries = (b"location", EMBEDDED), (b"offset", offset), (b"length", last - offset)
         reference = [_delimited(1, key) + _delimited(2, str(value).encode()) for key, value in entries]
         reference = [_delimited(EXTERNAL_DATA, entry) for entry in reference]

@@ -52,6 +52,7 @@ def depthwise(
     order = channels_last(x) if x.layout.order[-1] == 1 else list(range(x.rank))
     result = blank(shape, dtype, order, result_width())
     widest = max(lanes for lanes in (1, 2, 4) if divides(lanes, shape[1])) if order[-1] == 1 else 1
+    threads = min(THREADS, capabilities().workgroup_size)
     spare = typical(product(shape)) // (widest * capabilities().compute_units * THREADS_PER_UNIT)
     cells = [(widest, pixels) for pixels in (4, 2, 1) if pixels <= max(spare, 1)] + [(widest, 8), (widest, 4)]
     unrolled = next(
@@ -65,7 +66,7 @@ def depthwise(
         counts = [shape[0], shape[1] // lanes, *shape[2:-1], ceil_div(shape[-1], pixels)]
 
         def body(number: Index, write: Writer) -> None:
-            position = number * THREADS + thread_id()
+            position = number * threads + thread_id()
             found = dict(zip(order, unravel(position, [counts[axis] for axis in order])))
             image, vector, *rows, run = (found[axis] for axis in range(x.rank))
             outputs = [
@@ -86,6 +87,6 @@ def depthwise(
 
         # A thread's last pixels may lie past the end of the row, so their reads are checked even with no padding.
         guarded = windows if divides(pixels, shape[-1]) else [*windows[:-1], dataclasses.replace(windows[-1], after=1)]
-        workgroups, flops = ceil_div(product(counts), THREADS), 2 * product(shape) * product(taps)
-        launch("depthwise", [x, weights], [result], workgroups, THREADS, body, takes_epilogue=True, flops=flops)
+        workgroups, flops = ceil_div(product(counts), threads), 2 * product(shape) * product(taps)
+        launch("depthwise", [x, weights], [result], workgroups, threads, body, takes_epilogue=True, flops=flops)
     return result

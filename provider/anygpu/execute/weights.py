@@ -14,6 +14,7 @@ from anygpu_graph.limits import MOST_ELEMENTS
 from anygpu_graph.weights.buffers import Buffers
 from anygpu_graph.weights.recipe import Weight
 
+from .host_copies import page_out
 from .memory_planner import aligned, chunk_limit, place
 
 UPLOAD_BATCH = 32 << 20  # Weights go up in batches, which bounds the pinned memory that they take.
@@ -46,6 +47,8 @@ class ResidentWeights:
             missing = [weight for weight, resident in found.items() if resident is None]
             for weight, where in zip(missing, self._upload(missing, buffers)):
                 found[weight] = self._resident[_without_data(weight)] = Resident(where)
+        if missing and self._memory.device.has_unified_memory:
+            page_out(buffers)
         return [resident for weight in weights if (resident := found[weight])]
 
     def _upload(self, weights: list[Weight], buffers: Buffers) -> list[Range]:

@@ -1,6 +1,9 @@
 """Vulkan's count of allocations, and uploads to memory that the device shares with the host."""
 
+import weakref
+
 import numpy as np
+import onnx
 import pytest
 from allocations import Allocations
 from hypothesis import given
@@ -14,6 +17,8 @@ import anygpu
 from anygpu.device import discovery
 from anygpu.device.interface import Fence
 from anygpu.device.transfers import SMALLEST_LENT, memory_of
+from anygpu.execute import host_copies
+from anygpu_graph.weights.buffers import Buffers
 
 ALLOWED, KEPT = 48, 200
 
@@ -119,6 +124,33 @@ def test_weights_and_inputs_are_not_staged_in_unified_memory(device, unified, mo
     model = build([node("Mul", "x w", "z"), node("ReduceMax", "z")], feeds, {"w": normal(100_000, seed=1)})
     check(device, model, feeds)
     assert 0 < pinned.peak < feeds["x"].nbytes / 4
+
+
+@pytest.mark.parametrize("is_external", [False, True])
+def test_weights_are_not_held_twice_in_unified_memory(device, unified, monkeypatch, tmp_path, is_external):
+    """A later plan still gets the weights, though the model's file is gone."""
+    monkeypatch.setattr(host_copies, "SMALLEST_PAGED_OUT", 4096)
+    feeds, weight, path = {"x": normal(1, 64)}, normal(64, 64), tmp_path / "model.onnx"
+    model = build([node("MatMul", "x w")], feeds, {"w": weight}, dynamic={"x": {0: "n"}})
+    onnx.save(model, path, save_as_external_data=is_external, location="weights")
+    session = anygpu.InferenceSession(path, device, fallback=False)
+    in_memory = weakref.ref(session._file.data)
+    path.unlink()
+    assert_same(session.run(None, feeds), [feeds["x"] @ weight])
+    host_copies._writer.submit(int).result()
+    assert is_external or in_memory() is None
+    assert_same(session.run(None, {"x": (x := normal(40, 64))}), [x @ weight])
+
+
+def test_a_view_of_a_buffer_that_has_moved_still_refers_to_it():
+    """Otherwise its values would be stored in an executable that another model's weights may meet."""
+    buffers, old = Buffers(), np.zeros(100, np.uint8)
+    buffers.add("weights", old)
+    view = old[10:30]
+    buffers.move("weights", old.copy())
+    del old
+    assert buffers.locate(view) == buffers.locate(buffers["weights"][10:30]) == ("weights", 10, 20)
+    assert buffers.locate(view.copy()) is None
 
 
 class Unfinished(Fence):
