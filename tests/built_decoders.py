@@ -29,14 +29,14 @@ SHARED = {
     "pad_token_id": 257,
 }
 WINDOWS = {"sliding_window": 4, "layer_types": ["sliding_attention", "full_attention"]}
-LONGROPE = {"type": "longrope", "short_factor": [1.0] * 12, "long_factor": [3.0] * 12}
+LONGROPE = {"type": "longrope", "short_factor": [1.0] * 8, "long_factor": [3.0] * 8}
 MROPE = {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.5, "mrope_section": [3, 3, 2]}
 # Each architecture's class in transformers, and what it needs beyond the shared settings.
 ARCHITECTURES = {
     "llama": ("LlamaForCausalLM", {}),
     "phi4": (
         "Phi3ForCausalLM",
-        {"partial_rotary_factor": 0.75, "original_max_position_embeddings": 64, "rope_scaling": LONGROPE},
+        {"partial_rotary_factor": 0.5, "original_max_position_embeddings": 64, "rope_scaling": LONGROPE},
     ),
     "qwen3": ("Qwen3ForCausalLM", {"tie_word_embeddings": True}),
     "qwen3_5": (

@@ -71,7 +71,8 @@ def _reply(generator: Generator, messages: list[dict[str, str]], options: dict[s
     except KeyboardInterrupt:
         ending = "; stopped"
     finally:
-        print(flush=True)
+        if pieces or ending:
+            print(flush=True)
     if len(generator._sequence) == generator.max_length:
         ending = f"; the conversation has reached --max-length {generator.max_length}"
     _note(_speed(generator._step_seconds if pieces else []) + ending)

@@ -10,13 +10,10 @@ import numpy as np
 import onnx_ir as ir
 
 from anygpu.compile.interface import port_of
+from anygpu.generation.decoder import attention_of, cached_head_size, table_rows
 from anygpu_graph.errors import Error
-from anygpu_graph.nodes import constant_of
 
 LENGTH, IMAGE_SIDE = 16, 224
-RESHAPING = frozenset(
-    {"Cast", "Expand", "Flatten", "Identity", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze"}
-)
 
 Sampler = Callable[[str, tuple[int, ...], np.random.Generator], np.ndarray]
 
@@ -36,23 +33,40 @@ def choose_sizes(
     names = list(dict.fromkeys(size for shape in shapes.values() for size in shape if isinstance(size, str)))
     if unknown := [name for name in wanted if name not in names]:
         raise Error(f"the model has no dynamic size {unknown[0]!r}; it has {', '.join(map(repr, names)) or 'none'}")
-    sizes = {**defaults, **wanted}
+    head_sizes, windows = _cache_sizes(inputs)
+    sizes = {**head_sizes, **windows, **defaults, **wanted}
     for name in shapes.keys() & given.keys():
         for label, size in zip(shapes[name], getattr(given[name], "shape", ())):
             if isinstance(label, str):
                 if wanted.get(label, size) != size:
                     raise Error(f"--dim {label}={wanted[label]} does not fit input {name!r}, where it is {size}")
                 sizes[label] = size
-    cache = next((shape for name, shape in shapes.items() if "past" in name and len(shape) == 4), None)
+    pasts = [shape[2] for name, shape in shapes.items() if "past" in name and len(shape) == 4]
+    past = min(pasts, default=None, key=lambda size: (size in windows, isinstance(size, int)))
+    if windows and isinstance(past, str):  # A window's rows are unspecified until the sequence has filled it.
+        sizes.setdefault(past, max(LENGTH, max(windows.values()) - 1))
     for name, shape in sorted(shapes.items(), key=lambda item: "mask" in item[0]):
         for axis, label in enumerate(shape):
             if isinstance(label, str) and label not in sizes:
                 sizes[label] = _guess(label, axis, len(shape), is_image="past" not in name)
-                if cache and "mask" in name and axis == len(shape) - 1 and "input_ids" in shapes:
+                if past is not None and "mask" in name and axis == len(shape) - 1 and "input_ids" in shapes:
                     # A decoder's mask covers the cache and the new tokens.
-                    parts = cache[2], shapes["input_ids"][-1]
+                    parts = past, shapes["input_ids"][-1]
                     sizes[label] = sum(sizes[part] if isinstance(part, str) else part for part in parts)
     return sizes
+
+
+def _cache_sizes(inputs: Sequence[ir.Value]) -> tuple[dict[str, int], dict[str, int]]:
+    """What GroupQueryAttention needs of its caches: the sizes of heads, and the lengths that hold sliding windows."""
+    head_sizes, windows = {}, {}
+    for value in inputs:
+        if attention := attention_of(value):
+            *_, length, width = dimensions_of(value)
+            if isinstance(width, str) and (size := cached_head_size(attention)):
+                head_sizes[width] = size
+            if isinstance(length, str) and attention.attributes.get_int("sliding_window_cache"):
+                windows[length] = max(attention.attributes.get_int("local_window_size", 0), 1)
+    return head_sizes, windows
 
 
 def _guess(label: str, axis: int, rank: int, is_image: bool) -> int:
@@ -97,24 +111,10 @@ def _values(value: ir.Value, shape: tuple[int, ...], length: int, random: np.ran
         return random.standard_normal(shape, np.float32)
     if "position" in name and shape:
         return np.broadcast_to(np.arange(shape[-1]), shape)
-    if rows := _table_rows(value):
+    if rows := table_rows(value):
         return random.integers(0, rows, shape)
     if re.search(r"len(gth)?s?$", name):
         return np.full(shape, length)
     if re.search("token_type|segment", name):
         return np.zeros(shape)
     return random.integers(0, 256, shape) if dtype == ir.DataType.UINT8 else random.integers(1, 10, shape)
-
-
-def _table_rows(value: ir.Value) -> int | None:
-    """The length of the shortest table that this value indexes, as token ids index embeddings."""
-    lengths = []
-    for node, position in value.uses():
-        table = node.inputs[0]
-        if node.op_type in ("Gather", "GatherElements") and position == 1 and table:
-            shape = table.shape or getattr(constant_of(table), "shape", None)
-            axis = node.attributes.get_int("axis", 0)
-            lengths.append(shape[axis] if shape and -len(shape) <= axis < len(shape) else None)
-        elif node.op_type in RESHAPING and position == 0:
-            lengths.append(_table_rows(node.outputs[0]))
-    return min((each for each in lengths if isinstance(each, int)), default=None)

@@ -22,13 +22,16 @@ NEWEST_IR_VERSION = 10
 AS_FLOAT = ".anygpu.float32"
 
 
-def cpu_session(model: ModelSource, optimised: bool = True) -> Any:
+def cpu_session(model: ModelSource, optimised: bool = True, data_folder: str | None = None) -> Any:
+    """`data_folder` has the external data of a model that is not given as a path."""
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     options.add_session_config_entry("anygpu.install", "0")  # install() must leave this one on the CPU.
+    if data_folder:
+        options.add_session_config_entry("session.model_external_initializers_file_folder_path", data_folder)
     if not optimised:
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         # With packed weights, MatMulNBits rounds its activations to as few bits as `accuracy_level` allows.

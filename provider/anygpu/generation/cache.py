@@ -6,9 +6,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from anygpu.session import InferenceSession
+from anygpu.execute.donation import Donated
+from anygpu_graph.errors import Error, reported_as
 
-from .interface import Decoder, Role, State
+from .decoding_session import DecodingSession
+from .interface import Role, State
 
 CHUNK = 512  # A prompt goes through in steps of this many tokens, which bounds the scratch memory.
 NO_TOKENS = np.empty(0, np.int64)
@@ -37,11 +39,13 @@ class Cache:
     The contents are replaced in one assignment, so that Ctrl-C cannot leave tokens and tensors that disagree.
     """
 
-    def __init__(self, session: InferenceSession, decoder: Decoder, max_length: int) -> None:
+    def __init__(self, session: DecodingSession) -> None:
+        decoder, max_length = session.decoder, session.max_length
         self._session, self._decoder, self._max_length = session, decoder, max_length
         self._pasts = [state.past for state in decoder.states]
         self._outputs = [decoder.logits, *(state.present for state in decoder.states)]
         self._recurrent = [state.past for state in decoder.states if state.kind == "recurrent"]
+        self._donated = [name for name in self._pasts if name not in self._recurrent]
         self._ones_then_zeros = np.repeat(np.array([1, 0], np.int8), max_length)
         self._contents = EMPTY
         self._checkpoint = EMPTY  # Of the recurrent states alone.
@@ -90,22 +94,35 @@ class Cache:
             array = np.take(tensor.numpy() if self._session.device else tensor, range(length), state.shape.index(None))
         else:
             capacity = max(self._max_length, state.window) if state.kind == "fixed" else 0
-            array = np.zeros([capacity if size is None else size for size in state.shape], state.dtype)
+            shape = [capacity if size is None else size for size in state.shape]
+            with reported_as(lambda: f"a cache of shape {shape} cannot be made; is max_length too large?"):
+                array = np.zeros(shape, state.dtype)
         return self._session.upload(array) if self._session.device else array
 
     def _step(self, sequence: np.ndarray) -> np.ndarray:
-        tokens, feeds = self._contents.tokens, dict(self._contents.tensors)
+        before = self._contents
+        feeds = dict(before.tensors)
         for name, role, dtype, rank in self._decoder.inputs:
-            feeds[name] = self._input(role, rank, sequence, len(tokens)).astype(dtype, copy=False)
-        logits, *presents = self._run(feeds)
+            feeds[name] = self._input(role, rank, sequence, len(before.tokens)).astype(dtype, copy=False)
+        try:
+            self._contents = EMPTY  # The run takes the donated tensors.
+            logits, *presents = self._run(feeds)
+        except BaseException:
+            if not any(isinstance(tensor, Donated) for tensor in before.tensors.values()):
+                self._contents = before
+            raise
         self._contents = Contents(sequence, dict(zip(self._pasts, presents)))
+        try:
+            logits = logits.numpy() if self._session.device else logits  # Ctrl-C during this wait loses nothing.
+        except Error:
+            self._contents = EMPTY
+            raise
         return logits.reshape(-1, logits.shape[-1])[-1].astype(np.float32, copy=False)
 
     def _run(self, feeds: dict[str, Any]) -> list[Any]:
         if not self._session.device:
             return self._session.run(self._outputs, feeds)
-        logits, *presents = self._session.run_on_device(self._outputs, feeds)
-        return [logits.numpy(), *presents]
+        return self._session._run_on_device(self._outputs, feeds, self._donated, prefetch=1)
 
     def _input(self, role: Role, rank: int, sequence: np.ndarray, start: int) -> np.ndarray:
         end = len(sequence)

@@ -45,13 +45,17 @@ def describe_decoder(graph: ir.Graph) -> Decoder:
         raise _no_decoder("the size of its vocabulary is not declared")
     states = [_state(past, present) for past, present in zip(pasts, presents)]
     masks = [value for name, value in inputs.items() if ROLES.get(name) == "mask"]
+    takes_padded_mask = all(state.kind != "growing" for state in states) and all(map(_only_counts, masks))
+    axes = [] if takes_padded_mask else [(mask, -1) for mask in masks]
+    axes += [(past, state.shape.index(None)) for past, state in zip(pasts, states) if state.kind == "growing"]
     return Decoder(
         inputs=[(name, ROLES[name], *_type_and_rank(value)) for name, value in inputs.items() if name in ROLES],
         logits=str(logits.name),
         states=states,
         vocabulary=vocabulary,
         longest=min(_length_limits(graph), default=None),
-        takes_padded_mask=all(state.kind != "growing" for state in states) and all(map(_only_counts, masks)),
+        growing_sizes=sorted({str(value.shape[axis]) for value, axis in axes if value.shape}),
+        takes_padded_mask=takes_padded_mask,
     )
 
 

@@ -10,12 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from anygpu.session import InferenceSession
 from anygpu_graph.errors import Error, reported_as
-from anygpu_graph.importing.loading import load
 
 from .cache import NO_TOKENS, Cache, common_length
-from .decoder import describe_decoder
+from .decoding_session import DecodingSession
 from .files import locate
 from .sampling import Sampler, check_count
 from .text import ChatFormat, Messages
@@ -35,13 +33,12 @@ class Generator:
     ) -> None:
         check_count("max_length", max_length, 1)
         self._files = locate(source)
-        with reported_as(lambda: "the model is malformed"):
-            decoder = describe_decoder(load(self._files.graph).graph)
-        self.max_length: int = min(filter(None, [int(max_length), decoder.longest, self._files.context_length()]))
-        self.session = InferenceSession(self._files.graph, device, **options)
-        self._vocabulary, self._end_tokens = decoder.vocabulary, self._files.end_tokens()
+        longest = min(int(max_length), self._files.context_length() or int(max_length))
+        self.session = DecodingSession(self._files.graph, device, longest, **options)
+        self.max_length = self.session.max_length
+        self._vocabulary, self._end_tokens = self.session.decoder.vocabulary, self._files.end_tokens()
         with reported_as(lambda: f"max_length={max_length} is too large"):
-            self._cache = Cache(self.session, decoder, self.max_length)
+            self._cache = Cache(self.session)
         self._sequence = NO_TOKENS  # The cache may lag behind it, or be ahead.
         self._step_seconds: list[float] = []  # For each token of the latest reply.
 

@@ -32,4 +32,5 @@ class Decoder:
     states: list[State]
     vocabulary: int
     longest: int | None  # The most tokens that the graph allows.
+    growing_sizes: list[str]  # The names of the dynamic sizes that follow the sequence's length.
     takes_padded_mask: bool  # Zeros after the sequence change nothing, so the mask's shape need never change.

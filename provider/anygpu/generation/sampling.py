@@ -56,6 +56,6 @@ class Sampler:
 def _nucleus(probabilities: np.ndarray, mass: float) -> np.ndarray:
     """The positions of the fewest probabilities that add up to `mass`."""
     # Those below this bound hold less than 1 - mass together, so most of a vocabulary need not be sorted.
-    likely = np.flatnonzero(probabilities >= (1 - mass) / len(probabilities))
+    likely = np.flatnonzero(probabilities >= min((1 - mass) / len(probabilities), probabilities.max()))
     likely = likely[np.argsort(-probabilities[likely], kind="stable")]
     return likely[: probabilities[likely].cumsum().searchsorted(mass) + 1]

@@ -3,7 +3,7 @@ import json
 import numpy as np
 import onnx
 import pytest
-from support import assert_same, normal, single
+from support import assert_same, normal, plans_of, single
 from tiny_decoders import (
     END,
     KINDS,
@@ -16,6 +16,7 @@ from tiny_decoders import (
 )
 
 import anygpu
+from anygpu.device.discovery import NoDevice
 from anygpu.generation import cache
 
 TOKENS = np.random.default_rng(0).integers(0, VOCABULARY, 64).tolist()
@@ -162,3 +163,30 @@ def test_a_model_that_is_no_decoder_is_refused(tmp_path):
     onnx.save(model, path)
     with pytest.raises(anygpu.Error, match=r"not a decoder.*'past_key_values\.0\.value'"):
         anygpu.Generator(path)
+
+
+@each_kind
+def test_later_tokens_cost_one_submit_and_no_planning(opened, device, kind, monkeypatch, unguarded_memory):
+    _, generator = opened(device, kind)
+    list(generator.generate(TOKENS[:2], max_new_tokens=6))
+    plans, calls, gpu = len(plans_of(generator.session)), [], generator.session._engine.device
+    for name in ("submit", "record", "allocate"):
+        method = getattr(gpu, name)
+        monkeypatch.setattr(gpu, name, lambda *args, name=name, method=method: calls.append(name) or method(*args))
+    for token in TOKENS[:7]:
+        generator.feed([token])
+    assert len(plans_of(generator.session)) == plans
+    assert calls.count("submit") == 7
+    assert kind == "growing" or set(calls) == {"submit"}
+
+
+def test_without_a_device_it_runs_on_onnxruntime(tmp_path, monkeypatch):
+    def no_device(_):
+        raise NoDevice("there is none")
+
+    model = write_folder(tmp_path, "recurrent")
+    monkeypatch.delenv("ANYGPU_DEVICE", raising=False)
+    monkeypatch.setattr("anygpu.session.open_device", no_device)
+    with pytest.warns(UserWarning, match="running on the CPU"):
+        generator = anygpu.Generator(tmp_path, "gpu")
+    assert list(generator.generate(TOKENS[:3], max_new_tokens=4)) == expected_tokens(model, TOKENS[:3], 4)

@@ -10,10 +10,14 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
+import onnx
 
 from anygpu.compile.fallback import blamed_on_onnxruntime, cpu_session, one_line
 from anygpu_graph.errors import Error
 from anygpu_graph.importing.loading import ModelSource
+from anygpu_graph.weights.model_file import ModelFile
+
+from .stand_ins import spell_out
 
 ONNXRUNTIME, REFERENCE = "onnxruntime", "onnx.reference"
 PATIENCE = 60  # Seconds. onnx.reference loops over elements in Python, and may need hours.
@@ -32,7 +36,15 @@ def run_by_name(session: Any, feeds: Mapping[str, Any]) -> Values:
 def on_onnxruntime(model: ModelSource, feeds: Mapping[str, Any]) -> Values:
     """It neither optimises the graph nor packs weights, so each node computes what the spec says."""
     with blamed_on_onnxruntime("run it", ReferenceFailed):
-        return run_by_name(cpu_session(model, optimised=False), dict(feeds))
+        try:
+            return run_by_name(cpu_session(model, optimised=False), dict(feeds))
+        except Exception:
+            file = ModelFile(model)
+            proto = file.oversized or onnx.ModelProto.FromString(file.data.tobytes())
+            if not spell_out(proto):
+                raise
+        folder = str(file.path.parent) if file.path else None
+        return run_by_name(cpu_session(proto, optimised=False, data_folder=folder), dict(feeds))
 
 
 def on_reference(model: ModelSource, feeds: Mapping[str, Any]) -> Values:
