@@ -10,24 +10,18 @@ import logging
 import os
 import threading
 from collections.abc import Callable
-from typing import Any
 
 from anygpu_graph.errors import Error, reported_as
-from anygpu_shaders.language import Capabilities
 
 from .advice import API_NAMES, describe_failure, driver_advice
 from .interface import Device, DeviceInfo, claim_drivers
+from .limits import shrink
 
 APIS = ("vulkan", "opencl")
 KINDS = ("discrete", "integrated", "virtual", "software")
 # The names that leave the choice to us, each with the kinds of Vulkan device that it takes without asking OpenCL.
 AUTOMATIC = {"auto": ("discrete",), "gpu": ("discrete", "integrated")}
-LEAST_ALLOCATIONS = 4096  # Vulkan's least maxMemoryAllocationCount.
-LAVAPIPE_LOOP_TURNS = 65_535
-TRAITS = ("is_gpu", "architecture", "compute_units", "launch_cycles", "loop_limit")  # Capabilities that are no limits.
-# Where ANYGPU_LIMITS has other words than Capabilities.
-LIMIT_WORDS = {"workgroup_size": "group_size", "workgroup_count": "group_count", "matrix": "tile"}
-HIDE_LANE_MAPS = "tile_layout_known"
+LAVAPIPE_LOOP_ITERATIONS = 65_535
 
 Found = dict[DeviceInfo, Callable[[], Device]]
 _opened: dict[tuple[DeviceInfo, str], Device] = {}
@@ -142,59 +136,16 @@ def open_device(name: str) -> Device:
 
 def _open(info: DeviceInfo) -> Device:
     """Devices are opened once, and stay open until they are lost."""
-    api, limits = info.id.partition(":")[0], os.environ.get("ANYGPU_LIMITS", "")
+    limits = os.environ.get("ANYGPU_LIMITS", "")
     device = _opened.get((info, limits))
     if device is None or device.problem:
         try:
             with reported_as(lambda: f"{info.name} could not be opened"):
-                device = _discover(api)[info]()
+                device = _discover(info.api)[info]()
         except Error as error:
             raise _NotOpened(str(error)) from error
         if "llvmpipe" in info.name:  # It is also behind Mesa's OpenCL driver for CPUs.
-            device.capabilities = dataclasses.replace(device.capabilities, loop_limit=LAVAPIPE_LOOP_TURNS)
-        device.capabilities = _shrunk(device.capabilities, _shrink_memory(device, limits))
+            device.capabilities = dataclasses.replace(device.capabilities, loop_limit=LAVAPIPE_LOOP_ITERATIONS)
+        shrink(device, limits)
         _opened[info, limits] = device
     return device
-
-
-def _shrink_memory(device: Device, limits: str) -> str:
-    """Apply the words of ANYGPU_LIMITS that kernels never see, and return the others."""
-    others = []
-    for item in limits.split(","):
-        word, _, number = item.partition("=")
-        if item == "least":
-            device.limit_allocations(LEAST_ALLOCATIONS)
-            device.has_unified_memory = False
-            others.append(item)
-        elif item == "unified_memory":
-            device.has_unified_memory = False
-        elif item == "allocations" or (word == "allocations" and number.isdecimal() and int(number)):
-            device.limit_allocations(int(number or LEAST_ALLOCATIONS))
-        else:
-            others.append(item)
-    return ",".join(others)
-
-
-def _shrunk(capabilities: Capabilities, limits: str) -> Capabilities:
-    """Apply ANYGPU_LIMITS: a comma list of "least", capabilities to take to their least, and name=number."""
-    least = {name: value for name, value in vars(Capabilities()).items() if name not in TRAITS}
-    fields = {LIMIT_WORDS.get(name, name): name for name in least}
-    changes: dict[str, Any] = {}
-    for item in filter(None, limits.split(",")):
-        word, _, number = item.partition("=")
-        if item == "least":  # It makes the device weaker, not its answers wrong.
-            changes |= {name: value for name, value in least.items() if name != "preserves_special_floats"}
-        elif item == HIDE_LANE_MAPS:
-            changes.setdefault("matrix", capabilities.matrix and dataclasses.replace(capabilities.matrix, known=()))
-        elif item in fields:
-            changes[fields[item]] = least[fields[item]]
-        elif word in ("bindings", "binding_bytes", "group_count") and number.isdecimal() and int(number):
-            changes[fields[word]] = min(int(number), getattr(capabilities, fields[word]))
-        else:
-            words = ", ".join([*fields, HIDE_LANE_MAPS, "allocations", "unified_memory"])
-            raise Error(f"ANYGPU_LIMITS has {item!r}, but takes 'least' or some of: {words}")
-    if changes.get("binding_bytes", 0) % 4096:
-        raise Error("ANYGPU_LIMITS must make binding_bytes a multiple of 4096")
-    if "subgroup_size" in changes:
-        changes["matrix"] = None
-    return dataclasses.replace(capabilities, **changes)

@@ -112,8 +112,8 @@ class KernelCode:
 class Command(NamedTuple):
     program: Any
     ranges: Sequence[Range]
-    groups: tuple[int, int] | Range  # A range of the parameter buffer, where the counts change from run to run.
-    waits: bool  # It conflicts with a command since the last one that waited.
+    workgroups: tuple[int, int] | Range  # A range of the parameter buffer, where the counts change from run to run.
+    needs_barrier: bool  # It conflicts with a command since the last barrier.
 
 
 class Fence(ABC):

@@ -12,7 +12,8 @@ from random_graphs import RandomGraph, compiles_slowly
 from support import assert_same, build, check, i64, kernels_of, node, normal, on_reference, plans_of, single
 
 import anygpu
-from anygpu.device.discovery import TRAITS, open_device
+from anygpu.device.discovery import open_device
+from anygpu.device.limits import TRAITS
 from anygpu.execute.fallbacks import FallbackWarning
 from anygpu.testing import assert_matches_onnxruntime
 from anygpu_models import zoo

@@ -111,7 +111,7 @@ class Recording(Resource):
     """`handle` lists each launch's kernel, global size and local size."""
 
     commands: Sequence[Command]
-    indirect: list[tuple[Any, int, int]]  # A global size, its group size, and where its counts are.
+    indirect: list[tuple[Any, int, int]]  # A global size, its workgroup size, and where its counts are.
     parameters: np.ndarray | None = None
 
 
@@ -235,17 +235,17 @@ class OpenClDevice(Device):
         recording = Recording([], commands, [])
         recording.on_release(lambda launches: [lib.clReleaseKernel(each[0]) for each in launches], recording.handle)
         pointer, start = ffi.new("uintptr_t*"), ffi.new("unsigned*")
-        for program, ranges, groups, _ in commands:
+        for program, ranges, workgroups, _ in commands:
             kernel, size, threads = program.new_kernel(), ffi.new("size_t[2]"), program.workgroup_size[0]
             recording.handle.append((kernel, size, program.workgroup_size))
             for number, (buffer, offset, _) in enumerate(ranges):
                 pointer[0], start[0] = buffer.handle.int_ptr, offset // 16
                 _check(lib.clSetKernelArg(kernel, 2 * number, ffi.sizeof("uintptr_t"), pointer), "bind a buffer")
                 _check(lib.clSetKernelArg(kernel, 2 * number + 1, 4, start), "bind a buffer")
-            if isinstance(groups, Range):
-                recording.indirect.append((size, threads, groups.offset // 4))
+            if isinstance(workgroups, Range):
+                recording.indirect.append((size, threads, workgroups.offset // 4))
             else:
-                size[0:2] = groups[0] * threads, groups[1]
+                size[0:2] = workgroups[0] * threads, workgroups[1]
         return recording
 
     @staticmethod
@@ -263,8 +263,8 @@ class OpenClDevice(Device):
         recording, out, events = self.record(commands), ffi.new("uintptr_t*"), []
         with self._queue_lock:
             _check(lib.clFinish(self._queue.int_ptr), "run")
-            for kernel, size, group in self._launches(recording, parameters):
-                _check(lib.clEnqueueNDRangeKernel(queue.int_ptr, kernel, 2, NULL, size, group, 0, NULL, out), "run")
+            for kernel, size, workgroup in self._launches(recording, parameters):
+                _check(lib.clEnqueueNDRangeKernel(queue.int_ptr, kernel, 2, NULL, size, workgroup, 0, NULL, out), "run")
                 events.append(cl.Event.from_int_ptr(out[0], retain=False))
             _check(lib.clFinish(queue.int_ptr), "run")
         return [(event.profile.end - event.profile.start) * 1e-9 for event in events]

@@ -176,15 +176,15 @@ class VulkanDevice(Device):
         if timestamps:
             lib.vkCmdResetQueryPool(buffer, timestamps, 0, len(commands) + 1)
         for number, command in enumerate(commands):
-            if command.waits or timestamps or number == 0:
+            if command.needs_barrier or timestamps or number == 0:
                 lib.vkCmdPipelineBarrier(buffer, *BETWEEN_KERNELS)
             if timestamps:
                 lib.vkCmdWriteTimestamp(buffer, SHADER, timestamps, number)
             bind(buffer, command, sets + number)
-            if isinstance(groups := command.groups, Range):
-                lib.vkCmdDispatchIndirect(buffer, groups.buffer.handle, groups.offset)
+            if isinstance(workgroups := command.workgroups, Range):
+                lib.vkCmdDispatchIndirect(buffer, workgroups.buffer.handle, workgroups.offset)
             else:
-                lib.vkCmdDispatch(buffer, *groups, 1)
+                lib.vkCmdDispatch(buffer, *workgroups, 1)
         if timestamps:
             lib.vkCmdWriteTimestamp(buffer, SHADER, timestamps, len(commands))
         self._end(buffer, "record")
