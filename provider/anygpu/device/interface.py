@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import itertools
 import os
 import threading
 import weakref
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -74,6 +75,8 @@ class Resource:
 @dataclass(eq=False)
 class Buffer(Resource):
     size: int
+    # Unlike a handle or an id, it is never used again, and remembering it keeps no memory alive.
+    serial: int = field(default_factory=itertools.count().__next__, init=False)
 
 
 @dataclass(eq=False)

@@ -61,13 +61,24 @@ AFTER_DOWNLOADS = _barrier(
 # A fence alone does not order the device's writes before the host's own, which may follow in unified memory.
 BEFORE_HOST_WRITES = _barrier(ANY_STAGE, ANY_WRITE, vk.VK_PIPELINE_STAGE_HOST_BIT, vk.VK_ACCESS_HOST_WRITE_BIT)
 BEGIN = vk.VK_STRUCTURE_TYPE_COMMAND_BUFFER_BEGIN_INFO
-BEGIN_ONCE = ffi.new("VkCommandBufferBeginInfo*", [BEGIN, NULL, vk.VK_COMMAND_BUFFER_USAGE_ONE_TIME_SUBMIT_BIT])
+BEGIN_EXCLUSIVE = ffi.new("VkCommandBufferBeginInfo*", [BEGIN, NULL, 0])
 BEGIN_REPLAYED = ffi.new("VkCommandBufferBeginInfo*", [BEGIN, NULL, vk.VK_COMMAND_BUFFER_USAGE_SIMULTANEOUS_USE_BIT])
 
 
 @dataclass(eq=False)
 class Recording(Resource):
     commands: Sequence[Command]
+
+
+@dataclass(eq=False, slots=True)
+class CopyCommands:
+    """A command buffer of transfers. A loop's runs copy between the same buffers, so it is seldom recorded anew."""
+
+    handle: Any
+    recorded: Sequence[tuple[int, ...]] | None = None
+
+
+Slot = tuple[Any, CopyCommands, CopyCommands]  # A fence, the uploads and the downloads.
 
 
 class Submission(Fence):
@@ -118,8 +129,8 @@ class VulkanDevice(Device):
         self._pipelines = Pipelines(self.handle, options)
         self.reports_spills = options.has_statistics
         self._copy_pool = self._command_pool(vk.VK_COMMAND_POOL_CREATE_RESET_COMMAND_BUFFER_BIT)
-        self._free_slots: list[tuple[Any, Any, Any]] = []
-        self._lent_slots: Loans[tuple[Any, Any, Any]] = Loans()
+        self._free_slots: list[Slot] = []
+        self._lent_slots: Loans[Slot] = Loans()
         self._region, self._batch = ffi.new("VkBufferCopy*"), ffi.new("VkCommandBuffer[3]")
         self._submit_info = ffi.new(
             "VkSubmitInfo*", {"sType": vk.VK_STRUCTURE_TYPE_SUBMIT_INFO, "pCommandBuffers": self._batch}
@@ -205,24 +216,32 @@ class VulkanDevice(Device):
 
     # Running
 
-    def take_slot(self, borrower: Submission) -> tuple[Any, Any, Any]:
+    def take_slot(self, borrower: Submission) -> Slot:
         self._free_slots += self._lent_slots.take_back()
         if self._free_slots:
             slot = self._free_slots.pop()
             check(lib.vkResetFences(self.handle, 1, slot[0]), "reset a fence")
         else:
             fence = ffi.new("VkFence*", self._create("Fence", vk.VK_STRUCTURE_TYPE_FENCE_CREATE_INFO))
-            slot = fence, self._command_buffer(self._copy_pool), self._command_buffer(self._copy_pool)
+            copy_in, copy_out = (CopyCommands(self._command_buffer(self._copy_pool)) for _ in range(2))
+            slot = fence, copy_in, copy_out
         self._lent_slots.lend(borrower, slot)
         return slot
 
     def _drain(self) -> None:
         check(lib.vkQueueWaitIdle(self._queue), "run")
-        check(lib.vkResetCommandPool(self.handle, self._copy_pool, 0), "copy")  # One may be half recorded.
 
-    def _record_copies(self, buffer: Any, copies: Sequence[Copy], to_device: bool) -> Any:
-        region = self._region
-        check(lib.vkBeginCommandBuffer(buffer, BEGIN_ONCE), "copy")
+    def _record_copies(self, commands: CopyCommands, copies: Sequence[Copy], to_device: bool) -> Any:
+        buffer, region = commands.handle, self._region
+        wanted = [
+            (device.serial, offset, size, pinned.serial, start) for (device, offset, size), pinned, start in copies
+        ]
+        if wanted == commands.recorded:
+            return buffer
+        if commands.recorded is None:  # Ctrl-C may have left it half recorded.
+            check(lib.vkResetCommandBuffer(buffer, 0), "copy")
+        commands.recorded = None
+        check(lib.vkBeginCommandBuffer(buffer, BEGIN_EXCLUSIVE), "copy")
         lib.vkCmdPipelineBarrier(buffer, *BEFORE_COPIES)
         for (on_device, offset, region.size), pinned, pinned_offset in copies:
             if to_device:
@@ -233,6 +252,7 @@ class VulkanDevice(Device):
                 lib.vkCmdCopyBuffer(buffer, on_device.handle, pinned.handle, 1, region)
         lib.vkCmdPipelineBarrier(buffer, *(AFTER_UPLOADS if to_device else AFTER_DOWNLOADS))
         self._end(buffer, "copy")
+        commands.recorded = wanted
         return buffer
 
     def _enqueue(
