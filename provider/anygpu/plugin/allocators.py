@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import threading
 from typing import Any
 
 from anygpu.device.discovery import open_device
@@ -35,6 +36,7 @@ blocks = abi.immortal(_Blocks())  # By the high bits of their addresses.
 host_blocks: dict[int, tuple[DeviceMemory | None, Any]] = abi.immortal({})  # A lease from that device, or plain memory.
 by_device: dict[DeviceInfo, Allocators] = {}
 _session_allocators: dict[int, SessionAllocator] = abi.immortal({})
+_lock = threading.Lock()
 _numbers = itertools.count()
 
 
@@ -75,6 +77,14 @@ class Allocators:
     def _shrink(self, struct: int) -> None:
         """Libraries ask this of the CPU's allocator through a run option, and the run fails if it cannot."""
         self.memory.pinned.trim(0)
+
+
+def allocators_of(info: DeviceInfo) -> Allocators:
+    """A device's number in onnxruntime's memory descriptions is its position in `by_device`."""
+    with _lock:
+        if info not in by_device:
+            by_device[info] = Allocators(info, len(by_device))
+    return by_device[info]
 
 
 class SessionAllocator:

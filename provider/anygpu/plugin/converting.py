@@ -14,6 +14,7 @@ from anygpu_graph.importing.mapped import MappedTensor
 from anygpu_graph.nodes import ORIGIN
 from anygpu_graph.weights.buffers import Buffers
 from anygpu_graph.weights.recipe import Extent
+from anygpu_kernels.operators.registry import OPERATORS
 
 from . import abi
 from .graphs import Attribute, Graph, Node, Value
@@ -115,7 +116,7 @@ _DECODERS: dict[int, Any] = {
 def _defaults(domain: str, op_type: str, opset: int) -> set[tuple[str, str]]:
     """The attributes' defaults, where they are the same in every opset, so that leaving one out loses nothing."""
     if not onnx.defs.has(op_type, opset, domain):
-        return set()
+        return _defaults_unknown_to_us(domain, op_type)
     now, newest = (
         {
             (name, repr(ir.serde.deserialize_attribute(attribute.default_value).value))
@@ -125,3 +126,16 @@ def _defaults(domain: str, op_type: str, opset: int) -> set[tuple[str, str]]:
         for schema in (onnx.defs.get_schema(op_type, opset, domain), onnx.defs.get_schema(op_type, domain))
     )
     return now & newest
+
+
+def _defaults_unknown_to_us(domain: str, op_type: str) -> set[tuple[str, str]]:
+    """onnxruntime adds attributes to its own operators without a new opset. At their defaults, they change nothing."""
+    from onnxruntime.capi.onnxruntime_pybind11_state import get_all_operator_schema
+
+    if (operator := OPERATORS.get((domain, op_type))) is None:
+        return set()
+    schemas = [each for each in get_all_operator_schema() if (each.domain, each.name) == (domain, op_type)]
+    defaults = [each._default_value for schema in schemas for each in schema.attributes.values()]
+    protos = [proto for proto in map(onnx.AttributeProto.FromString, defaults) if proto.type]
+    unknown = [proto for proto in protos if proto.name not in operator.signature.parameters]
+    return {(proto.name, repr(ir.serde.deserialize_attribute(proto).value)) for proto in unknown}

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from importlib.metadata import version
 from typing import Any, NamedTuple
 
 from anygpu.device.discovery import devices, find_device
@@ -12,19 +11,20 @@ from anygpu_graph.errors import Error
 
 from . import NAME, abi, contents, provider
 from .abi import api, check, get
-from .allocators import VENDOR_ID, Allocators, by_device, is_on_device, release_allocator
+from .allocators import VENDOR_ID, Allocators, allocators_of, by_device, is_on_device, release_allocator
 
 VENDOR, SOFTWARE_VENDOR = "anygpu", "software"
+VERSION = "0.1.0"  # The package's. Importing importlib.metadata to ask would take longer than reading a graph.
+
+
+def attach(path: str, api_name: str | None) -> None:
+    """From now on, registering the library lists the devices of this API, or of both."""
+    abi.open_shim(path, lambda: _factory(api_name).address)
 
 
 @functools.cache
-def attach(path: str) -> None:
-    abi.open_shim(path, lambda: _factory().address)
-
-
-@functools.cache
-def _factory() -> Factory:
-    return Factory()
+def _factory(api_name: str | None) -> Factory:
+    return Factory(api_name)
 
 
 class Entry(NamedTuple):
@@ -63,13 +63,12 @@ def _entry_of(allocators: Allocators, number: int) -> Entry:
 
 
 class Factory:
-    def __init__(self) -> None:
-        found = devices()
-        with contextlib.suppress(Error):  # Asked for a provider by name, onnxruntime selects its first device.
-            found.insert(0, found.pop(found.index(find_device("auto"))))
-        self._allocators = [Allocators(info, number) for number, info in enumerate(found)]
-        by_device.update(zip(found, self._allocators))
-        self._entries = {entry.hardware: entry for entry in _entries(self._allocators)}
+    def __init__(self, api_name: str | None) -> None:
+        found = devices(api_name)
+        if not api_name:
+            with contextlib.suppress(Error):  # Asked for a provider by name, onnxruntime selects its first device.
+                found.insert(0, found.pop(found.index(find_device("auto"))))
+        self._entries = {entry.hardware: entry for entry in _entries(list(map(allocators_of, found)))}
         transfer = abi.Struct(
             abi.DATA_TRANSFER, Release=None, CanCopy=contents.can_copy, CopyTensors=contents.copy_tensors
         )
@@ -78,7 +77,7 @@ class Factory:
             GetName=abi.constant_text(NAME),
             GetVendor=abi.constant_text(VENDOR),
             GetVendorId=lambda struct: VENDOR_ID,
-            GetVersion=abi.constant_text(version("anygpu")),
+            GetVersion=abi.constant_text(VERSION),
             GetSupportedDevices=self._list_devices,
             CreateEp=self._create_provider,
             ReleaseEp=provider.release,
@@ -106,5 +105,5 @@ class Factory:
 
     def _create_allocator(self, struct: int, info: int, options: int, out: Any) -> None:
         """For the OrtValues that users make, outside any session."""
-        allocators = self._allocators[api.MemoryDevice_GetDeviceId(api.MemoryInfo_GetMemoryDevice(info))]
+        allocators = list(by_device.values())[api.MemoryDevice_GetDeviceId(api.MemoryInfo_GetMemoryDevice(info))]
         out[0] = allocators.for_users if is_on_device(info) else allocators.for_pinned

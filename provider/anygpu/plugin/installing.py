@@ -17,7 +17,7 @@ from typing import Any
 from anygpu.device.discovery import NoDevice, check_name, is_automatic, open_device
 from anygpu.execute.fallbacks import FallbackWarning
 
-from . import NAME, register
+from . import NAME, register_for
 from .options import PREFIX, read_options
 from .session import our_message
 
@@ -92,8 +92,7 @@ def _creating(create: Callable[..., None]) -> Callable[..., None]:
         asked, options = _split(providers, provider_options)
         device, parsed = _read(options)
         try:
-            open_device(device)
-            register()
+            register_for(open_device(device).info.api)
             create(session, [(NAME, options), *asked], None, *others, **named)
         except Exception as error:
             reason = our_message(error) or " ".join(str(error).split())

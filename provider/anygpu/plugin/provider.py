@@ -22,7 +22,7 @@ from anygpu_graph.weights.buffers import Buffers
 
 from . import NAME, abi
 from .abi import api, check, get, get_all, get_text
-from .allocators import Allocators, SessionAllocator, by_device, is_on_device, take_session_allocator
+from .allocators import Allocators, SessionAllocator, allocators_of, is_on_device, take_session_allocator
 from .claims import claim_for
 from .constants import Constants
 from .graphs import Graph, Model, Node
@@ -81,7 +81,7 @@ class Provider:
             self._notice = f"running on the CPU, because {problem}"
             return
         info = self.engine.device.info
-        self.allocators = by_device[info]
+        self.allocators = allocators_of(info)
         self.is_idle = False
         if device == "auto" and not info.is_gpu:
             logging.getLogger("anygpu").warning("anygpu is using a software driver, not a GPU: %s", info.name)
@@ -113,8 +113,8 @@ class Provider:
         model = read_graph(graph, handles, self._constants)
         claim = claim_for(model, self.engine.device, has_copies)
         self._claimed = model, {get(api.Node_GetId, each): node for each, node in zip(handles, model.graph.nodes)}
-        if not parent:  # The graph is offered again whenever functions have been inlined: the last offer counts.
-            self.left = claim.left
+        if not parent:
+            self.left = (*_still_left(self.left, model.graph), *claim.left)
         if not has_copies and self._session_allocator and sum(map(len, claim.groups)) < len(handles):
             self._session_allocator.is_on_host = True
         return [[handles[position] for position in group] for group in claim.groups]
@@ -205,6 +205,13 @@ class Provider:
             _partitions.pop(partition.address, None)
         if self.partitions:
             self.engine.release()
+
+
+def _still_left(left: tuple[CpuNode, ...], graph: Graph) -> list[CpuNode]:
+    """A graph is offered again whenever functions have been inlined. Other providers have taken these nodes since."""
+    taken = graph._replace(nodes=tuple(node for node in graph.nodes if node.is_taken))
+    names = {node.name for each in taken.walk() for node in each.nodes}
+    return [node for node in left if node.name in names]
 
 
 def _converted(graph: Graph, opsets: tuple[tuple[str, int], ...], buffers: Buffers) -> Any:

@@ -1,6 +1,8 @@
 """The plugin inside onnxruntime: devices, options, what it claims, and its errors."""
 
+import dataclasses
 import gc
+import importlib.metadata
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -14,6 +16,8 @@ from support import assert_same, build, i64, node, normal, on_onnxruntime
 
 import anygpu
 from anygpu.execute.fallbacks import FallbackWarning
+from anygpu.plugin import converting
+from anygpu_kernels.operators import registry
 
 NAME = "AnyGpuExecutionProvider"
 X = {"x": normal(3, 4)}
@@ -76,6 +80,10 @@ def test_gpu_means_the_cpu_provider_where_there_is_none(monkeypatch):
     assert_runs(session, affine(), {"x": normal(40_000, 4)})
     with pytest.raises(Fail, match="no GPU was found"):
         open_plainly(affine(), device="gpu", fallback=False)
+
+
+def test_the_version_is_the_packages():
+    assert {each.ep_metadata["version"] for each in our_devices().values()} == {importlib.metadata.version("anygpu")}
 
 
 def test_every_way_of_choosing_a_device(device):
@@ -147,6 +155,29 @@ def test_nodes_left_to_onnxruntime_are_reported(device):
             open_plainly(refused, device=device, fallback=False)
     with pytest.raises(Fail, match="fallback to CPU EP has been explicitly disabled"):
         plugin_session(model, device)
+
+
+def test_a_node_stays_reported_when_the_graph_is_offered_again(device, monkeypatch):
+    """onnxruntime gives the strings to its CPU provider, inlines the function that we leave, and asks again."""
+    monkeypatch.setattr("anygpu.plugin.claiming._definition_runs", lambda *_: False)
+    feeds = X | {"labels": i64(0, 3, 1)}
+    model = build([node("Cast", "x", "text", to=8), node("NegativeLogLikelihoodLoss", "x labels")], feeds)
+    with pytest.raises(Fail, match=r"Cast node .* would run on the CPU, and fallback is off"):
+        open_plainly(model, device=device, fallback=False)
+
+
+def test_an_attribute_that_only_onnxruntime_knows_is_ignored_at_its_default(device, monkeypatch):
+    gelu = registry.OPERATORS["com.microsoft", "QuickGelu"]
+    known = [each for each in gelu.signature.parameters.values() if each.name != "alpha"]
+    older = dataclasses.replace(gelu, signature=gelu.signature.replace(parameters=known))
+    monkeypatch.setitem(registry.OPERATORS, ("com.microsoft", "QuickGelu"), older)
+    converting._defaults.cache_clear()
+    try:
+        plugin_session(build([node("QuickGelu", "x", domain="com.microsoft")], X), device)
+        with pytest.raises(Fail, match="the attribute 'alpha' is not supported"):
+            open_plainly(build([node("QuickGelu", "x", domain="com.microsoft", alpha=3.0)], X), fallback=False)
+    finally:
+        converting._defaults.cache_clear()
 
 
 def test_groups_are_as_large_as_is_valid(device):

@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from conftest import DEVICES
 
 import anygpu
 
@@ -99,6 +100,18 @@ open_session(x, fallback=False)
     assert "anygpu: no Vulkan or OpenCL device was found: install" in done.stderr
 
 
+@pytest.mark.skipif(set(DEVICES) != {"vulkan", "opencl"}, reason="it needs both APIs")
+def test_install_loads_one_apis_drivers_until_the_other_is_named():
+    script = """
+anygpu.install("vulkan", fallback=False)
+onnxruntime.InferenceSession(single("Neg", x)[0].SerializeToString())
+print("pyopencl" in sys.modules, open_session(large).run(None, {"x0": large})[0].sum())
+"""
+    done = run_script(script, "opencl")
+    assert done.stdout == "False -300000.0\n", done.stderr
+    assert "(vulkan:" in done.stderr and "(opencl:" in done.stderr
+
+
 def test_an_old_onnxruntime_is_an_error(monkeypatch):
     monkeypatch.setattr("onnxruntime.__version__", "1.24.4")
     with pytest.raises(anygpu.Error, match=r"needs onnxruntime 1.30 or later, but this is 1.24.4.*directml"):
@@ -116,7 +129,7 @@ def test_a_vendor_id_above_two_to_the_31(device):
 import dataclasses
 from anygpu.plugin import factory
 found = [dataclasses.replace(info, vendor_id=0xA867_0000) for info in anygpu.devices(sys.argv[1])]
-factory.devices, factory.find_device = found.copy, lambda name: found[0]
+factory.devices, factory.find_device = lambda api: found.copy(), lambda name: found[0]
 anygpu.register()
 print([hex(e.device.vendor_id) for e in onnxruntime.get_ep_devices() if e.ep_metadata.get("device") == found[0].id])
 """
