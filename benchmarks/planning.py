@@ -20,7 +20,7 @@ import onnx
 from onnx import TensorProto, helper
 
 import anygpu
-from anygpu.compile import compiler
+from anygpu.compile import compiler, segments
 from anygpu.compile.segments import compile_segment
 from anygpu.device.discovery import open_device
 from anygpu_shaders.ir.architectures import NVIDIA
@@ -204,7 +204,11 @@ def plan(model, feeds):
         assert executable.end == segment.stop, "the model must be one segment"
         raise Planned(time.process_time() - start, executable)
 
-    with patch.object(compiler, "compile_segment", compile_and_stop), patch.object(session._engine.pipelines, "start"):
+    with (
+        patch.object(compiler, "compile_segment", compile_and_stop),
+        patch.object(segments, "probe", lambda _: NVIDIA.matrix),
+        patch.object(session._engine.pipelines, "start"),
+    ):
         try:
             session.run(None, {each.name: feeds[each.name] for each in session.get_inputs()})
         except Planned as planned:

@@ -52,9 +52,11 @@ def capabilities() -> Capabilities:
 def once(key: Hashable, make: Callable[[], T]) -> T:
     """What the plan's first call with this key made. Layers share work on their common inputs this way."""
     made = context().made
-    if key not in made:
-        made[key] = make()
-    return made[key]
+    try:
+        return made[key]
+    except KeyError:
+        pass
+    return made.setdefault(key, make())
 
 
 def matrix_instruction() -> MatrixInstruction | None:

@@ -25,12 +25,12 @@ Shape: TypeAlias = "tuple[Dim, ...]"
 
 
 def same_shape(a: Sequence[Dim], b: Sequence[Dim]) -> bool:
-    return len(a) == len(b) and all(map(same, a, b))
+    return a is b or (len(a) == len(b) and all(map(same, a, b)))
 
 
 def key_of(sizes: Iterable[Dim]) -> tuple[Any, ...]:
     """Sizes as a dictionary key whose comparison records no guard."""
-    return tuple(size.terms if isinstance(size, Size) else size for size in sizes)
+    return tuple([size.terms if isinstance(size, Size) else size for size in sizes])
 
 
 def divides(factor: int, size: Dim) -> bool:

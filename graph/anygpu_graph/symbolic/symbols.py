@@ -283,6 +283,6 @@ def least(size: Dim) -> float:
 
 def same(a: Dim, b: Dim) -> bool:
     """Whether two sizes are equal on every run. It records no guard."""
-    if isinstance(a, Size) or isinstance(b, Size):
-        return terms_of(a) == terms_of(b)
-    return a == b
+    if isinstance(a, Size):
+        return isinstance(b, Size) and a.terms == b.terms
+    return not isinstance(b, Size) and a == b

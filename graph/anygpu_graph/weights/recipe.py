@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import ml_dtypes  # noqa: F401  (numpy then knows bfloat16 and the other narrow types by name)
@@ -55,7 +56,7 @@ class Weight:
 
     def _then(self, operation: str, numbers: Sequence[int], shape: Sequence[int], dtype: str = "") -> Weight:
         step = PackStep(operation, tuple(map(int, numbers)), dtype)
-        return replace(self, steps=(*self.steps, step), shape=tuple(map(int, shape)), dtype=dtype or self.dtype)
+        return Weight(self.extent, (*self.steps, step), tuple(map(int, shape)), dtype or self.dtype, self.data)
 
     def reshape(self, shape: Sequence[Any]) -> Weight:
         sizes = tuple(map(int, shape))
@@ -85,14 +86,15 @@ class Weight:
         return self._then("strided", [offset, *sizes, *steps], sizes)
 
     def astype(self, dtype: Any) -> Weight:
-        name = np.dtype(dtype).name
+        name = _name_of(np.dtype(dtype))
         return self if name == self.dtype else self._then("astype", (), self.shape, name)
 
     def view(self, dtype: Any) -> Weight:
         """The same bytes as another type, which changes the last axis."""
         new = np.dtype(dtype)
         last = self.shape[-1] * np.dtype(self.dtype).itemsize // new.itemsize
-        return self if new.name == self.dtype else self._then("view", (), (*self.shape[:-1], last), new.name)
+        name = _name_of(new)
+        return self if name == self.dtype else self._then("view", (), (*self.shape[:-1], last), name)
 
     def unpacked(self, bits: int) -> Weight:
         """Each byte split into its fields of `bits`, lowest first, which lengthens the last axis."""
@@ -110,6 +112,11 @@ class Weight:
         if (array.shape, array.dtype.name) != (self.shape, self.dtype):
             raise ValueError("a weight's steps do not give its shape and type")
         return array
+
+
+@functools.cache
+def _name_of(dtype: np.dtype[Any]) -> str:
+    return dtype.name  # numpy works it out anew each time, slowly.
 
 
 def _strided(array: np.ndarray, numbers: tuple[int, ...], _: str) -> np.ndarray:

@@ -18,7 +18,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from anygpu_graph.symbolic.sizes import key_of
 from anygpu_graph.symbolic.symbols import Real, Size
 from anygpu_kernels.context import Origin
 from anygpu_kernels.schedule.fusion import Footprint, FusionGroup, Stage
@@ -33,8 +32,8 @@ HIDDEN: dict[type, tuple[str, ...]] = {
     FusionGroup: ("position", "has_readers", "kept"),  # Each storage's description says whether it is kept.
     Stage: ("depth",),
     Footprint: ("origins",),
-    LazyTensor: ("known", "origin", "_copies"),
-    Expression: ("leaves", "depth", "cost"),
+    LazyTensor: ("known", "made_as", "origin", "_copies"),
+    Expression: ("leaves", "depth", "cost", "move", "store"),
     TemplateKernel: ("choice",),  # It only names a choice: what was chosen is in the body.
     Storage: ("weight", "writers", "is_output", "factors", "age"),
 }
@@ -177,7 +176,7 @@ _describers = _Describers(
         np.ndarray: _Walk.array,
         Size: lambda _, item: (Size, item.terms),
         Real: lambda _, item: (Real, item.atom),
-        Layout: lambda _, item: (Layout, key_of((*item.shape, *item.strides, item.offset))),
+        Layout: lambda _, item: (Layout, item.key),
         Storage: _Walk.storage,
         Origin: _Walk.origin,
     }

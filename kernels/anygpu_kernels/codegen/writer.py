@@ -157,13 +157,16 @@ class KernelWriter:
         """A symbolic size as the same polynomial, over parameters."""
         if not isinstance(size, Size):
             raise TypeError(f"{size!r} is not a size")
+        return self.builder.remember((Size, size.terms), lambda: self._load_size(size))
+
+    def _load_size(self, size: Size) -> Index:
         if size.has_large_parts:  # Parameters are int32, and bounds are worked out from their signs.
             size = derive(int, size, least=size.least)
         total = Index()
         for atoms, coefficient in size.terms:
             term = Index((), coefficient)
             for atom in atoms:
-                self._parameters.setdefault(atom, Size(size.scope, (((atom,), 1),)))
+                self._parameters.setdefault(atom, Size.of_atom(size.scope, atom))
                 mask, self.builder.mask = self.builder.mask, None
                 value = self._parameter_memory[list(self._parameters).index(atom)]
                 self.builder.mask = mask

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from anygpu_graph.symbolic.sizes import Dim, Shape, ceil_div, product, typical
-from anygpu_kernels.context import capabilities, tuned
+from anygpu_kernels.context import capabilities, once, tuned
 from anygpu_kernels.tensor.lazy import LazyTensor, Width
 from anygpu_kernels.tensor.movement import reshape
 from anygpu_kernels.tensor.reduction import SUM, reduce
@@ -29,7 +29,8 @@ def multiply(
     batch, rows, columns, k = map(typical, (product(shape[:-2]), a.outer, b.outer, _k_extent(a, b)))
     problem = Problem(batch, rows, columns, k, type, has_fragments=isinstance(b, Fragments))
     key = f"matrix {tuple(problem)} {a.k_major} {b.k_major} {a.tensor.cost} {b.tensor.cost}"
-    with tuned(key, candidates(problem, capabilities())) as blocking:
+    options = once(("blockings", problem), lambda: candidates(problem, capabilities()))
+    with tuned(key, options) as blocking:
         if blocking.split_k == 1:
             result = blank(shape, dtype, order, width)
         else:

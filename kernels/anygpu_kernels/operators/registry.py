@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 import onnx_ir as ir
@@ -32,6 +32,16 @@ class Operator:
     signature: inspect.Signature
     unsupported: Callable[[ir.Node], str | None] | None
     trims: Trims | None
+    _valid_calls: set[tuple[int, tuple[str, ...]]] = field(default_factory=set)
+
+    def check_call(self, inputs: int, keywords: tuple[str, ...]) -> None:
+        """Raise an Error unless the function takes that many inputs, and these keywords."""
+        if (inputs, keywords) not in self._valid_calls:
+            try:
+                self.signature.bind(*range(inputs), **dict.fromkeys(keywords))
+            except TypeError as error:
+                raise Error(f"its inputs or attributes are wrong: {error}") from None
+            self._valid_calls.add((inputs, keywords))
 
 
 OPERATORS: dict[tuple[str, str], Operator] = {}
@@ -88,15 +98,13 @@ def unsupported_reason(node: ir.Node, capabilities: Capabilities) -> str | None:
 def apply(node: ir.Node, inputs: Sequence[LazyTensor | None]) -> Sequence[LazyTensor | None]:
     found = OPERATORS[node.domain, node.op_type]
     supplied = {**defaults_of(node), "opset": opset_of(node), "outputs": [bool(value.name) for value in node.outputs]}
-    keywords = {name: value for name, value in supplied.items() if name in found.signature.parameters}
+    parameters = found.signature.parameters
+    keywords = {name: value for name, value in supplied.items() if name in parameters}
     keywords |= attributes_of(node)
     inputs = list(inputs)
     while inputs and inputs[-1] is None:
         inputs.pop()
-    try:
-        found.signature.bind(*inputs, **keywords)
-    except TypeError as error:
-        raise Error(f"its inputs or attributes are wrong: {error}") from None
+    found.check_call(len(inputs), tuple(keywords))
     results = found.function(*inputs, **keywords)
     results = [results] if isinstance(results, LazyTensor) else results
     for result in filter(None, results):

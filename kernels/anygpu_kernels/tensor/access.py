@@ -32,6 +32,11 @@ _kernel: ContextVar[KernelAccess] = ContextVar("kernel")
 current_kernel = _kernel.get
 
 
+def forbid_in_kernel() -> None:
+    """Layers with different weights share a kernel, so its code must not follow a constant that it did not capture."""
+    assert _kernel.get(None) is None, "read a constant's values before the kernel is written, and close over them"
+
+
 @contextmanager
 def writing(kernel: KernelAccess) -> Iterator[None]:
     token = _kernel.set(kernel)

@@ -18,7 +18,7 @@ from anygpu_shaders.language import F32, SCALARS, Index, Scalar, Value, as_index
 from anygpu_shaders.language.conversions import unpack
 
 from .layout import Layout
-from .lazy import LazyTensor, Width, computed, view_of
+from .lazy import KnownValues, LazyTensor, Width, computed, view_of
 from .storage import Storage, View
 
 LARGEST_HALF = 65_504
@@ -45,7 +45,7 @@ def from_known(known: Known) -> LazyTensor:
         tensor = computed(shape, dtype, element, cost=len(items) - 1)
     else:
         tensor = from_weight(context().buffers.weight_of(known.unread))
-    tensor.known, tensor.is_constant = lambda: known, True
+    tensor.known = KnownValues(lambda: known, is_constant=True)
     # Masks are small; scanning every large weight would only slow planning.
     if context().halves and dtype is F32 and not known.is_symbolic and 0 < known.size <= 1 << 22:
         tensor.width = Width.WHOLE if max(known.array.max(), -known.array.min()) > LARGEST_HALF else Width.EITHER

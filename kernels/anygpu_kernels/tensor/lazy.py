@@ -15,13 +15,13 @@ from typing import Any
 import numpy as np
 
 from anygpu_graph.symbolic.known import Known
-from anygpu_graph.symbolic.sizes import Dim, Shape, is_symbolic, key_of, product, same, typical
+from anygpu_graph.symbolic.sizes import Dim, Shape, is_symbolic, key_of, same, typical
 from anygpu_graph.weights.recipe import Weight
 from anygpu_kernels.context import Origin, capabilities, context
 from anygpu_shaders.ir.tree import current
 from anygpu_shaders.language import F16, F32, Index, Scalar, Value, as_index, constant
 
-from .access import current_kernel
+from .access import current_kernel, forbid_in_kernel
 from .layout import Indices, Layout
 from .storage import Producer, Storage, View
 
@@ -47,6 +47,18 @@ class Tiling:
 
     thread: Mapping[int, int]
     group: Mapping[int, int] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class KnownValues:
+    """A tensor's values, where planning can see them. Calling it gives them."""
+
+    load: Callable[[], Known]
+    is_constant: bool  # They are constants or sizes, not an input's data.
+
+    def __call__(self) -> Known:
+        forbid_in_kernel()
+        return self.load()
 
 
 @dataclass(eq=False)
@@ -77,8 +89,7 @@ class LazyTensor:
     expression: Expression | None = None
     width: Width = Width.EITHER
     stays_lazy: bool = False  # A GEMM computes it as it goes, to keep packed weights packed.
-    known: Callable[[], Known] | None = None  # Its values, if planning can see them.
-    is_constant: bool = False  # They are constants or sizes, not an input's data.
+    known: KnownValues | None = None
     made_as: Any = None  # A record of how it was made, for operators that recognise a pattern.
     origin: Origin = field(default_factory=lambda: context().origin)
 
@@ -120,11 +131,11 @@ class LazyTensor:
 
     @property
     def count(self) -> Dim:
-        return product(self.shape)
+        return self.layout.count
 
     @property
     def is_empty(self) -> bool:
-        return 0 in self.layout.shape
+        return self.layout.is_empty
 
     @property
     def storage_type(self) -> Scalar:
@@ -133,6 +144,10 @@ class LazyTensor:
         return F16 if self.dtype is F32 and self.width is Width.HALF and self.may_halve else self.dtype
 
     # While planning
+
+    @property
+    def is_constant(self) -> bool:
+        return self.known is not None and self.known.is_constant
 
     def values(self) -> list[Any]:
         """The elements, flat, for an input that decides a shape. They may be symbolic."""
@@ -151,8 +166,9 @@ class LazyTensor:
     @property
     def is_weight(self) -> bool:
         """Whether this is a constant in memory, or a fixed view of one."""
-        sizes = (*self.shape, *self.layout.strides, self.layout.offset)
-        return bool(self.storage and self.storage.weight) and not any(map(is_symbolic, sizes))
+        if not (self.storage and self.storage.weight):
+            return False
+        return not any(map(is_symbolic, (*self.shape, *self.layout.strides, self.layout.offset)))
 
     @property
     def array(self) -> np.ndarray | None:
@@ -163,6 +179,7 @@ class LazyTensor:
     def recipe(self) -> Weight:
         """A weight as this view sees it."""
         assert self.storage and self.storage.weight
+        forbid_in_kernel()
         return self.storage.weight.strided(self.shape, self.layout.strides, self.layout.offset)
 
     # Inside a kernel
@@ -266,6 +283,8 @@ def fit(operands: Sequence[LazyTensor], outputs: int = 1) -> None:
     Where that would not help, or would unpack a weight, `bundling` finds room later.
     """
     budget = capabilities().bindings - outputs - 1
+    if all(each.depth < DEEPEST for each in operands) and sum([len(each.leaves) for each in operands]) <= budget:
+        return
     for operand in sorted(operands, key=lambda each: -len(each.leaves)):
         leaves = frozenset().union(*(each.leaves for each in operands))
         helps = len(operands) > 1 and len(operand.leaves) > 1 and not operand.stays_lazy

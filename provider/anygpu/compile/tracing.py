@@ -30,7 +30,7 @@ from anygpu_kernels.context import Context, Origin
 from anygpu_kernels.operators import registry
 from anygpu_kernels.tensor.constants import from_known, scalar_type
 from anygpu_kernels.tensor.layout import Layout
-from anygpu_kernels.tensor.lazy import LazyTensor, NeedsValues, Width
+from anygpu_kernels.tensor.lazy import KnownValues, LazyTensor, NeedsValues, Width
 from anygpu_kernels.tensor.storage import Storage
 from anygpu_shaders.language import Capabilities
 
@@ -213,7 +213,7 @@ class Tracer:
         storage = Storage(dtype, 0, is_donated=number in self._frame.donated)
         tensor = LazyTensor(dtype, layout, storage, width=Width.WHOLE)
         storage.count = tensor.count
-        tensor.known = functools.cache(lambda: self._items(number, None))
+        tensor.known = KnownValues(functools.cache(lambda: self._items(number, None)), is_constant=False)
         self.trace.inputs[storage] = value
         return tensor
 

@@ -6,6 +6,7 @@ from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, Literal, TypeVar
 
 from .opcodes import SPECS, Opcode
@@ -60,11 +61,11 @@ class Kernel:
     stated_precision: dict[Op, bool] = field(default_factory=dict)  # See precision.py.
     printed: dict[str, Any] = field(default_factory=dict)  # By language: many launches may share a kernel.
 
-    @property
+    @cached_property
     def bindings(self) -> list[Region]:
         return [region for region in self.regions if region.space in ("buffer", "parameters")]
 
-    @property
+    @cached_property
     def uses_matrices(self) -> bool:
         return Opcode.MATRIX_LOAD in self.codes or Opcode.MMA in self.codes
 
@@ -92,6 +93,9 @@ class Builder:
     lasting: dict[Hashable, Any] = field(default_factory=dict)  # Constants and scratch: valid in any block.
 
     def append(self, code: Opcode, type: Type | None, *args: Op, attr: Any = None) -> Op:
+        return self._add(code, type, args, attr)
+
+    def _add(self, code: Opcode, type: Type | None, args: tuple[Op, ...], attr: Any) -> Op:
         self.count += 1
         op = Op(self.count, code, type, args, attr)
         self.block.append(op)
@@ -103,11 +107,12 @@ class Builder:
         key = (code, type, args, attr)
         op = self.known.get(key)
         if op is None:
-            op = self.known[key] = self.append(code, type, *args, attr=attr)
+            op = self.known[key] = self._add(code, type, args, attr)
         return op
 
     def constant(self, type: Type, number: Any) -> Op:
-        key = (type, repr(number))  # repr tells -0.0 from 0.0, and makes NaN equal itself.
+        # repr tells -0.0 from 0.0, and makes NaN equal itself.
+        key = (type, repr(number) if number.__class__ is float else number)
         op = self.lasting.get(key)
         if op is None:
             self.count += 1

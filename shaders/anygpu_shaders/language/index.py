@@ -154,16 +154,19 @@ class Index(Value):
         return self * -1
 
     def __sub__(self, other: Any) -> Any:
+        if type(other) is int:
+            return Index(self.terms, self.offset - other)
         return self + -other
 
     def __rsub__(self, other: Any) -> Any:
         return -self + other
 
     def __divmod__(self, other: Any) -> tuple[Index, Index]:
-        if type(other) is int and (other == 1 or not self.terms):
-            return Index(self.terms, self.offset // other), Index((), self.offset % other)
-        divisor = as_index(other)
-        return current().remember(("divmod", self.key, divisor.key), lambda: _divide(self, divisor))
+        if type(other) is int:
+            if other == 1 or not self.terms:
+                return Index(self.terms, self.offset // other), Index((), self.offset % other)
+            return _once(_divide_keys, self.terms, self.offset, (), other)
+        return _once(_divide_keys, self.terms, self.offset, *as_index(other).key)
 
     def __floordiv__(self, other: Any) -> Index:
         return divmod(self, other)[0]
@@ -172,6 +175,8 @@ class Index(Value):
         return divmod(self, other)[1]
 
     def __lt__(self, other: Any) -> Value:
+        if type(other) is int:
+            return _once(_test_sign, self.terms, self.offset - other, True)
         return binary(Opcode.LT, self, other) if _operand(other) is None else _is_negative(self - other)
 
     def __le__(self, other: Any) -> Value:
@@ -261,6 +266,10 @@ def _split(index: Index, monomial: Monomial, factor: int) -> tuple[Index, Index]
 
 def _split_terms(terms: Terms, factor: int) -> tuple[Index, Index]:
     return _split(Index(terms), (), factor)
+
+
+def _divide_keys(terms: Terms, offset: int, divisor_terms: Terms, divisor_offset: int) -> tuple[Index, Index]:
+    return _divide(Index(terms, offset), Index(divisor_terms, divisor_offset))
 
 
 def _divide(dividend: Index, divisor: Index) -> tuple[Index, Index]:

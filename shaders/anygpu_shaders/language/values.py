@@ -26,6 +26,9 @@ FOLDS: dict[Opcode, Callable[[Any, Any], Any]] = {
     Opcode.NE: operator.ne,
 }
 COMPARISONS = frozenset({Opcode.LT, Opcode.LE, Opcode.EQ, Opcode.NE})
+COMMUTATIVE = frozenset({Opcode.ADD, Opcode.MUL, Opcode.AND, Opcode.OR, Opcode.XOR})
+IDEMPOTENT = frozenset({Opcode.AND, Opcode.OR})
+CONSTANT = Opcode.CONSTANT  # Looking it up in the enum costs more than all else in `Value.number`.
 RIGHT_IDENTITY = {
     Opcode.ADD: 0,
     Opcode.SUB: 0,
@@ -74,7 +77,7 @@ class Value:
     @property
     def number(self) -> Any:
         """The Python number, if this is a constant, else None."""
-        return self._op.attr if self._op.code is Opcode.CONSTANT else None
+        return self._op.attr if self._op.code is CONSTANT else None
 
     def __bool__(self) -> bool:
         raise TypeError("a kernel value has no truth value while the kernel is built: use where() or when()")
@@ -174,8 +177,12 @@ def as_value(item: Any, type: Scalar) -> Value:
 
 
 def alike(*items: Any) -> list[Value]:
-    type = next(item.type for item in items if isinstance(item, Value))
-    return [as_value(item, type) for item in items]
+    """The items as values, with the type of the first that is one."""
+    for first in items:
+        if isinstance(first, Value):
+            type = first.type
+            return [as_value(item, type) for item in items]
+    raise TypeError("at least one operand must be a kernel value")
 
 
 def binary(code: Opcode, left: Any, right: Any) -> Value:
@@ -185,14 +192,14 @@ def binary(code: Opcode, left: Any, right: Any) -> Value:
     x, y = a.number, b.number
     if x is not None and y is not None and code in FOLDS:
         return constant(FOLDS[code](x, y), result)
-    if x is not None and code in (Opcode.ADD, Opcode.MUL, Opcode.AND, Opcode.OR, Opcode.XOR):
+    if x is not None and code in COMMUTATIVE:
         a, b, y = b, a, x
     if y is not None:
         if y == RIGHT_IDENTITY.get(code) and not (type.is_float and y == 0):
             return a
-        if type is BOOL and code in (Opcode.AND, Opcode.OR):
+        if type is BOOL and code in IDEMPOTENT:
             return a if y == (code is Opcode.AND) else b
-    elif code in (Opcode.AND, Opcode.OR) and a.op is b.op:
+    elif code in IDEMPOTENT and a.op is b.op:
         return a
     return Value(current().pure(code, result, a.op, b.op))
 
@@ -200,7 +207,7 @@ def binary(code: Opcode, left: Any, right: Any) -> Value:
 def call(code: Opcode, *items: Any) -> Value:
     """Apply one of the driver's own functions. Most are wrong somewhere: prefer `maths`."""
     values = alike(*items)
-    return Value(current().pure(code, values[0].type, *(value.op for value in values)))
+    return Value(current().pure(code, values[0].type, *[value.op for value in values]))
 
 
 def fma(a: Any, b: Any, c: Any) -> Value:

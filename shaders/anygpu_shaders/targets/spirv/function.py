@@ -20,7 +20,12 @@ class Function:
         self.label = self._first_label = self.module.new_id()
 
     def id_of(self, op: Op) -> int:
-        return self.module.constant(op.type, op.attr) if op.code is Opcode.CONSTANT else self.ids[op]
+        """Constants are in no block, so each is declared when it is first used."""
+        id = self.ids.get(op)
+        if id is None:
+            assert op.code is Opcode.CONSTANT
+            id = self.ids[op] = self.module.constant(op.type, op.attr)
+        return id
 
     def uint(self, number: int) -> int:
         return self.module.constant(U32, int(number))
@@ -31,7 +36,8 @@ class Function:
     def make(self, code: Code, type: Any, *operands: int) -> int:
         """Add an instruction with a result; `type` is a language type or a SPIR-V id."""
         id = self.module.new_id()
-        write(self.code, code, type if isinstance(type, int) else self.module.type(type), id, *operands)
+        type_id = type if isinstance(type, int) else self.module.type(type)
+        self.code += (len(operands) + 3 << 16 | code, type_id, id, *operands)
         return id
 
     def start(self, label: int) -> None:

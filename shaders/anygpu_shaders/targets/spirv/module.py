@@ -112,9 +112,10 @@ class Module:
         return self.known[key]
 
     def type(self, type: Any) -> int:
-        if type not in self.known:
-            self.known[type] = self._declare_type(type)
-        return self.known[type]
+        id = self.known.get(type)
+        if id is None:
+            id = self.known[type] = self._declare_type(type)
+        return id
 
     def _declare_type(self, type: Scalar | Words | MatrixType) -> int:
         if isinstance(type, Words):
@@ -150,6 +151,14 @@ class Module:
 
     def constant(self, type: Any, number: Any = None) -> int:
         """A constant; with no number, the type's zero."""
+        if number.__class__ is not int:
+            return self._declare_constant(type, number)
+        id = self.known.get((type, number))  # Addresses ask for the same few integers again and again.
+        if id is None:
+            id = self.known[type, number] = self._declare_constant(type, number)
+        return id
+
+    def _declare_constant(self, type: Any, number: Any) -> int:
         words: tuple[int, ...] = ()
         if number is None or type is BOOL:
             code = Code.ConstantNull if number is None else Code.ConstantTrue if number else Code.ConstantFalse

@@ -50,10 +50,16 @@ ATOMICS = {
     "exchange": Code.AtomicExchange, "exchange_if": Code.AtomicCompareExchange,
 }  # fmt: skip
 CONTRACTIBLE = frozenset({Opcode.ADD, Opcode.SUB, Opcode.MUL, Opcode.DIV, Opcode.FMA})
+SCALING = frozenset({Opcode.MUL, Opcode.DIV})
+HANDLERS = {code: f"on_{code}" for code in Opcode}
 BUILT_INS = {"group": 26, "thread": 29, "subgroup": 40, "lane": 41}
 ACQUIRE_RELEASE_SHARED, MAKE_AVAILABLE_AND_VISIBLE = 0x108, 0x6000
 UNROLL, DONT_UNROLL = 1, 2
 GL_COMPUTE, LOCAL_SIZE, PRESERVE_SPECIAL_FLOATS, ROUND_TO_NEAREST_EVEN = 5, 17, 4461, 4462
+
+
+def _is_zero(op: Op) -> bool:
+    return op.code is Opcode.CONSTANT and repr(op.attr) == "0.0"
 
 
 class Printer(Function):
@@ -95,7 +101,7 @@ class Printer(Function):
             if op.code in BINARY or op.code in GLSL:
                 ids[op] = self.arithmetic(op, args)
             else:
-                ids[op] = getattr(self, f"on_{op.code}")(op, *args)
+                ids[op] = getattr(self, HANDLERS[op.code])(op, *args)
 
     # Arithmetic
 
@@ -103,10 +109,9 @@ class Printer(Function):
         if op.code in BINARY:
             code = BINARY[op.code][KINDS.index(op.args[0].type.kind)]
             assert code is not None, f"{op.code} does not take {op.args[0].type}"
-            zeros = [arg.code is Opcode.CONSTANT and repr(arg.attr) == "0.0" for arg in op.args]
-            if op.code in (Opcode.MUL, Opcode.DIV) and any(zeros) and not self.kernel.capabilities.is_gpu:
+            if op.code in SCALING and not self.kernel.capabilities.is_gpu and any(map(_is_zero, op.args)):
                 # lavapipe takes x * 0 for 0 and x / 0 for undefined, whatever x is, but does not recognise -0.
-                args[zeros.index(True)] = self.module.constant(op.type, -0.0)
+                args[0 if _is_zero(op.args[0]) else 1] = self.module.constant(op.type, -0.0)
                 id = self.make(code, op.type, *args)
                 self.module.decorate(id, Decoration.NoContraction)
                 return self.make(Code.FNegate, op.type, id)
