@@ -10,6 +10,8 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
+from .naming import node_text
+
 INTERNAL = "anygpu"  # The domain of the operators that rewrites introduce.
 ORIGIN = "anygpu.node"  # The metadata key for the name of the model's node that a node came from.
 MERGED = "anygpu.merged"  # The key, in a node's meta, of the names of the model's other nodes whose work it does.
@@ -59,7 +61,7 @@ def names_of(node: ir.Node) -> frozenset[str]:
 
 
 def describe(node: ir.Node) -> str:
-    return f"{node.op_type} node {name_of(node)!r}"
+    return node_text(node.domain, node.op_type, name_of(node))
 
 
 def opset_of(node: ir.Node) -> int:

@@ -67,7 +67,7 @@ def error_chart(nodes: Sequence[NodeError], tolerance: float, culprit: str | Non
             marks.append(f'<text class="bad {side}" x="{x:.1f}" y="{TOP - 13}">{escape(node.name[-70:])}</text>')
         for kind, error, size in (("total", node.error, radius), ("own", node.own_error, radius * 0.6)):
             if error is not None:
-                tip = f"<title>{escape(node.op_type)} {escape(node.name)}: {kind} error {error:.1e}</title>"
+                tip = f"<title>{escape(node.operator)} {escape(node.name)}: {kind} error {error:.1e}</title>"
                 marks.append(f'<circle class="{kind}" cx="{x:.1f}" cy="{y(error):.1f}" r="{size:.1f}">{tip}</circle>')
     return _chart("The error at each node", ticks, len(nodes), "nodes, in the order of the graph", marks)
 

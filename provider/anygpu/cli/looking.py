@@ -101,7 +101,7 @@ def inspect(
     ]
     if session.cpu_nodes:
         parts.append(
-            table(["on the CPU", "operator", "reason"], [[n.name, n.op_type, n.reason] for n in session.cpu_nodes])
+            table(["on the CPU", "operator", "reason"], [[n.name, n.operator, n.reason] for n in session.cpu_nodes])
         )
     launched = [step for step in seen.steps if step.kernel]
     shares = ", ".join(f"{kind.replace('_', ' ')} {decimal(size)}" for kind, size in seen.memory.items())

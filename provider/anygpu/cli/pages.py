@@ -65,7 +65,7 @@ def comparison_page(model: str, report: Report) -> str:
             "<h2>Nodes that make the largest errors</h2>",
             _table(
                 ["node", "operator", ">made here", ">so far"],
-                [[node.name, node.op_type, f"{node.own_error or 0:.1e}", f"{node.error:.1e}"] for node in worst],
+                [[node.name, node.operator, f"{node.own_error or 0:.1e}", f"{node.error:.1e}"] for node in worst],
             ),
         ]
     images = [output for output in sorted(report.outputs, key=lambda each: each.ok) if _is_image(report, output)]

@@ -19,7 +19,9 @@ class CpuOnly:
     def __init__(self, file: ModelFile) -> None:
         model = load(file)
         self.signature = Signature(interface_of(model))
-        self.cpu_nodes = [CpuNode(name_of(node), node.op_type, "there is no device") for node in model.graph]
+        self.cpu_nodes = [
+            CpuNode(name_of(node), node.op_type, "there is no device", node.domain) for node in model.graph
+        ]
         with blamed_on_onnxruntime("load the model"):
             self._session = cpu_session(file.path or file.oversized or file.data.tobytes())
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
+from anygpu_graph.naming import operator_name
 from anygpu_graph.nodes import is_constant, name_of
 
 from .graphs import GraphLowering
@@ -19,7 +20,8 @@ def graphs_text(lowering: GraphLowering) -> str:
     for number, (graph, ordered) in enumerate(zip(lowering.graphs, lowering.ordered)):
         lines.append(f"graph {number}: values {list(graph.inputs)} -> {list(graph.outputs)}")
         for position, node in enumerate(ordered.nodes):
-            call = f"{', '.join(map(shown, node.outputs))} = {node.op_type!a}({', '.join(map(shown, node.inputs))})"
+            operator = operator_name(node.domain, node.op_type)
+            call = f"{', '.join(map(shown, node.outputs))} = {operator!a}({', '.join(map(shown, node.inputs))})"
             step = graph.host_steps.get(position)
             lines.append(f"{position:5}  {call}  # {name_of(node)!a}{f', host: {type(step).__name__}' if step else ''}")
     return "\n".join(lines)

@@ -43,7 +43,7 @@ def should_expand(node: ir.Node, capabilities: Capabilities) -> bool:
 
 
 def fallback_of(node: ir.Node, reason: str) -> Fallback:
-    return Fallback(name_of(node), node.op_type, describe(node), reason)
+    return Fallback(name_of(node), node.op_type, describe(node), reason, node.domain)
 
 
 class Partitioner:

@@ -48,6 +48,7 @@ class Fallback(NamedTuple):
     op_type: str
     description: str  # How messages name it.
     reason: str
+    domain: str
 
 
 class Declared(NamedTuple):

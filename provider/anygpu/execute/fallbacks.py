@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from anygpu.executable.module import Fallback
 from anygpu_graph.errors import Error
+from anygpu_graph.naming import operator_name
 
 
 @dataclass(frozen=True)
@@ -15,6 +16,11 @@ class CpuNode:
     name: str
     op_type: str
     reason: str
+    domain: str = ""
+
+    @property
+    def operator(self) -> str:
+        return operator_name(self.domain, self.op_type)
 
 
 class FallbackWarning(UserWarning):
@@ -44,8 +50,8 @@ class Fallbacks:
         if not self.are_allowed:
             forbid(nodes)
         if nodes:
-            kinds = ", ".join(sorted({node.op_type for node in nodes}))
+            kinds = ", ".join(sorted({operator_name(node.domain, node.op_type) for node in nodes}))
             message = f"{len(nodes)} of the model's nodes run on the CPU ({kinds}): see session.cpu_nodes"
             warnings.warn(message, FallbackWarning, stacklevel=7)
         self._seen |= {node.description for node in nodes}
-        self.cpu_nodes += [CpuNode(node.name, node.op_type, node.reason) for node in nodes]
+        self.cpu_nodes += [CpuNode(node.name, node.op_type, node.reason, node.domain) for node in nodes]

@@ -37,9 +37,13 @@ def decide(
     has_all_kernels = len(ours) == len(nodes)
     while stranded := dict(_stranded(groups := groups_of(nodes, ours), has_copies)):
         ours -= stranded.keys()
-        left += [CpuNode(name_of(node), node.op_type, reason) for node, reason in stranded.items()]
+        left += [_left(node, reason) for node, reason in stranded.items()]
     positions = {node: position for position, node in enumerate(nodes)}
     return tuple(tuple(positions[node] for node in group) for group in groups), tuple(left), has_all_kernels
+
+
+def _left(node: ir.Node, reason: str) -> CpuNode:
+    return CpuNode(name_of(node), node.op_type, reason, node.domain)
 
 
 def _stranded(groups: list[list[ir.Node]], has_copies: bool) -> Iterator[tuple[ir.Node, str]]:
@@ -80,9 +84,9 @@ def refusals(node: ir.Node, opsets: dict[str, int], capabilities: Capabilities) 
     """What keeps a node from running wholly on the device: itself, or nodes inside its subgraphs."""
     reason = unsupported_reason(node, capabilities)
     if reason and not _definition_runs(node, opsets, capabilities):
-        yield CpuNode(name_of(node), node.op_type, reason)
+        yield _left(node, reason)
     elif objection := _objection(node):
-        yield CpuNode(name_of(node), node.op_type, objection)
+        yield _left(node, objection)
     for subgraph in subgraphs_of(node):
         for inner in subgraph:
             yield from refusals(inner, opsets, capabilities)

@@ -182,5 +182,5 @@ def test_types_are_known_after_onnxruntimes_own_operators(device):
 
 def test_an_operator_that_nothing_runs_is_named_when_the_session_is_made(device):
     model = parse("unknown (float[3] x) => (float[3] y) { y = local.Mystery(x) }")
-    with pytest.raises(anygpu.Error, match="onnxruntime cannot run Mystery node"):
+    with pytest.raises(anygpu.Error, match=r"onnxruntime cannot run local\.Mystery node"):
         anygpu.InferenceSession(model, device)

@@ -162,7 +162,7 @@ def _second_opinion(report: Report, model: ModelSource, feeds: Values, tolerance
     if not all(output.ok for output in outputs):
         report.notes.append(f"{REFERENCE} was asked too, and also differs from the device.")
         return
-    place = f", first at {first.op_type} node {first.name!r}" if first else ""
+    place = f", first at {first.operator} node {first.name!r}" if first else ""
     report.notes.append(
         f"{ONNXRUNTIME} differs{place}, but {REFERENCE}, which follows the spec, agrees with the device."
     )

@@ -12,6 +12,7 @@ from anygpu.device.interface import DeviceInfo
 from anygpu.execute.fallbacks import CpuNode
 from anygpu.tools.text import device_data, device_text, line, plain, shape_text, some, table
 from anygpu_graph.errors import Error
+from anygpu_graph.naming import operator_name
 
 from .references import Values
 from .subgraphs import Subgraph
@@ -38,6 +39,11 @@ class NodeError:
     op_type: str
     error: float  # Against the reference's run of the whole model.
     own_error: float | None  # Against the reference's run of this node, on the inputs that the device gave it.
+    domain: str = ""
+
+    @property
+    def operator(self) -> str:
+        return operator_name(self.domain, self.op_type)
 
 
 @dataclass(frozen=True)
@@ -48,6 +54,11 @@ class Difference:
     explanation: str
     nodes: list[str]  # Those in the subgraph that shows it.
     keep_fp32: list[str] = field(default_factory=list)  # Tried, and found to mend an overflow.
+    domain: str = ""
+
+    @property
+    def operator(self) -> str:
+        return operator_name(self.domain, self.op_type)
 
 
 @dataclass(repr=False)
@@ -89,7 +100,7 @@ class Report:
     def findings(self) -> list[str]:
         sentences = [f"Output {output.name!r}: {output.problem}." for output in self.outputs if output.problem][:5]
         if first := self.first_difference:
-            sentences.append(f"First difference: {first.op_type} node {first.name!r}. {first.explanation}")
+            sentences.append(f"First difference: {first.operator} node {first.name!r}. {first.explanation}")
         return [*sentences, *self.notes, placement_text(self.node_count, self.cpu_nodes)]
 
     def rows(self) -> tuple[list[str], list[list[str]]]:
@@ -135,5 +146,5 @@ class Report:
 def placement_text(node_count: int, cpu_nodes: list[CpuNode]) -> str:
     names = {node.name for node in cpu_nodes}  # A function's nodes share the name of its call.
     text = f"{max(node_count - len(names), 0)} of {node_count} nodes ran on the device"
-    kinds = sorted({node.op_type for node in cpu_nodes})
+    kinds = sorted({node.operator for node in cpu_nodes})
     return f"{text}; {len(names)} ran on the CPU ({some(kinds)})." if names else f"{text}, none on the CPU."

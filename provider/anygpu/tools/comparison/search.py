@@ -21,6 +21,7 @@ import onnx_ir as ir
 from anygpu.execute.fallbacks import FallbackWarning
 from anygpu.progress import track
 from anygpu_graph.errors import Error
+from anygpu_graph.naming import node_text, operator_name
 from anygpu_graph.nodes import values_read
 
 from .references import ReferenceFailed, Values, run_by_name
@@ -57,7 +58,9 @@ class Search:
         self.own = {node: self._own_distance(node, self.found) for node in track(self.nodes, "Checking nodes")}
         self.total = {node: self._worst(outputs_of([node]), self.found, self.expected) for node in self.nodes}
         self.errors = {
-            node: NodeError(str(node.name), node.op_type, self.total[node].error, own.error if own else None)
+            node: NodeError(
+                str(node.name), node.op_type, self.total[node].error, own.error if own else None, node.domain
+            )
             for node, own in self.own.items()
         }
 
@@ -116,7 +119,7 @@ class Search:
 
     def _finding(self, nodes: Sequence[ir.Node], cause: Any, text: str, values: Values) -> Finding:
         last, names = nodes[-1], [str(node.name) for node in nodes]
-        return Difference(names[-1], last.op_type, cause, text, names), self.extractor.extract(
+        return Difference(names[-1], last.op_type, cause, text, names, domain=last.domain), self.extractor.extract(
             nodes, outputs_of([last]), values
         )
 
@@ -131,7 +134,7 @@ class Search:
         text = (
             f"The error is inherited: this node is right for the inputs that it gets, but their small errors grow to "
             f"{self.errors[node].error:.1e} here. The largest error made before it is {source.own_error or 0:.1e}, "
-            f"by {source.op_type} node {source.name!r}."
+            f"by {node_text(source.domain, source.op_type, str(source.name))}."
         )
         return self._finding(self._shortest(node) or nodes, "inherited", text, self.expected)
 
@@ -165,13 +168,14 @@ class Search:
             last = before[-1] if failed else last
             suspects[:] = [node for node in suspects if (node in members) == failed and node is not last]
         if nodes := self._shortest(last):
-            names = ", ".join(f"{node.op_type} {node.name!r}" for node in nodes[-8:])
+            names = ", ".join(f"{operator_name(node.domain, node.op_type)} {node.name!r}" for node in nodes[-8:])
             text = f"Each node is right on its own. The error appears when these {len(nodes)} are fused: "
             return self._finding(nodes, "fused", f"{text}{'..., ' * (len(nodes) > 8)}{names}.", self.expected)
         text = "Each node is right on its own, and so is each subgraph. Only the whole model shows the error."
         graph = self.extractor.model.graph
         whole = self.extractor.extract(list(graph), [str(v.name) for v in graph.outputs if v.producer()], self.feeds)
-        return Difference(str(last.name), last.op_type, "fused", text, [str(node.name) for node in graph]), whole
+        fused = [str(node.name) for node in graph]
+        return Difference(str(last.name), last.op_type, "fused", text, fused, domain=last.domain), whole
 
     # float16's range
 
@@ -204,4 +208,5 @@ class Search:
             f"It overflows: values here reach {peaks[first]:.3g}, and float16 ends at {LARGEST_HALF}. "
             f"With keep_fp32={names} (--keep-fp32 for each) the outputs match."
         )
-        return Difference(names[0], first.op_type, "overflow", text, [str(n.name) for n in self.nodes], names), whole
+        every = [str(node.name) for node in self.nodes]
+        return Difference(names[0], first.op_type, "overflow", text, every, names, first.domain), whole
