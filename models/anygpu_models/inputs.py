@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from .sources import MINILM, PIPER, PIPER_VOICE, from_hub
+from .sources import KOKORO, MINILM, PIPER, PIPER_VOICE, from_hub
 
 Inputs = dict[str, np.ndarray]
 
@@ -51,6 +51,16 @@ def piper_phonemes() -> Inputs:
         "input": np.array([ids], np.int64),
         "input_lengths": np.array([len(ids)], np.int64),
         "scales": np.array([0, 1, 0], np.float32),  # Noise, length, noise in durations: no noise, so runs repeat.
+    }
+
+
+def kokoro_phonemes() -> Inputs:
+    """'Hi.' in a seeded voice."""
+    vocabulary = json.loads(from_hub(KOKORO, "tokenizer.json").read_text("utf-8"))["model"]["vocab"]
+    return {
+        "input_ids": np.array([[vocabulary[symbol] for symbol in "$hˈI.$"]], np.int64),  # noqa: RUF001
+        "style": np.random.default_rng(0).normal(0, 0.1, (1, 256)).astype(np.float32),
+        "speed": np.ones(1, np.float32),
     }
 
 

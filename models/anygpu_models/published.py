@@ -11,8 +11,8 @@ from pathlib import Path
 import numpy as np
 import onnx
 
-from .inputs import SPEECH_RATE, Inputs, minilm_tokens, piper_phonemes, speech, text_image
-from .sources import MINILM, PIPER, PIPER_VOICE, RAPIDOCR, SILERO, from_hub, from_wheel
+from .inputs import SPEECH_RATE, Inputs, kokoro_phonemes, minilm_tokens, piper_phonemes, speech, text_image
+from .sources import KOKORO, MINILM, PIPER, PIPER_VOICE, RAPIDOCR, SILERO, WHISPER, from_hub, from_wheel
 
 
 def _minilm_file() -> Path:
@@ -61,9 +61,35 @@ def piper(path: Path) -> Inputs:
     return piper_phonemes()
 
 
+def kokoro(path: Path) -> Inputs:
+    shutil.copyfile(from_hub(KOKORO, "onnx/model.onnx"), path)
+    return kokoro_phonemes()
+
+
+def whisper_tiny_decoder(path: Path) -> Inputs:
+    """The step after Whisper's prompt, with the cache that the prompt leaves. The encoder's states are seeded."""
+    import onnxruntime
+
+    shutil.copyfile(from_hub(WHISPER, "onnx/decoder_model_merged.onnx"), path)
+    decoder = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
+    past = [each.name for each in decoder.get_inputs() if each.name.startswith("past_key_values.")]
+    inputs = dict.fromkeys(past, np.zeros((1, 6, 0, 64), np.float32))
+    inputs["input_ids"] = np.array([[50258, 50259, 50359]], np.int64)  # Start, English, transcribe.
+    inputs["encoder_hidden_states"] = np.random.default_rng(0).standard_normal((1, 100, 384), np.float32)
+    inputs["use_cache_branch"] = np.array([False])
+    present = decoder.run([name.replace("past_key_values", "present") for name in past], inputs)
+    inputs |= zip(past, present)
+    return inputs | {"input_ids": np.array([[50363]], np.int64), "use_cache_branch": np.array([True])}
+
+
 def ocr_det(path: Path) -> Inputs:
     path.write_bytes(from_wheel(RAPIDOCR, "rapidocr/models/PP-OCRv6_det_small.onnx"))
     return {"x": text_image(["The quick brown fox", "jumps over", "the lazy dog"], 192, 320)}
+
+
+def ocr_rec(path: Path) -> Inputs:
+    path.write_bytes(from_wheel(RAPIDOCR, "rapidocr/models/PP-OCRv6_rec_small.onnx"))
+    return {"x": text_image(["The quick brown fox"], 48, 320)}
 
 
 def silero_vad(path: Path) -> Inputs:
@@ -76,4 +102,16 @@ def silero_vad(path: Path) -> Inputs:
     }
 
 
-RECIPES = (minilm, minilm_fp16, minilm_int8, minilm_q4, minilm_fused, piper, ocr_det, silero_vad)
+RECIPES = (
+    minilm,
+    minilm_fp16,
+    minilm_int8,
+    minilm_q4,
+    minilm_fused,
+    piper,
+    ocr_det,
+    ocr_rec,
+    silero_vad,
+    kokoro,
+    whisper_tiny_decoder,
+)

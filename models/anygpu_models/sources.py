@@ -10,6 +10,7 @@ from pathlib import Path
 
 MINILM = "Xenova/all-MiniLM-L6-v2"
 PIPER, PIPER_VOICE = "rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
+KOKORO, WHISPER = "onnx-community/Kokoro-82M-v1.0-ONNX", "Xenova/whisper-tiny"
 RAPIDOCR, SILERO = "rapidocr==3.10.0", "silero-vad==6.2.3"
 
 

@@ -6,12 +6,14 @@ By default the quick ones run. ANYGPU_TEST_ALL=1 runs every model, and ANYGPU_TE
 import os
 
 import numpy as np
+import onnx
 import pytest
 from plugin_support import plugin_session
-from support import build, node, normal
+from support import build, node, normal, plans_of
 
 import anygpu
 from anygpu.compile.fallback import cpu_session
+from anygpu.device import transfers
 from anygpu.testing import assert_matches_onnxruntime
 from anygpu_models import zoo
 
@@ -32,7 +34,7 @@ def fetch(name, device, quick=True):
 def assert_close(found, expected, tolerance=1e-3):
     assert [(each.shape, each.dtype) for each in found] == [(each.shape, each.dtype) for each in expected]
     for ours, theirs in zip(found, expected):
-        assert np.abs(ours - theirs).max() <= tolerance * np.abs(theirs).max()
+        assert np.abs(ours - theirs).max(initial=0) <= tolerance * np.abs(theirs).max(initial=0)
 
 
 def test_the_selection_names_real_models():
@@ -62,7 +64,7 @@ def test_the_zoo_builds_a_model_once_and_keeps_nothing_of_a_failed_build(tmp_pat
         zoo.fetch("../tiny")
 
 
-@pytest.mark.parametrize("name", zoo.NAMES)
+@pytest.mark.parametrize("name", [name for name in zoo.NAMES if name != "kokoro"])
 def test_a_model_matches_onnxruntime_in_a_session_and_through_the_plugin(device, name):
     path, feeds = fetch(name, device)
     tolerance = TOLERANCES.get(name, 1e-3)
@@ -75,6 +77,49 @@ def test_a_model_matches_onnxruntime_in_a_session_and_through_the_plugin(device,
         for tokens in (found[0], through_plugin[0]):
             lengths = np.linalg.norm(tokens, axis=-1) * np.linalg.norm(expected[0], axis=-1)
             assert ((tokens * expected[0]).sum(-1) / lengths).min() >= 0.97
+
+
+BEFORE_THE_PHASE = [
+    "/encoder/Div_output_0",  # Each phoneme's duration.
+    "/encoder/F0_proj/Conv_output_0",
+    "/encoder/N_proj/Conv_output_0",
+    "/decoder/decoder/generator/ups.0/ConvTranspose_output_0",
+    "/decoder/decoder/generator/Sqrt_output_0",  # The magnitudes of the STFT.
+]
+
+
+def test_kokoro_matches_onnxruntime_up_to_its_phase(device, tmp_path):
+    """The phase of a silent bin is noise, and the waveform depends on it. So only its length and loudness count."""
+    path, feeds = fetch("kokoro", device)
+    feeds["speed"] = np.float32([4])  # A quarter of a second.
+    model = onnx.load(path)
+    model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in BEFORE_THE_PHASE)
+    onnx.save(model, path := tmp_path / "kokoro.onnx")
+    del model
+    speech, *expected = cpu_session(path).run(None, feeds)
+    for session in anygpu.InferenceSession(path, device, fallback=False), plugin_session(path, device):
+        waveform, *found = session.run(None, feeds)
+        assert_close(found, expected)
+        assert waveform.shape == speech.shape
+        assert np.linalg.norm(waveform) == pytest.approx(np.linalg.norm(speech), rel=0.1)
+
+
+def test_a_merged_decoder_takes_one_plan_and_one_wait_a_token(device, monkeypatch, unguarded_memory):
+    path, feeds = fetch("whisper_tiny_decoder", device)
+    session = anygpu.InferenceSession(path, device, fallback=False)
+    reference, fences = cpu_session(path), []
+    session.run(None, feeds)
+    wait = session._engine.device.wait
+    monkeypatch.setattr(session._engine.device, "wait", lambda fence=None: fences.append(fence) or wait(fence))
+    # A wait is left out if the work is seen to be done already, which depends on the device's speed.
+    monkeypatch.setattr(transfers, "wait_for_downloads", lambda device, fence: device.wait(fence))
+    for _ in range(3):
+        fences.clear()
+        assert_close(found := session.run(None, feeds), reference.run(None, feeds))
+        assert (len(plans_of(session)), len(set(map(id, fences)))) == (1, 1)
+        for output, array in zip(session.get_outputs(), found):
+            if ".decoder." in output.name:
+                feeds[output.name.replace("present", "past_key_values")] = array
 
 
 def assert_compiles_nothing_after(device, model, warm_up, later):

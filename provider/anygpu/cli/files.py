@@ -28,7 +28,7 @@ def read_inputs(path: Path, inputs: Sequence[ir.Value]) -> dict[str, Any]:
     loaded = _read_numpy(path)
     if isinstance(loaded, dict):
         names = {_member_name(str(value.name)): str(value.name) for value in inputs}
-        return {names.get(member, member): array for member, array in loaded.items()}
+        return {names.get(member) or member: array for member, array in loaded.items()}
     if len(inputs) != 1:
         raise Error(f"{str(path)!r} is one array, and the model has {len(inputs)} inputs: use --input NAME={path}")
     return {str(inputs[0].name): loaded}
