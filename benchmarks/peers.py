@@ -3,9 +3,11 @@
 import copy
 import statistics
 import time
+from collections import Counter
 
 import onnxruntime
 import torch
+import torch._inductor.config
 
 import anygpu
 
@@ -57,11 +59,13 @@ def exact(model, feeds, dtype):
 
 @torch.no_grad()
 def torch_cuda(model, feeds, dtype, compiled=False):
-    """Eager, and replayed as a CUDA graph where it can be captured. tf32 is off."""
+    """Launched call by call, and replayed as a CUDA graph where it can be captured. tf32 is off."""
     torch.backends.cudnn.benchmark = True
     torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
     model, inputs = _on_cuda(model, feeds, dtype)
-    model = torch.compile(model) if compiled else model
+    if compiled:
+        torch._inductor.config.freezing = True
+        model = torch.compile(model)
     outputs = _arrays(model(*inputs))
     times = {"eager": on_device_ms(lambda: model(*inputs), torch.cuda.synchronize)}
     try:
@@ -80,8 +84,13 @@ def ours(session, feeds):
     return {"device": device, "host": host_ms(lambda: session.run(None, feeds))}, outputs
 
 
-def _through_onnxruntime(session, feeds):
-    return {"host": host_ms(lambda: session.run(None, feeds))}, session.run(None, feeds)
+def _through_onnxruntime(path, options, feeds, providers=None):
+    """Beside the time, how many nodes of each operator the provider left to the CPU."""
+    options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
+    session = onnxruntime.InferenceSession(path, options, providers, enable_fallback=0)
+    parts = [part for part in session.get_provider_graph_assignment_info() if part.ep_name == "CPUExecutionProvider"]
+    cpu_nodes = Counter(node.op_type for part in parts for node in part.get_nodes())
+    return {"host": host_ms(lambda: session.run(None, feeds)), "cpu_nodes": dict(cpu_nodes)}, session.run(None, feeds)
 
 
 def plugin(path, feeds, device):
@@ -89,7 +98,7 @@ def plugin(path, feeds, device):
     options = onnxruntime.SessionOptions()
     options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
     providers = [(anygpu.get_ep_name(), {"device": device})]
-    return _through_onnxruntime(onnxruntime.InferenceSession(path, options, providers, enable_fallback=0), feeds)
+    return _through_onnxruntime(path, options, feeds, providers)
 
 
 def webgpu(path, feeds):
@@ -103,4 +112,4 @@ def webgpu(path, feeds):
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 3
     options.add_provider_for_devices(devices()[:1], {})
-    return _through_onnxruntime(onnxruntime.InferenceSession(path, options), feeds)
+    return _through_onnxruntime(path, options, feeds)

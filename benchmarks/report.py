@@ -10,7 +10,7 @@ import sys
 from pathlib import Path
 
 APIS = {"vulkan": "Vulkan", "opencl": "OpenCL"}
-PEERS = {"torch": "torch", "webgpu": "WebGPU"}
+PEERS = {"torch": "torch", "torch.compile": "torch.compile", "webgpu": "WebGPU"}
 COLOURS = {"vulkan": "#c2410c", "opencl": "#2563eb"}
 
 
@@ -29,30 +29,39 @@ def cell(number, form="{:.3g}"):
     return "" if number is None else form.format(number)
 
 
+def cpu_nodes(result, peer):
+    """The operators that the peer ran on the CPU. Such a row measures a fallback, and counts in no mean."""
+    return sorted(result[peer].get("cpu_nodes", ()))
+
+
+def mean(ratios):
+    return statistics.geometric_mean(ratios) if ratios and all(ratios) else None
+
+
+def print_row(*cells):
+    print("| " + " | ".join(cells) + " |")
+
+
 def table(results, title, peer, precision, kind, extras=()):
     """`extras` are (heading, function of a result, format)."""
     rows = {name: result for name, result in results.items() if figure(result, peer, kind)}
     if not rows:
         return
-    headings = [
-        title,
-        PEERS[peer.split()[0]],
-        *(text for api in APIS.values() for text in (api, "speed")),
-        *(e[0] for e in extras),
-    ]
-    print("| " + " | ".join(headings) + " |\n|---|" + "--:|" * (len(headings) - 1))
-    ratios = {api: [speedup(result, f"{api} {precision}", peer, kind) for result in rows.values()] for api in APIS}
-    for number, (name, result) in enumerate(rows.items()):
-        ours = [
-            (cell(figure(result, f"{api} {precision}", kind)), cell(ratios[api][number], "{:.2f}x")) for api in APIS
-        ]
-        more = [cell(function(result), form) for _, function, form in extras]
-        print("| " + " | ".join([name, cell(figure(result, peer, kind)), *ours[0], *ours[1], *more]) + " |")
-    means = [
-        cell(statistics.geometric_mean(each) if each and all(each) else None, "**{:.2f}x**") for each in ratios.values()
-    ]
+    labels = [f"{api} {precision}" for api in APIS]
+    headings = [text for api in APIS.values() for text in (api, "speed")] + [each[0] for each in extras]
+    print_row(title, PEERS[peer.split()[0]], *headings)
+    print("|---|" + "--:|" * (len(headings) + 1))
+    for name, result in rows.items():
+        cells = [cell(figure(result, peer, kind))]
+        for label in labels:
+            cells += [cell(figure(result, label, kind)), cell(speedup(result, label, peer, kind), "{:.2f}x")]
+        cells += [cell(function(result), form) for _, function, form in extras]
+        note = f" (peer's {', '.join(on_cpu)} on the CPU)" if (on_cpu := cpu_nodes(result, peer)) else ""
+        print_row(name + note, *cells)
     if "models" in title:
-        print(f"| geometric mean | | | {means[0]} | | {means[1]} |" + " |" * len(extras))
+        counted = [result for result in rows.values() if not cpu_nodes(result, peer)]
+        means = [cell(mean([speedup(each, label, peer, kind) for each in counted]), "**{:.2f}x**") for label in labels]
+        print_row(f"geometric mean of {len(counted)}", "", "", means[0], "", means[1], *[""] * len(extras))
     print()
 
 
@@ -68,7 +77,7 @@ def chart(results):
     parts = []
     for column, precision in enumerate(("fp32", "fp16")):
         centre = 290 + 330 * column
-        parts.append(f'<text x="{centre}" y="18" text-anchor="middle">{precision}: speed against torch CUDA</text>')
+        parts.append(f'<text x="{centre}" y="18" text-anchor="middle">{precision}: speed against eager torch</text>')
         for row, result in enumerate(results.values()):
             for offset, (api, colour) in enumerate(COLOURS.items()):
                 if ratio := speedup(result, f"{api} {precision}", f"torch {precision}", "device"):
@@ -97,11 +106,11 @@ def main(source, picture):
     plugin = [
         (f"Plugin, {APIS[api]}", lambda r, api=api: figure(r, f"plugin {api} fp32", "host"), "{:.3g}") for api in APIS
     ]
-    compiled = [("torch.compile", lambda result: figure(result, "torch.compile fp16"), "{:.3g}")]
     for name, members in groups.items():
         group = name.replace("_", " ")
+        table(members, f"{group}, fp16, compiled", "torch.compile fp16", "fp16", "device")
         table(members, f"{group}, fp32", "torch fp32", "fp32", "device", errors("fp32"))
-        table(members, f"{group}, fp16", "torch fp16", "fp16", "device", errors("fp16") + compiled * (name == "models"))
+        table(members, f"{group}, fp16", "torch fp16", "fp16", "device", errors("fp16"))
         table(members, f"{group}, numpy to numpy", "webgpu fp32", "fp32", "host", plugin)
     Path(picture).write_text(chart(groups["models"] | groups["other_models"]))
 

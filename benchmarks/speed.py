@@ -36,8 +36,8 @@ def contenders(name, model, path, feeds, arguments):
     if name not in workloads.OPERATORS and name not in ONLY_FLOAT32:
         yield "torch fp16", partial(peers.torch_cuda, model, feeds, torch.float16)
         yield from ((f"{api} fp16", partial(ours, api, "fp16")) for api in APIS)
-    if name in arguments.compile:
-        yield "torch.compile fp16", partial(peers.torch_cuda, model, feeds, torch.float16, compiled=True)
+        if name in (*workloads.MODELS, *workloads.OTHER_MODELS):
+            yield "torch.compile fp16", partial(peers.torch_cuda, model, feeds, torch.float16, compiled=True)
     if name in (*workloads.MODELS, *workloads.OTHER_MODELS, "warp", "small"):
         yield "webgpu fp32", partial(peers.webgpu, path, feeds)
         yield from ((f"plugin {api} fp32", partial(peers.plugin, path, feeds, api)) for api in APIS)
@@ -67,7 +67,6 @@ def main():
     parser.add_argument("names", nargs="+", choices=[*workloads.GROUPS, *workloads.WORKLOADS], metavar="NAME")
     parser.add_argument("--output", type=Path, help="a JSON file; results already in it are kept")
     parser.add_argument("--skip", nargs="*", default=[], help="leave out contenders whose label has these words")
-    parser.add_argument("--compile", nargs="*", default=[], help="workloads to time under torch.compile too")
     parser.add_argument("--tune", action="store_true")
     arguments = parser.parse_args()
     names = [name for given in arguments.names for name in workloads.GROUPS.get(given, [given])]
