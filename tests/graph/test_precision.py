@@ -2,6 +2,8 @@
 
 import numpy as np
 import pytest
+from conftest import DEVICES
+from matrix_emulation import pretend
 from support import check, i64, kernels_of, normal
 from text_models import check_both_ways, function, parsed
 
@@ -96,3 +98,17 @@ def test_keep_fp32_takes_the_name_of_a_node_that_a_pass_removed(device):
 @pytest.mark.parametrize(("name", "kept"), [("root", "inverse"), ("scale", "product"), ("inner", "call")])
 def test_a_name_keeps_the_node_that_does_its_work(name, kept):
     assert kept_in(NAMED, [name]) == {kept}
+
+
+def test_keep_fp32_follows_a_matmul_that_onnxruntime_fuses_with_its_bias(device):
+    text = "g (float[8,8] x) => (float[8,8] y) { [large] p = MatMul(x, w) y = Add(p, b) }"
+    model = parsed(text, w=np.abs(normal(8, 8)) * 1e5, b=normal(8))
+    check_both_ways(device, model, {"x": np.abs(normal(8, 8))}, precision="fp16", keep_fp32=["large"])
+
+
+def test_fused_attention_does_not_round_the_operands_of_a_kept_node(monkeypatch):
+    pretend(monkeypatch, DEVICES[0], "NVIDIA")
+    text = """g (float[16,16] q, float[16,16] k, float[16,16] v) => (float[16,16] y) {
+        [scores] s = MatMul(q, k) p = Softmax(s) y = MatMul(p, v) }"""
+    feeds = {"q": normal(16, 16) * 1e5, "k": normal(16, 16, seed=1) / 4e5, "v": normal(16, 16, seed=2)}
+    check(DEVICES[0], parsed(text), feeds, 1e-2, precision="fp16", keep_fp32=["scores"])

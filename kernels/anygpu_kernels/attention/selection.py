@@ -1,7 +1,7 @@
 """Finding softmax(f(q k)) v, for any pointwise f, and choosing the kernel that computes it.
 
-No pattern of nodes is matched. A GEMM asks whether its left operand is a softmax of something
-computed pointwise from another GEMM, so every way of spelling scales and masks is covered.
+A GEMM asks whether its left operand is the result of a Softmax node, whose input is computed pointwise from another
+GEMM. That covers every way of spelling scales and masks, but not a softmax that is spelled out with Exp and Div.
 """
 
 from __future__ import annotations
@@ -44,6 +44,8 @@ def attend(weights: LazyTensor, values: LazyTensor, batch: Shape) -> LazyTensor 
     if not found or not found.factors or not same(product(batch), product(scores.shape[:-2])):
         return None
     queries, keys = found.factors
+    if compute_type(queries) is F16 and queries.storage_type is not F16 and not queries.stays_lazy:
+        return None  # Their own GEMM is kept in float32, and the fused kernel would round them.
     attention = Attention(softmax, found, queries, keys, swapped(values))
     if typical(queries.shape[-2]) >= FEWEST_QUERIES:
         if keys.rank == 2 and not keys.storage:  # Their own GEMM took them as fragments, and so did not store them.

@@ -147,11 +147,12 @@ class Provider:
 
     def _load(self, group: Model) -> LoadedModel:
         names = {node.name for graph in group.graph.walk() for node in graph.nodes}
-        self._names |= names
+        self._names.update(names, map(_name_before_fusion, names))
         buffers = group.buffers()
         self.weight_bytes += sum(extent.size for extent in buffers.extents)
         source = Source(group.digest(), buffers, functools.partial(_converted, group.graph, group.opsets, buffers))
-        options = dataclasses.replace(self.options, keep_fp32=self.options.keep_fp32 & names)
+        kept = frozenset(name for name in names if self.options.keep_fp32 & {name, _name_before_fusion(name)})
+        options = dataclasses.replace(self.options, keep_fp32=kept)
         return open_model(source, self.engine, options)
 
     def finish(self) -> None:
@@ -172,7 +173,7 @@ class Provider:
         if unknown := self.options.keep_fp32 - self._names - {node.name for node in left}:
             raise Error(
                 f"keep_fp32 names no node that the model runs: {', '.join(map(repr, sorted(unknown)))} "
-                "(onnxruntime renames the nodes that it fuses, unless its graph optimizations are off)"
+                "(onnxruntime folds and fuses nodes away, unless its graph optimizations are off)"
             )
 
     def _forget_graphs(self) -> None:
@@ -212,6 +213,11 @@ def _still_left(left: tuple[CpuNode, ...], graph: Graph) -> list[CpuNode]:
     taken = graph._replace(nodes=tuple(node for node in graph.nodes if node.is_taken))
     names = {node.name for each in taken.walk() for node in each.nodes}
     return [node for node in left if node.name in names]
+
+
+def _name_before_fusion(name: str) -> str:
+    """onnxruntime makes a Gemm of a MatMul and an Add, and names it after the MatMul."""
+    return name.removesuffix("/MatMulAddFusion")
 
 
 def _converted(graph: Graph, opsets: tuple[tuple[str, int], ...], buffers: Buffers) -> Any:
