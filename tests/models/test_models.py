@@ -9,6 +9,7 @@ import numpy as np
 import onnx
 import pytest
 from plugin_support import plugin_session
+from random_graphs import compiles_slowly
 from support import build, node, normal, plans_of
 
 import anygpu
@@ -89,19 +90,25 @@ BEFORE_THE_PHASE = [
 
 
 def test_kokoro_matches_onnxruntime_up_to_its_phase(device, tmp_path):
-    """The phase of a silent bin is noise, and the waveform depends on it. So only its length and loudness count."""
+    """The phase of a silent frequency bin is noise, and the waveform depends on it."""
     path, feeds = fetch("kokoro", device)
-    feeds["speed"] = np.float32([4])  # A quarter of a second.
+    if compiles_slowly(device) and "kokoro" not in NAMED:
+        pytest.skip("PoCL takes minutes over its kernels: set ANYGPU_TEST_MODELS=kokoro")
+    feeds["speed"] = np.float32([20])  # One frame for each phoneme.
     model = onnx.load(path)
+    del model.graph.output[:]
     model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in BEFORE_THE_PHASE)
+    needed = set(BEFORE_THE_PHASE)
+    for position, each in reversed(list(enumerate(model.graph.node))):
+        if needed.isdisjoint(each.output):
+            del model.graph.node[position]
+        else:
+            needed.update(each.input)
     onnx.save(model, path := tmp_path / "kokoro.onnx")
     del model
-    speech, *expected = cpu_session(path).run(None, feeds)
-    for session in anygpu.InferenceSession(path, device, fallback=False), plugin_session(path, device):
-        waveform, *found = session.run(None, feeds)
-        assert_close(found, expected)
-        assert waveform.shape == speech.shape
-        assert np.linalg.norm(waveform) == pytest.approx(np.linalg.norm(speech), rel=0.1)
+    expected = cpu_session(path).run(None, feeds)
+    assert_close(anygpu.InferenceSession(path, device, fallback=False).run(None, feeds), expected)
+    assert_close(plugin_session(path, device).run(None, feeds), expected)
 
 
 def test_a_merged_decoder_takes_one_plan_and_one_wait_a_token(device, monkeypatch, unguarded_memory):

@@ -24,7 +24,8 @@ def _product(a: LazyTensor, b: LazyTensor, wide: bool = False) -> LazyTensor:
 
 @operator("MatMul")
 def matrix_product(a: LazyTensor, b: LazyTensor) -> LazyTensor:
-    return _product(*of_one_type(a, b))
+    of_one_type(a, b)
+    return _product(a, b)
 
 
 def scaled_product(a: LazyTensor, b: LazyTensor, scale: float) -> LazyTensor:
