@@ -1,57 +1,36 @@
-"""Continue a text with DistilGPT-2. The attention cache stays on the device from one token to the next.
+"""Chat with a language model for two turns. The second reuses the cache, which stays on the device.
 
-    pip install ".[export]"
-    python examples/generate_text.py "The best thing about graphics cards is"
+pip install ".[chat]"
+python examples/generate_text.py smollm2
 
-The first run downloads the weights and exports them to ONNX, which takes PyTorch.
+docs/language-models.md shows how to make that folder, and which other models will do.
 """
 
 import argparse
-from collections.abc import Iterator
-
-import numpy as np
-from transformers import AutoTokenizer, TextStreamer
 
 import anygpu
-from anygpu.models import zoo
 
-CONTEXT = 1024  # The most tokens that the model can attend to.
-
-
-def generate(session: anygpu.InferenceSession, prompt: list[int], count: int) -> Iterator[int]:
-    """Yield the likeliest next token, `count` times."""
-    names = [each.name for each in session.get_inputs() if each.name.startswith("past.")]
-    wanted = ["logits", *(name.replace("past.", "present.") for name in names)]
-    cache: list = [np.zeros((1, 12, 0, 64), np.float32)] * len(names)
-    new = prompt
-    for length in range(len(prompt), len(prompt) + count):
-        feeds = {"input_ids": np.array([new], np.int64), "attention_mask": np.ones((1, length), np.int64)}
-        logits, *cache = session.run_on_device(wanted, feeds | dict(zip(names, cache)))
-        new = [int(logits.numpy()[0, -1].argmax())]  # Only the logits come back to the host.
-        yield new[0]
+QUESTIONS = ["What is the capital of France?", "And of Italy?"]
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description="Continue a text with DistilGPT-2.")
-    parser.add_argument("prompt")
-    parser.add_argument("--tokens", type=int, default=30)
+    parser = argparse.ArgumentParser(description="Chat with a language model for two turns.")
+    parser.add_argument("model", help="a folder, or a name on the Hugging Face hub")
+    parser.add_argument("--tokens", type=int, default=30, help="the most in each reply")
     parser.add_argument("--device", default="auto")
     arguments = parser.parse_args()
 
-    tokenizer = AutoTokenizer.from_pretrained("distilbert/distilgpt2")
-    prompt = tokenizer.encode(arguments.prompt)
-    if not prompt or len(prompt) + arguments.tokens > CONTEXT:
-        parser.error(f"the prompt needs at least one token, and with --tokens at most {CONTEXT}")
-    model, _ = zoo.fetch("distilgpt2_kv")
-    session = anygpu.InferenceSession(model, arguments.device, fallback=False)
-
-    printer = TextStreamer(tokenizer)
-    printer.put(np.array(prompt))
-    for token in generate(session, prompt, arguments.tokens):
-        if token == tokenizer.eos_token_id:
-            break
-        printer.put(np.array([token]))
-    printer.end()
+    model = anygpu.Generator(arguments.model, arguments.device, max_length=512, fallback=False)
+    messages = [{"role": "system", "content": "Be brief."}]
+    for question in QUESTIONS:
+        print(">", question)
+        messages.append({"role": "user", "content": question})
+        reply = ""
+        for text in model.chat(messages, max_new_tokens=arguments.tokens):
+            print(text, end="", flush=True)
+            reply += text
+        print()
+        messages.append({"role": "assistant", "content": reply})
 
 
 if __name__ == "__main__":

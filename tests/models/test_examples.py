@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from built_decoders import built
 from conftest import DEVICES
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -27,20 +28,9 @@ def test_a_cat_is_classified_as_one(tmp_path):
     assert "cat" in output_of("classify_photo.py", "cat.png", "--device", DEVICES[0], folder=tmp_path).splitlines()[0]
 
 
-def test_the_generated_text_is_what_onnxruntime_gives_without_a_cache(tmp_path):
-    from transformers import AutoTokenizer
-
-    from anygpu.compile.fallback import cpu_session
-    from anygpu_models import zoo
-
-    prompt, tokenizer = "The capital of France is", AutoTokenizer.from_pretrained("distilbert/distilgpt2")
-    session, ids = cpu_session(zoo.fetch("distilgpt2_kv")[0]), tokenizer.encode(prompt)
-    empty = {each.name: np.zeros((1, 12, 0, 64), np.float32) for each in session.get_inputs()[2:]}
-    for _ in range(8):
-        feeds = {"input_ids": np.array([ids]), "attention_mask": np.ones((1, len(ids)), np.int64)}
-        ids.append(int(session.run(["logits"], feeds | empty)[0][0, -1].argmax()))
-    found = output_of("generate_text.py", prompt, "--tokens", "8", "--device", DEVICES[0], folder=tmp_path)
-    assert found.strip() == tokenizer.decode(ids).strip()
+def test_the_chat_example_answers_a_question_that_needs_the_turn_before(tmp_path):
+    found = output_of("generate_text.py", built("smollm2"), "--tokens", "6", "--device", DEVICES[0], folder=tmp_path)
+    assert found.splitlines()[1::2] == ["The capital of France is Paris", "The capital of Italy is Rome"]
 
 
 def test_ray_workers_embed_each_line_on_their_own_devices(tmp_path):

@@ -56,9 +56,10 @@ def _decoder_in(source: Source) -> Decoder:
 
 
 def _pruned(load: Callable[[], Any]) -> Any:
-    from .pruning import keep_last_logits
+    from .pruning import keep_last_logits, keep_whole_windows
 
     model = load()
     with reported_as(lambda: "the model is malformed"):
+        keep_whole_windows(model)
         keep_last_logits(model)
     return model

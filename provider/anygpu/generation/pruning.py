@@ -1,11 +1,11 @@
-"""The graph pass that makes a decoder compute only its last position's logits."""
+"""The graph passes that take out of a decoder what generating does not need."""
 
 from __future__ import annotations
 
 import numpy as np
 import onnx_ir as ir
 
-from .decoder import GQA, logits_of
+from .decoder import GQA, attention_of, logits_of
 
 # In these, a row of the output depends only on the same row of the inputs that are listed. None lists them all.
 ROW_WISE: dict[str, tuple[int, ...] | None] = {
@@ -16,6 +16,13 @@ ROW_WISE: dict[str, tuple[int, ...] | None] = {
     **dict.fromkeys(["SkipLayerNormalization", "SkipSimplifiedLayerNormalization"], (0, 1)),
 }
 HAVE_ROWS = frozenset({GQA, "MultiHeadAttention", "Attention", "MoE", "QMoE"})
+
+
+def keep_whole_windows(model: ir.Model) -> None:
+    """Make sliding-window caches plain ones, which are updated in place. They will have room for every token."""
+    for past in model.graph.inputs:
+        if (attention := attention_of(past)) and past.shape and past.shape.is_dynamic(2):
+            attention.attributes.pop("sliding_window_cache", None)
 
 
 def keep_last_logits(model: ir.Model) -> None:
