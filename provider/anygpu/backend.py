@@ -62,6 +62,8 @@ class Backend(base.Backend):
 
     @classmethod
     def supports_device(cls, device: str) -> bool:
+        if device == "gpu":
+            return any(info.is_gpu for info in devices())
         return device == "CPU" or any(device in ("auto", info.id, info.id.partition(":")[0]) for info in devices())
 
 

@@ -22,7 +22,7 @@ from .app import app
 def chat(
     model: Annotated[str, Argument(help="A folder, a name on the Hugging Face hub, or an .onnx file.")],
     prompt: Annotated[str | None, Argument(help="Reply to this, and exit. Without it, each line is a turn.")] = None,
-    device: Annotated[str, Option(metavar="ID", help="auto, vulkan, opencl, or an id from `anygpu devices`.")] = "auto",
+    device: Annotated[str, Option(metavar="ID", help="auto, gpu, vulkan, opencl, or an id such as vulkan:1.")] = "auto",
     precision: Annotated[Literal["fp32", "fp16"], Option(help="fp16: half storage and products.")] = "fp32",
     no_fallback: Annotated[bool, Option("--no-fallback", help="Fail if a node would run on the CPU.")] = False,
     system: Annotated[str | None, Option(metavar="TEXT", help="The system message.")] = None,

@@ -39,7 +39,7 @@ class Job:
     """Its fields are the command line's arguments."""
 
     model: Annotated[str, Argument(help=f"An .onnx file, or a built-in model: {', '.join(BUILT_IN)}.")]
-    device: Annotated[str, Option(metavar="ID", help="auto, vulkan, opencl, or an id from `anygpu devices`.")] = "auto"
+    device: Annotated[str, Option(metavar="ID", help="auto, gpu, vulkan, opencl, or an id such as vulkan:1.")] = "auto"
     precision: Annotated[Literal["fp32", "fp16"], Option(help="fp16: half storage and products, sums in fp32.")] = (
         "fp32"
     )

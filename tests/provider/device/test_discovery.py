@@ -48,7 +48,7 @@ def test_a_vulkan_gpu_is_taken_without_loading_opencl(machine, kind):
 
 def test_gpu_prefers_opencl_to_a_software_driver(machine):
     machine(vulkan=["software"], opencl=["software", "integrated"])
-    assert discovery.find_device("gpu").id == "opencl:1"
+    assert discovery.find_device("gpu").id == "opencl:1" and anygpu.backend.supports_device("gpu")
 
 
 def test_gpu_never_takes_a_software_driver(machine):
@@ -56,6 +56,7 @@ def test_gpu_never_takes_a_software_driver(machine):
     with pytest.raises(discovery.NoDevice, match=r"no GPU was found \(there are only software drivers: vulkan:0, "):
         discovery.open_device("gpu")
     assert discovery.open_device("auto").info.id == "vulkan:0"
+    assert anygpu.backend.supports_device("auto") and not anygpu.backend.supports_device("gpu")
 
 
 def test_a_gpu_that_does_not_open_gives_way_to_another_gpu_only(machine):
