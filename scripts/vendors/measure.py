@@ -52,7 +52,7 @@ def compile_with_ocloc(gpu, kernel, _cached):
     if not (binary := source.with_suffix(".bin")).exists():
         source.parent.mkdir(parents=True, exist_ok=True)
         source.write_bytes(kernel.code)
-        output = ["-out_dir", source.parent, "-output", binary.name, "-output_no_suffix"]
+        output = ["-out_dir", source.parent, "-output", binary.stem, "-output_no_suffix"]
         subprocess.run(
             [*command, "compile", "-q", "-file", source, "-device", gpu, "-options", "-w", *output], check=True
         )

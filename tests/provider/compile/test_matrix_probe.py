@@ -1,6 +1,7 @@
 """The probe of cooperative matrices, on emulated hardware that is as expected, different, or broken."""
 
 import functools
+import os
 
 import pytest
 from conftest import DEVICES
@@ -22,7 +23,7 @@ def multiply(device, precision):
     check(device, model, feeds, 1e-2, precision=precision)
 
 
-@pytest.mark.parametrize("family", HARDWARE)
+@pytest.mark.parametrize("family", HARDWARE if os.environ.get("ANYGPU_TEST_ALL") else ["NVIDIA"])
 def test_it_confirms_each_lane_map(device, monkeypatch, family):
     opened = probed(monkeypatch, device, family)
     assert matrix_probe.probe(opened) == opened.capabilities.matrix

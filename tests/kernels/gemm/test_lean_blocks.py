@@ -1,0 +1,100 @@
+"""The blocks of GPUs with few registers."""
+
+import dataclasses
+import os
+
+import numpy as np
+import pytest
+from conftest import DEVICES
+from matrix_emulation import pretend
+from support import build, check, kernels_of, node, normal, scaled
+
+from anygpu.device.discovery import open_device
+from anygpu_kernels.attention import blocks, selection
+from anygpu_kernels.attention.blocks import Blocks, Heads
+from anygpu_kernels.gemm import blocking, main_loop
+from anygpu_shaders.ir import architectures
+from anygpu_shaders.language import F16, F32, F64, Capabilities
+
+FAMILIES = ["UNKNOWN", "APPLE", "GCN", "RDNA1", "RDNA2", "RDNA3", "RDNA4", "GEN9", "XE", "XE2"]
+
+on_one_device = pytest.mark.parametrize("device", DEVICES[:1])
+slow = pytest.mark.skipif(not os.environ.get("ANYGPU_TEST_ALL"), reason="a software driver compiles it slowly")
+
+
+def gpu(family):
+    architecture = getattr(architectures, family)
+    return Capabilities(
+        architecture=architecture,
+        compute_units=20,
+        workgroup_size=512,
+        shared_bytes=32 << 10,
+        subgroup_size=architecture.subgroup_size,
+        matrix=architecture.matrix,
+    )
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_gemm_blocks_are_large_and_within_the_registers(family):
+    device = gpu(family)
+    for type in (F32, F16) if device.matrix else (F32,):
+        found = blocking.candidates(blocking.Problem(1, 4096, 4096, 4096, type), device)
+        assert all(each.registers(type, device) <= device.architecture.registers for each in found)
+        assert found[0].rows * found[0].columns >= 128 * 64
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_least_limits_leave_a_gemm(family):
+    least = Capabilities(architecture=getattr(architectures, family))
+    for device in (least, dataclasses.replace(least, workgroup_size=64)):
+        assert all(blocking.candidates(blocking.Problem(1, 500, 500, 500, type), device) for type in (F32, F64))
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("size", [32, 64, 96, 128])
+def test_common_heads_stay_fused(family, size):
+    device = gpu(family)
+    for type in (F32, F16) if device.matrix else (F32,):
+        assert blocks.candidates(Heads(type, size, size), 4096, device)
+
+
+def check_attention(device, monkeypatch, chosen, size, precision, tolerance):
+    monkeypatch.setattr(selection, "candidates", lambda *_: [chosen])
+    feeds = {name: normal(1, 37, size, seed=seed) for seed, name in enumerate("qkv")}
+    nodes = [node("Transpose", "k", "t", perm=[0, 2, 1]), node("MatMul", "q t", "s"), node("Mul", "s scale", "u")]
+    nodes += [node("Softmax", "u", "p"), node("MatMul", "p v")]
+    session = check(device, build(nodes, feeds, {"scale": np.float32(0.2)}), feeds, tolerance, precision=precision)
+    assert "attention" in kernels_of(session)
+
+
+def test_attention_without_prefetching(device, monkeypatch):
+    check_attention(device, monkeypatch, Blocks(16, 16, 8, prefetches=False), 16, "fp32", 1e-4)
+
+
+@on_one_device
+@pytest.mark.parametrize(
+    ("family", "across", "changes"),
+    [
+        ("XE2", 2, {}),
+        ("RDNA3", 1, {}),
+        pytest.param("RDNA3", 2, {"known": ("c",)}, marks=slow),
+        pytest.param("RDNA4", 2, {}, marks=slow),
+        pytest.param("RDNA4", 1, {"known": ()}, marks=slow),
+        pytest.param("NVIDIA", 1, {}, marks=slow),
+    ],
+)
+def test_attention_on_each_matrix_instruction(device, monkeypatch, family, across, changes):
+    matrix = pretend(monkeypatch, device, family, **changes).capabilities.matrix
+    chosen = Blocks(32, 16, 2, across, unrolls=False)
+    check_attention(device, monkeypatch, chosen, max(16, across * matrix.n), "fp16", 1e-2)
+
+
+@slow
+@on_one_device
+@pytest.mark.parametrize("chosen", [each for each in blocking.LEAN_SCALAR_BLOCKS if each not in blocking.SCALAR_BLOCKS])
+def test_gemm_with_more_threads_to_a_block(device, monkeypatch, chosen):
+    if chosen.down * chosen.across > open_device(device).capabilities.workgroup_size:
+        pytest.skip("the device has smaller workgroups")
+    monkeypatch.setattr(main_loop, "candidates", lambda *_: [chosen])
+    feeds = {"a": normal(150, 40)}
+    check(device, build([node("MatMul", "a b")], feeds, {"b": scaled(40, 140, depth=40)}), feeds, 1e-4)
