@@ -1,4 +1,4 @@
-"""Matrix products, convolutions and attention, on registers and, where the device has them, on tensor cores."""
+"""Matrix products, convolutions and attention, on registers and, where the device has them, on matrix units."""
 
 import dataclasses
 import os
@@ -22,6 +22,7 @@ from support import (
 )
 
 import anygpu
+from anygpu.compile.matrix_probe import probe
 from anygpu.device.discovery import open_device
 from anygpu_kernels.gemm import blocking, fragments, main_loop
 from anygpu_shaders.ir.architectures import TENSOR_CORE
@@ -33,8 +34,10 @@ precisions = pytest.mark.parametrize("precision", ["fp32", "fp16"])
 TOLERANCE = {"fp32": 1e-4, "fp16": 1e-2}
 
 
-def test_the_device_has_tensor_cores_when_the_run_is_meant_to_test_them(device):
-    assert open_device(device).capabilities.matrix or not os.environ.get("ANYGPU_TEST_TILES")
+def test_the_device_has_matrix_units_when_the_run_is_meant_to_test_them(device):
+    opened = open_device(device)
+    if os.environ.get("ANYGPU_TEST_TILES"):
+        assert opened.capabilities.matrix and probe(opened) == opened.capabilities.matrix
 
 
 @precisions
