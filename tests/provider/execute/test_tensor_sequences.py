@@ -44,6 +44,12 @@ def test_a_loop_builds_a_sequence(device):
         assert session._engine.pipelines.compiled == compiled or not feeds["counts"][0, 0]
 
 
+def test_a_warm_session_needs_no_compiler(device, shared_executables):
+    model, feeds = parsed(REPEAT_INTERLEAVE), repeats(2, 0, 3, 4, 2)
+    check(device, model, feeds)
+    assert check(device, model, feeds)._model.loader.compiler is None
+
+
 def test_through_the_plugin(device):
     model, feeds = parsed(REPEAT_INTERLEAVE), repeats(2, 0, 3, 4, 2)
     assert_same(plugin_session(model, device).run(None, feeds), on_onnxruntime(model, feeds))
