@@ -34,7 +34,7 @@ DEVICES = os.environ.get("ANYGPU_TEST_DEVICES", "vulkan,opencl").split(",")
 SAMPLED = {
     f"test_{name}.py"
     for name in ("attention", "einsum", "microsoft_fused", "opsets", "quantizing", "resizing", "sequences")
-} | {"test_integer_to_float.py", "test_optimizer_outputs.py", "test_qlinear.py"}
+} | {f"test_{name}.py" for name in ("integer_to_float", "optimizer_outputs", "qlinear", "qordered", "tensor_sequences")}
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=12, suppress_health_check=list(HealthCheck)
