@@ -6,10 +6,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from anygpu_graph.symbolic.sizes import Dim, divides, same
+from anygpu_kernels.tensor.growth import lengthened
 from anygpu_kernels.tensor.layout import Indices
 from anygpu_kernels.tensor.lazy import LazyTensor, computed
 from anygpu_kernels.tensor.movement import replaced
-from anygpu_kernels.tensor.storage import Writer
+from anygpu_kernels.tensor.steps import Copy
+from anygpu_kernels.tensor.storage import View, Writer
 from anygpu_kernels.tensor.templates import for_each, writable_copy
 from anygpu_shaders.language import Index, Value, constant, masked, where
 
@@ -51,7 +53,7 @@ def write_rows(
 def writable_cache(past: LazyTensor | None, like: LazyTensor, kept: LazyTensor, capacity: Dim) -> LazyTensor:
     """A cache for a kernel to amend, with the first `kept` rows of each sequence's past.
 
-    The other rows are zeros in a copy. A donated past of the same capacity is not copied, so they stay as they are.
+    The other rows are zeros in a copy. A donated past with enough room is not copied, so they stay as they are.
     """
 
     def element(*indices: Index) -> Value:
@@ -62,4 +64,10 @@ def writable_cache(past: LazyTensor | None, like: LazyTensor, kept: LazyTensor, 
         return where(is_kept, value, 0)
 
     content = computed(replaced(like.shape, 2, capacity), like.dtype, element, [past, kept])
-    return writable_copy(content, past if past and same(past.shape[2], capacity) else None)
+    if past and same(past.shape[2], capacity):
+        return writable_copy(content, past)
+    grown = past and lengthened(past, 2, capacity)
+    if not (grown and grown.storage):
+        return writable_copy(content)
+    Copy([content], targets=[View(grown.storage, grown.layout)])
+    return grown

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from anygpu_graph.errors import Error
 from anygpu_graph.symbolic.sizes import Dim
 from anygpu_kernels.attention.softmax import FARTHEST, Band
+from anygpu_kernels.tensor.growth import appended
 from anygpu_kernels.tensor.lazy import LazyTensor, computed
 from anygpu_kernels.tensor.movement import concat
 from anygpu_kernels.tensor.pointwise import convert, pointwise
@@ -21,7 +22,9 @@ from .scaled_dot_product import ScaledDotProduct
 
 
 def with_past(past: LazyTensor | None, new: LazyTensor) -> LazyTensor:
-    return new if past is None else concat(of_one_type(past, new), 2)
+    if past is None:
+        return new
+    return appended(of_one_type(past, new), 2) or concat([past, new], 2)
 
 
 def _lengthened(mask: LazyTensor, keys: Dim) -> LazyTensor:

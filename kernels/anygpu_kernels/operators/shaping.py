@@ -9,6 +9,7 @@ from anygpu_graph.errors import Error
 from anygpu_graph.symbolic import shapes
 from anygpu_graph.symbolic.sizes import Dim, ceil_div, product
 from anygpu_kernels.tensor.constants import from_array
+from anygpu_kernels.tensor.growth import appended
 from anygpu_kernels.tensor.lazy import LazyTensor
 from anygpu_kernels.tensor.movement import broadcast_to, concat, empty, narrow, permute, replaced, reshape
 from anygpu_shaders.language import BOOL, I64
@@ -108,7 +109,7 @@ def concatenate(*parts: LazyTensor, axis: int) -> LazyTensor:
         shape = replaced(model.shape, axis, part.shape[axis])
         return empty(shape, part) if 0 in shape else part
 
-    return concat(list(map(conformed, parts)), axis)
+    return appended(parts, axis) or concat(list(map(conformed, parts)), axis)
 
 
 @operator("Split")

@@ -14,7 +14,7 @@ def drop_copies(outputs: Sequence[Storage], readers: Mapping[Storage, set[Step]]
     dropped: set[Step] = set()
     for output, donor in _offers(outputs):
         first = steps_writing(output)[0]
-        if isinstance(first, Copy) and readers.get(donor) == {first}:
+        if isinstance(first, Copy) and readers.get(donor, set()) <= {first}:
             output.donor = donor
             output.writers.remove(first)
             dropped.add(first)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from anygpu_graph.symbolic.sizes import Dim
 from anygpu_graph.weights.recipe import Weight
@@ -15,6 +15,13 @@ from anygpu_shaders.language import Scalar
 from .layout import Layout
 
 Writer = Callable[..., None]  # Takes a list of (indices, value); with an epilogue, also a mask for each.
+
+
+class Room(NamedTuple):
+    """A row-major tensor lies as if this axis had `capacity` positions, so that it can grow without moving."""
+
+    axis: int
+    capacity: Dim
 
 
 @dataclass(eq=False)
@@ -27,6 +34,7 @@ class Storage:
     writers: list[Producer] = field(default_factory=list)
     is_output: bool = False
     is_donated: bool = False  # An input whose memory the run may overwrite.
+    room: Room | None = None  # Of the input or the output that it holds.
     replaces: Storage | None = None  # An input whose memory it would take over, were that donated.
     donor: Storage | None = None  # The same, once the scheduler has found that it can.
     factors: tuple[Any, Any] | None = None  # If it holds a row-major GEMM result, the two lazy operands.

@@ -39,7 +39,9 @@ def link(
         linked.append(plain.Dispatch(kernel_numbers[code], *fields))
         status_bytes += alignment if faults else 0
     outputs = [
-        plain.Output(numbers[value], tensors.number(storage), sizes.all(shape), storage in trace.padded)
+        plain.Output(
+            numbers[value], tensors.number(storage), sizes.all(shape), storage in trace.padded, _room(storage, sizes)
+        )
         for storage, (value, shape) in trace.outputs.items()
     ]
     host_outputs = [
@@ -62,6 +64,10 @@ def link(
         parameters=tuple(parameters.words),
         status_bytes=status_bytes,
     )
+
+
+def _room(storage: Storage, sizes: _SizeTable) -> tuple[int, plain.SizeRef] | None:
+    return storage.room and (storage.room.axis, sizes.one(storage.room.capacity))
 
 
 class _SizeTable:

@@ -9,9 +9,11 @@ from typing import Any, NamedTuple
 
 from anygpu.executable.executable import Guards, Probe
 from anygpu.execute.frames import Frame, Label
+from anygpu.execute.variants import room_axis_of
 from anygpu_graph.symbolic import buckets
 from anygpu_graph.symbolic.known import Known
 from anygpu_graph.symbolic.sizes import Dim, Scope, is_symbolic
+from anygpu_kernels.tensor.storage import Room
 
 Named = tuple[Label, int]  # A dynamic size: its label, and its value in this run.
 
@@ -34,6 +36,7 @@ class Prober:
         self._scope, self._frame, self._labels, self._limits = scope, frame, labels, limits
         self._probes: list[Probe] = []
         self._shapes: dict[int, tuple[Dim, ...]] = {}
+        self.rooms: dict[int, Room] = {}  # Of the values whose shapes have been asked for.
         self._symbols: dict[Named, Any] = {}
         self._holders: dict[Named, list[int]] = defaultdict(list)
         for value, own in labels.items():
@@ -70,23 +73,26 @@ class Prober:
             sizes = list(zip(self._labels.get(value, [None] * len(numbers)), numbers, strict=True))
             self._relate(sizes)
             self._shapes[value] = self._dimensions(self._arguments(value, len(sizes), False), sizes)
+            if room := getattr(self._frame.values[value], "_room", None):
+                self.rooms[value] = Room(room[0], self._item(self._scope.new_argument(), "capacity", room[1]))
         return self._shapes[value]
 
     def items(self, value: int, labels: Sequence[Label]) -> list[Any]:
-        items = []
         numbers = self._frame.items_of(value)
-        for argument, label, number in zip(self._arguments(value, len(numbers), True), labels, numbers, strict=True):
-            if label is None or (label, number) in self._symbols:
-                buckets.expect(self._scope, argument, item := self._symbols.get((label, number), number))
-            else:
-                item = self._symbols[label, number] = buckets.item(self._scope, argument, number)
-            items.append(item)
-        return items
+        arguments = self._arguments(value, len(numbers), True)
+        return [self._item(*each) for each in zip(arguments, labels, numbers, strict=True)]
+
+    def _item(self, argument: int, label: Label, number: Any) -> Any:
+        if label is None or (label, number) in self._symbols:
+            buckets.expect(self._scope, argument, item := self._symbols.get((label, number), number))
+        else:
+            item = self._symbols[label, number] = buckets.item(self._scope, argument, number)
+        return item
 
     def _arguments(self, value: int, count: int, reads_items: bool) -> list[int]:
         given, is_donated = self._frame.values[value], value in self._frame.donated
         kind = given.dtype.name, len(given.shape), isinstance(given, Known), is_donated
-        self._probes.append(Probe(value, reads_items, *kind))
+        self._probes.append(Probe(value, reads_items, *kind, -1 if reads_items else room_axis_of(given)))
         return [self._scope.new_argument() for _ in range(count)]
 
     def _relate(self, sizes: list[Named]) -> None:

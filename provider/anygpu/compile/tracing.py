@@ -29,7 +29,7 @@ from anygpu_graph.weights.buffers import Buffers
 from anygpu_kernels.context import Context, Origin
 from anygpu_kernels.operators import registry
 from anygpu_kernels.tensor.constants import from_known, scalar_type
-from anygpu_kernels.tensor.layout import Layout
+from anygpu_kernels.tensor.growth import as_output, layout_in
 from anygpu_kernels.tensor.lazy import KnownValues, LazyTensor, NeedsValues, Width
 from anygpu_kernels.tensor.storage import Storage
 from anygpu_shaders.language import Capabilities
@@ -205,14 +205,15 @@ class Tracer:
         if not hasattr(given, "dtype"):
             self.prober.other(number)
             raise Unsupported("sequences, maps and optionals have no kernels")
-        layout, dtype = Layout.dense(self.prober.shape(number)), scalar_type(given.dtype)
+        shape, dtype = self.prober.shape(number), scalar_type(given.dtype)
         if dtype.name == "float64" and not self.context.capabilities.float64:
             raise Unsupported("the device has no float64")
         if isinstance(given, Known):
             return self._items(number, self._frame.labels_of(number, None))
-        storage = Storage(dtype, 0, is_donated=number in self._frame.donated)
+        room = self.prober.rooms.get(number)
+        layout, count = layout_in(room, shape)
+        storage = Storage(dtype, count, is_donated=number in self._frame.donated, room=room)
         tensor = LazyTensor(dtype, layout, storage, width=Width.WHOLE)
-        storage.count = tensor.count
         tensor.known = KnownValues(functools.cache(lambda: self._items(number, None)), is_constant=False)
         self.trace.inputs[storage] = value
         return tensor
@@ -233,7 +234,7 @@ class Tracer:
             trace.known[value], numbers = result, result.items
         else:
             tensor = self._tensor(value)
-            trace.outputs[storage := tensor.as_output()], numbers = (value, tensor.shape), list(tensor.shape)
+            trace.outputs[storage := as_output(tensor)], numbers = (value, tensor.shape), list(tensor.shape)
             if any((reader.domain, reader.op_type) == (INTERNAL, "Trim") for reader in value.consumers()):
                 trace.padded.add(storage)
         trace.labels[value] = tuple(self._label(number) if is_symbolic(number) else None for number in numbers)

@@ -68,15 +68,16 @@ class DeferredError:
 
 
 class Tensor:
-    """A dense array on a device. It belongs to whoever holds it, and no run overwrites it."""
+    """An array on a device. It belongs to whoever holds it, and no run overwrites it."""
 
-    __slots__ = ("_allocation", "_deferred_errors", "_download", "_memory", "dtype", "shape")
+    __slots__ = ("_allocation", "_deferred_errors", "_download", "_memory", "_room", "dtype", "shape")
 
     def __init__(
         self, memory: DeviceMemory, shape: tuple[int, ...], dtype: np.dtype[Any], allocation: Allocation
     ) -> None:
         self._memory, self.shape, self.dtype, self._allocation = memory, shape, dtype, allocation
         self._deferred_errors: Sequence[DeferredError] = ()
+        self._room: tuple[int, int] | None = None  # An axis that lies as if it had this many positions, to grow into.
         self._download: tuple[Fence, Allocation] | None = (
             None  # A copy for the host that went with the tensor's own run.
         )
@@ -87,6 +88,10 @@ class Tensor:
 
     def numpy(self) -> np.ndarray:
         """Wait for the tensor, and copy it to the host."""
+        if self._room:
+            whole = Tensor(self._memory, _padded(self.shape, self._room), self.dtype, self._allocation)
+            whole._deferred_errors, whole._download, self._download = self._deferred_errors, self._download, None
+            return whole.numpy()[tuple(map(slice, self.shape))].copy()
         memory, download, self._download = self._memory, self._download, None
         if download:
             fence, staged = download
@@ -105,12 +110,25 @@ class Tensor:
         raise Error("the tensor is on a device: call its numpy() to copy it to the host")
 
     def _viewed_as(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Tensor:
+        if self._room:
+            return self._memory.upload(self.numpy())._viewed_as(shape, dtype)
         view = Tensor(self._memory, shape, dtype, self._allocation)
         view._deferred_errors = self._deferred_errors
         return view
 
+    def _shortened(self, axis: int, length: int) -> Tensor:
+        """The first positions along an axis, which keep the rest as room. It has room along no other axis."""
+        view = Tensor(self._memory, _padded(self.shape, (axis, length)), self.dtype, self._allocation)
+        view._deferred_errors, view._room = self._deferred_errors, self._room or (axis, self.shape[axis])
+        return view
+
     def __repr__(self) -> str:
         return f"anygpu.Tensor(shape={self.shape}, dtype={self.dtype}, device={self._memory.device.info.id!r})"
+
+
+def _padded(shape: tuple[int, ...], room: tuple[int, int]) -> tuple[int, ...]:
+    axis, capacity = room
+    return (*shape[:axis], capacity, *shape[axis + 1 :])
 
 
 class _Lent:

@@ -26,6 +26,7 @@ class Probe(NamedTuple):
     rank: int
     is_known: bool
     is_donated: bool
+    room_axis: int = -1  # The axis along which it has room to grow, whose capacity is an argument after its shape.
 
 
 class Guards(NamedTuple):
@@ -50,6 +51,7 @@ class Output(NamedTuple):
     slot: int  # An input's, if the output takes over that donated input's memory.
     shape: tuple[SizeRef, ...]
     is_padded: bool  # Its true size is another output, and what lies beyond that is not written.
+    room: tuple[int, SizeRef] | None = None  # An axis that has room to grow, and its capacity.
 
 
 class HostOutput(NamedTuple):

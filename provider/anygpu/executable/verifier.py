@@ -57,6 +57,7 @@ def verify_executable(executable: Executable, alignment: int) -> None:
     _require(len(executable.work.results) == 3 * len(executable.dispatches), "the work")
     references = [*executable.parameters, *(slot.bytes for slot in slots)]
     references += [size for output in outputs for size in output.shape]
+    references += [output.room[1] for output in outputs if output.room]
     references += [size for output in executable.host_outputs for size in output.items]
     _within(references, len(sizes.results), "a size")
     _within([output.slot for output in outputs], len(slots), "an output")

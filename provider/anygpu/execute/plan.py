@@ -95,11 +95,11 @@ class Plan:
                 given = given.array if type(given) is Known else given
                 allocations.append(allocation := memory.buffers.take(max(given.nbytes, least)))
                 batch.upload(given, allocation.buffer)
-        for (value, slot, dtype), (shape, size) in zip(self._outputs, sizes.outputs):
+        for (value, slot, dtype), (shape, size, room) in zip(self._outputs, sizes.outputs):
             if slot == len(allocations):
                 allocations.append(memory.buffers.take(size))
             tensor = values[value] = Tensor(memory, shape, dtype, allocations[slot])
-            tensor._deferred_errors = frame.deferred_errors
+            tensor._deferred_errors, tensor._room = frame.deferred_errors, room
             if value in downloads:
                 staged.append((tensor, batch.download(allocations[slot].buffer, size)))
         values.update(sizes.known)
@@ -107,6 +107,12 @@ class Plan:
         fence = self._submit(batch, tuple([allocation.buffer for allocation in allocations]), sizes, frame)
         for tensor, allocation in staged:
             tensor._download = fence, allocation
+
+    def resubmit(self, batch: Batch, buffers: tuple[Buffer, ...], sizes: Sizes, frame: Frame) -> Any:
+        """Submit a run on these inputs' and outputs' buffers, which the caller keeps. Return its fence."""
+        if sizes.fits is not self._placement or not sizes.fits:
+            self._make_room(sizes)
+        return self._submit(batch, buffers, sizes, frame)
 
     def _submit(self, batch: Batch, buffers: tuple[Buffer, ...], sizes: Sizes, frame: Frame) -> Any:
         recordings = self._recordings.get(buffers) or self._record(buffers)
@@ -117,7 +123,7 @@ class Plan:
         if self._status:
             batch.upload(self._no_faults, self._status.buffer)
             status = batch.download(self._status.buffer, self._no_faults.nbytes)
-        for value in self._donors:  # Only now, so that an error before this loses nothing.
+        for value in self._donors if frame.donated else ():  # Only now, so that an error before this loses nothing.
             give_up(frame.values[value])
         for recording in recordings[:-1]:
             batch.start(recording, sizes.parameters)

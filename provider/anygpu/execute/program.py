@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Container, Sequence
 
-from anygpu.executable.executable import Deferral
+from anygpu.executable.executable import Deferral, Guards
 from anygpu.executable.module import CpuRun, If
 from anygpu_graph.errors import Error
 
@@ -51,15 +51,22 @@ class Program:
 
     def prepare(self, frame: Frame) -> bool:
         """Load the first segment for this frame, and run nothing. Return whether that is the whole graph."""
+        return not self.graph.length or self.plan_for(frame) is not None
+
+    def plan_for(self, frame: Frame) -> tuple[Guards, Plan, Sizes] | None:
+        """The same, but return what would run the whole graph, if one segment does."""
         if not self.graph.length or 0 in self._always_on_host:
-            return not self.graph.length
+            return None
         with self.engine.lock:
-            variant, _ = self._match(0, frame, None)
+            variant, found = self._match(0, frame, None)
         if variant is None:
             variant = self.loader.variant(self.number, 0, frame)
             with self.engine.lock:
-                self._match(0, frame, variant)
-        return isinstance(variant.target, Plan) and variant.target.executable.end == self.graph.length
+                _, found = self._match(0, frame, variant)
+        plan = variant.target
+        if isinstance(plan, Plan) and isinstance(found, Sizes) and plan.executable.end == self.graph.length:
+            return variant.guards, plan, found
+        return None
 
     def _segment(self, position: int, frame: Frame, downloads: Container[int]) -> int:
         """Run from this position, and return the next."""

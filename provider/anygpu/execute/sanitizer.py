@@ -39,8 +39,8 @@ class SanitizedPlan(Plan):
         filled = [*range(len(executable.inputs)), *range(len(slots), len(lengths))]
         given = dict(zip(filled, self._fetch([real[tensor]._replace(size=lengths[tensor]) for tensor in filled])))
         first, second = (self._sanitize(lengths, given, sizes, filler) for filler in (NAN, ZERO))
-        for _, slot, _, is_padded in executable.outputs:
-            if not (is_padded or _agree(first[slot], second[slot], slots[slot].dtype)):
+        for _, slot, _, is_padded, room in executable.outputs:
+            if not (is_padded or room or _agree(first[slot], second[slot], slots[slot].dtype)):
                 raise Error(f"{slots[slot].origin}: its result depends on memory that no kernel wrote")
 
     def _sanitize(

@@ -20,7 +20,7 @@ class Sizes:
     arguments: Sequence[Any]
     numbers: list[Any]  # By `SizeRef`.
     parameters: np.ndarray | None
-    outputs: list[tuple[tuple[int, ...], int]]  # Shape and bytes.
+    outputs: list[tuple[tuple[int, ...], int, tuple[int, int] | None]]  # Shape, bytes, and room to grow.
     known: dict[int, Known]
     fits: Any = None  # The placement that these sizes were last found to fit.
 
@@ -38,7 +38,7 @@ class SizeEvaluator:
             limit = min(MOST_ELEMENTS * item, largest_buffer), item, slot.origin
             if slot.bytes not in self._limits or limit[0] < self._limits[slot.bytes][0]:
                 self._limits[slot.bytes] = limit
-        self._outputs = [(each.shape, executable.slots[each.slot].bytes) for each in executable.outputs]
+        self._outputs = [(each.shape, executable.slots[each.slot].bytes, each.room) for each in executable.outputs]
         self._distinct_outputs = list(dict.fromkeys(self._outputs))
 
     def __call__(self, arguments: Sequence[Any]) -> Sizes | None:
@@ -52,7 +52,10 @@ class SizeEvaluator:
         read, parameters = numbers.__getitem__, None
         if self._words:  # Unsigned words wrap into signed ones.
             parameters = np.array(list(map(read, self._words)), np.int64).astype(np.int32)[self._word_order]
-        outputs = {each: (tuple(map(read, each[0])), read(each[1])) for each in self._distinct_outputs}
+        outputs = {
+            (shape, size, room): (tuple(map(read, shape)), read(size), room and (room[0], read(room[1])))
+            for shape, size, room in self._distinct_outputs
+        }
         known = {}
         for value, dtype, shape, items in self._executable.host_outputs:
             if math.prod(shape) != len(items):

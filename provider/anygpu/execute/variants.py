@@ -26,12 +26,19 @@ def arguments_of(guards: Guards, frame: Frame, run_number: int, random_seed: int
             return None
         if probe.dtype:
             arguments += frame.items_of(probe.value) if probe.reads_items else frame.values[probe.value].shape
+        if probe.room_axis >= 0:
+            arguments.append(frame.values[probe.value]._room[1])
     return None if guards.program.run(arguments) is None else arguments
 
 
 @functools.cache
 def _name_of(dtype: np.dtype[Any]) -> str:
     return dtype.name  # numpy takes microseconds over it.
+
+
+def room_axis_of(given: Any) -> int:
+    room = getattr(given, "_room", None)
+    return room[0] if room else -1
 
 
 def _is_of_its_kind(probe: Probe, frame: Frame) -> bool:
@@ -44,6 +51,7 @@ def _is_of_its_kind(probe: Probe, frame: Frame) -> bool:
         and len(given.shape) == probe.rank
         and isinstance(given, Known) == probe.is_known
         and (probe.value in frame.donated) == probe.is_donated
+        and (probe.reads_items or room_axis_of(given) == probe.room_axis)
     )
 
 
@@ -63,7 +71,8 @@ class Variant:
         """What to run for this frame's values, or None if a guard fails."""
         values = frame.values
         try:
-            key = frame.donated, *[frame.items_of(v) if items else values[v].shape for v, items in self._probes]
+            rooms = tuple([getattr(values[v], "_room", None) for v, _ in self._probes])
+            key = frame.donated, rooms, *[frame.items_of(v) if items else values[v].shape for v, items in self._probes]
         except (KeyError, AttributeError):
             key = None
         if sizes := self._shapes.get(key):

@@ -1,13 +1,14 @@
 """What lies at the addresses of device memory, and onnxruntime's copies to and from them.
 
-Writing files a tensor under its address. Tensors are never overwritten, so a partition's output and a copy on the
-device both cost nothing. Data from the host waits to go up with the run that reads it.
+Writing files a tensor under its address. A tensor that two addresses share is never overwritten, so a partition's
+output and a copy on the device both cost nothing. Data from the host waits to go up with the run that reads it.
 """
 
 from __future__ import annotations
 
 import functools
 import math
+import weakref
 from typing import Any
 
 import numpy as np
@@ -81,6 +82,22 @@ def is_bound(address: int) -> bool:
         return True
     _, contents, is_users = blocks[address >> BLOCK_BITS]
     return is_users or address in contents
+
+
+def is_bound_on_device(address: int) -> bool:
+    return address >= FIRST_ADDRESS and is_bound(address)
+
+
+_shared: weakref.WeakSet[Allocation] = weakref.WeakSet()
+
+
+def share(tensor: Tensor) -> None:
+    """Note that the tensor lies at more than one address, so that no run may update it in place."""
+    _shared.add(tensor._allocation)
+
+
+def is_shared(tensor: Tensor) -> bool:
+    return tensor._allocation in _shared
 
 
 def read(context: int, position: int, memory: DeviceMemory) -> tuple[Tensor | None, np.ndarray | None]:
@@ -192,6 +209,11 @@ def copy_tensors(struct: int, sources: Any, targets: Any, streams: Any, count: i
         if source < FIRST_ADDRESS:
             write_bytes(target, abi.bytes_at(source, size))
         else:
-            write(target, size, _stored(source, size), fetches)
+            stored = _stored(source, size)
+            if target >= FIRST_ADDRESS and stored.tensor:
+                share(stored.tensor)
+            elif target >= FIRST_ADDRESS:  # Each address then uploads the data for itself.
+                stored = Stored(stored.size, None, stored.data)
+            write(target, size, stored, fetches)
     if fetches:
         fetch(fetches)

@@ -11,6 +11,7 @@ from anygpu.device.transfers import SMALLEST_LENT, Tensor
 from anygpu.execute.model import LoadedModel
 
 from . import abi, contents
+from .in_place import Port, SharedBindings
 
 
 class Partition:
@@ -25,6 +26,7 @@ class Partition:
         self._outputs = _numbered(outputs, model.main.outputs)
         # Only later do we learn which outputs go to the host. The small ones that did last time come with the run.
         self._fetched: set[int] = set()
+        self._shared = SharedBindings(model.main, self._inputs)
 
     def compute(self, context: int) -> None:
         frame = self.model.frame([])
@@ -36,7 +38,10 @@ class Partition:
                 frame.copies[value] = array
         fetched: set[int] = set()
         downloads, self._fetched = self._fetched, fetched
+        self._shared.donate(context, frame)
+        fed = [each._allocation for each in values.values() if type(each) is Tensor] if self.model.has_steps else ()
         self.model.main.run(frame, downloads)
+        bound: dict[int, Port] = {}
         fetches: list[contents.Fetch] = []
         for position, value in self._outputs:
             result = values.get(value)
@@ -46,6 +51,10 @@ class Partition:
                 contents.write_bytes(abi.output_address(context, position, array.shape), array.tobytes())
                 continue
             address, size = abi.output_address(context, position, result.shape), result.nbytes
+            if contents.is_bound_on_device(address):
+                bound[address] = position, value
+            if result._allocation in fed:  # A host step has handed on an input.
+                contents.share(result)
             # A fault travels with the tensor to whoever reads it, unless that would be after the run has returned.
             if frame.deferred_errors and (
                 result._deferred_errors is not frame.deferred_errors or contents.is_bound(address)
@@ -53,6 +62,7 @@ class Partition:
                 frame.check()
             stored = contents.Stored(size, result, None, (fetched, value) if size < SMALLEST_LENT else None)
             contents.write(address, size, stored, fetches)
+        self._shared.learn(context, bound)
         if fetches:
             contents.fetch(fetches)
 
