@@ -24,6 +24,7 @@ from .arguments import of_one_type
 from .registry import operator
 from .unsupported import MICROSOFT, beyond
 
+INT8_ACCURACY = 4
 _FP4 = np.array([0, 0.0625, 8, 12, 4, 6, 2, 3], np.float32) / 12
 # The quantiles of a normal distribution that define QLoRA's NormalFloat.
 _NF4 = [
@@ -69,7 +70,8 @@ def matmul_nbits(
         zeros = unpacked_fields(_rows(zeros, N, int(ceil_div(blocks, per_byte)), "zero points"), bits, blocks)
     elif zeros:
         zeros = _rows(zeros, N, blocks, "zero points")
-    result = quantized_matmul(a, QuantizedWeight.of(codes, scales, zeros, bits=bits, block_size=block_size, k=K))
+    weight = QuantizedWeight.of(codes, scales, zeros, bits=bits, block_size=block_size, k=K)
+    result = quantized_matmul(a, dataclasses.replace(weight, takes_integers=accuracy_level == INT8_ACCURACY))
     return pointwise(python.add, *of_one_type(result, broadcast_to(bias, result.shape))) if bias else result
 
 

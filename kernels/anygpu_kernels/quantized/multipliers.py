@@ -5,16 +5,20 @@ A multiplier keeps the activations in shared memory, in the form that its instru
 
 from __future__ import annotations
 
+import functools
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
-from anygpu_shaders.language import F16, F32, Index, Value, constant, fma, shared, thread_id, when, where
-from anygpu_shaders.language.conversions import pack
+from anygpu_shaders import maths
+from anygpu_shaders.language import F16, F32, I8, I32, U32, Index, Value, constant, fma, shared, thread_id, when, where
+from anygpu_shaders.language.conversions import dot_bytes, pack
 
 from . import mma
 from .chunks import Chunk
 from .mma import QUAD, WARP, halves_of
 from .weight import QuantizedWeight
+
+TINY = 1e-30  # Smaller activations count as zero where they become integers.
 
 
 class Multiplier(ABC):
@@ -65,6 +69,63 @@ class ScalarMultiplier(Multiplier):
                 code = self.weight.decode(chunk.words[word], Index((), position), chunk.zero)
                 sums[n] = [fma(code, activation, total) for activation, total in zip(activations, sums[n])]
         return sums
+
+
+class IntegerMultiplier(Multiplier):
+    """Dot products of four bytes, for models that allow their activations to be rounded to integers.
+
+    A chunk's activations get one step, and are kept as 16 bits in two planes of bytes. That takes twice the dot
+    products of 8 bits, which a GEMV has time for, and is 256 times as exact.
+    """
+
+    element_bytes = 3
+    LARGEST = 127 * 256 + 127
+
+    def __init__(self, weight: QuantizedWeight, length: int, chunks: int, rows: int) -> None:
+        super().__init__(weight, length, chunks, rows)
+        self.pitch = length // 2 + 4  # Words: the two planes, and a vector for the step and the sum.
+        self.memory = shared(U32, rows * chunks * self.pitch)
+
+    @staticmethod
+    def run_length(weight: QuantizedWeight, length: int) -> int:
+        return length
+
+    def stage(self, row: int, start: Index, values: Sequence[Value]) -> None:
+        """A mask selects one code of each byte, so a word holds the activations of those four."""
+        largest = functools.reduce(maths.maximum, map(abs, values))
+        inverse = where(largest > TINY, self.LARGEST / largest, 0)
+        whole = [maths.round_even(value * inverse).to(I32) for value in values]
+        per_byte, per_word = 8 // self.weight.bits, self.weight.codes_per_word
+        firsts = [word + field for word in range(0, self.length, per_word) for field in range(per_byte)]
+        low = [whole[first + byte * per_byte] for first in firsts for byte in range(4)]
+        high = [value + 128 >> 8 for value in low]
+        step, total = largest * (1 / self.LARGEST), sum(whole[1:], whole[0]).to(F32)
+        words = [*pack(low, I8), *pack(high, I8), *pack([step, total], F32)]
+        first = (start // self.length + row * self.chunks) * self.pitch
+        self.memory.store((first + n, word) for n, word in enumerate(words))
+
+    def dots(self, number: Index, chunks: Sequence[Chunk]) -> list[list[Value]]:
+        bits, count = self.weight.bits, self.length // 4
+        offset = 128 if bits == 8 else 0  # Whole bytes are made signed.
+        mask, flip = ((1 << bits) - 1) * 0x0101_0101, offset * 0x0101_0101
+        results: list[list[Value]] = [[] for _ in chunks]
+        for row in range(self.rows):
+            *words, step, total = (
+                self.memory[(number + row * self.chunks) * self.pitch + n] for n in range(2 * count + 2)
+            )
+            for chunk, found in zip(chunks, results):
+                codes = [word >> shift & mask ^ flip for word in chunk.words for shift in range(0, 8, bits)]
+                low, high = (_integer_dot(codes, plane) for plane in (words[:count], words[count:]))
+                centred = fma(offset - chunk.zero, total.bitcast(F32), (high * 256 + low).to(F32))
+                found.append(centred * step.bitcast(F32))
+        return results
+
+
+def _integer_dot(left: Sequence[Value], right: Sequence[Value]) -> Value:
+    total = constant(0, I32)
+    for a, b in zip(left, right):
+        total = dot_bytes(a, b, total)
+    return total
 
 
 class MmaMultiplier(Multiplier):

@@ -23,7 +23,7 @@ from .chunks import chunk_words
 from .gemm import CHUNK_WORDS, quantized_gemm
 from .gemv import Gate, Gemv
 from .geometry import Problem, candidates
-from .multipliers import MmaMultiplier, Multiplier, ScalarMultiplier
+from .multipliers import IntegerMultiplier, MmaMultiplier, Multiplier, ScalarMultiplier
 from .prologue import Prologue, expression_of, normalising
 from .weight import QuantizedWeight
 
@@ -48,8 +48,18 @@ def quantized_matmul(x: LazyTensor, weight: QuantizedWeight) -> LazyTensor:
     return _launch(x, prologue, [weight], None)
 
 
+def has_integer_dot() -> bool:
+    """Whether the instruction is there, and in hardware."""
+    return capabilities().integer_dot and capabilities().architecture.integer_dot
+
+
 def _multiplier(x: LazyTensor, weight: QuantizedWeight) -> type[Multiplier]:
-    return MmaMultiplier if kept_type(x) is F16 and mma.has_tensor_cores() and not weight.codebook else ScalarMultiplier
+    if weight.codebook:
+        return ScalarMultiplier
+    if kept_type(x) is F16 and mma.has_tensor_cores():
+        return MmaMultiplier
+    has_long_chunks = chunk_words(weight) * weight.codes_per_word >= 16
+    return IntegerMultiplier if weight.takes_integers and has_long_chunks and has_integer_dot() else ScalarMultiplier
 
 
 def _gemm(x: LazyTensor, weight: QuantizedWeight) -> LazyTensor:
@@ -71,7 +81,8 @@ def _gemv_behind(storage: Storage) -> Gemv | None:
 
 
 def _format(weight: QuantizedWeight) -> tuple[object, ...]:
-    return weight.bits, weight.block_size, weight.codebook, weight.zeros.dtype.is_float, key_of(weight.words.shape)
+    decoding = weight.bits, weight.codebook, weight.zeros.dtype.is_float, weight.takes_integers
+    return *decoding, weight.block_size, weight.k, key_of(weight.words.shape)
 
 
 def _gated(x: LazyTensor) -> LazyTensor | None:

@@ -31,6 +31,7 @@ class QuantizedWeight:
     block_size: int
     k: int
     codebook: LazyTensor | None = None  # The value that each code stands for, in place of code - zero point.
+    takes_integers: bool = False  # The activations that it meets may be rounded to integers, block by block.
 
     @staticmethod
     def of(

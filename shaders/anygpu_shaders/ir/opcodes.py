@@ -46,6 +46,7 @@ class Opcode(StrEnum):
     MIN = auto()
     MAX = auto()
     FMA = auto()
+    DOT_BYTES = auto()  # The sum of the products of two words' signed bytes, plus a third operand.
 
     CONVERT = auto()
     BITCAST = auto()
@@ -168,6 +169,7 @@ SPECS: dict[Opcode, Spec] = {
     Opcode.UNPACK_HALF: Spec((U32,), F32),
     Opcode.THREAD_ID: Spec((), I32),
     Opcode.WORKGROUP_ID: Spec((), I32),
+    Opcode.DOT_BYTES: Spec((U32, U32, I32), I32),
     Opcode.SHUFFLE: Spec((U32,), U32),
     Opcode.BARRIER: Spec((), None, has_effect=True),
     Opcode.IF: Spec((BOOL,), None, has_body=True),

@@ -96,6 +96,7 @@ class Capabilities:
     matrix: MatrixInstruction | None = None  # The architecture's, if the driver offers it.
     buffer_addresses: bool = False  # Vulkan kernels reach their buffers by address, with no descriptors.
     narrow_stores: bool = False  # A lone 8- or 16-bit element can be stored.
+    integer_dot: bool = False  # Kernels can ask for the dot product of two words of bytes.
     int64: bool = False  # Without it, `word_pairs` stands in.
     float64: bool = False
     float16: bool = False  # It is a type of the target's, and converting to it rounds to nearest even.

@@ -50,6 +50,11 @@ def _round_to_half(value: Value) -> Value:
     return where(abs(value) < 65520.0, finite, value * np.inf)
 
 
+def dot_bytes(a: Value, b: Value, addend: Value) -> Value:
+    """The dot product of two words' signed bytes, plus an int32. The device must have `integer_dot`."""
+    return Value(current().pure(Opcode.DOT_BYTES, I32, a.op, b.op, addend.op))
+
+
 def pack(values: Sequence[Value], type: Scalar) -> list[Value]:
     """Lay elements out as little-endian words. A last word that is not full ends in zeros."""
     if type.bits == 64:

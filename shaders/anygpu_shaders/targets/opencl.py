@@ -42,6 +42,7 @@ FUNCTIONS = {
     Opcode.MIN: "fmin",
     Opcode.MAX: "fmax",
     Opcode.FMA: "fma",
+    Opcode.DOT_BYTES: "dot_bytes",
     Opcode.PACK_HALVES: "pack_halves",
     Opcode.MMA: "tile_multiply",
 }
@@ -78,6 +79,11 @@ inline uint pack_halves(float a, float b) {
 }
 inline float unpack_half(uint w, int i) {
   float x; __asm__("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"((ushort)(w >> 16 * i))); return x;
+}
+"""
+PTX_DOT = """
+inline int dot_bytes(uint a, uint b, int c) {
+  int r; __asm__("dp4a.s32.s32 %0, %1, %2, %3;" : "=r"(r) : "r"(a), "r"(b), "r"(c)); return r;
 }
 """
 PTX_SHUFFLE = """
@@ -165,6 +171,8 @@ class _Printer:
             parts.append(NATIVE_ROUNDING)
         if codes & {Opcode.PACK_HALVES, Opcode.UNPACK_HALF}:
             parts.append(PTX_HALVES if device.ptx >= 8 else NATIVE_HALVES if device.float16 else PORTABLE_HALVES)
+        if Opcode.DOT_BYTES in codes:
+            parts.append(PTX_DOT)
         if Opcode.SHUFFLE in codes:
             parts.append(PTX_SHUFFLE if self.on_nvidia else INTEL_SHUFFLE)
         if self.kernel.uses_matrices:

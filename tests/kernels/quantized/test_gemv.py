@@ -6,6 +6,7 @@ from support import build, check, kernels_of, node, normal, on_onnxruntime
 
 from anygpu.device.discovery import open_device
 from anygpu_kernels.quantized import gemm, geometry, mma, selection
+from anygpu_shaders.ir.opcodes import Opcode
 from anygpu_shaders.language import F32, U32, Array, barrier, loop, thread_id, unravel
 from anygpu_shaders.language.memory import scratch
 
@@ -16,7 +17,7 @@ def codes(*shape, seed=0):
     return np.random.default_rng(seed).integers(0, 256, shape, np.uint8)
 
 
-def linear(x, y, k, n, bits=4, block=32, zeros=None, dtype=np.float32, seed=0):
+def linear(x, y, k, n, bits=4, block=32, zeros=None, dtype=np.float32, seed=0, **more):
     """A MatMulNBits node, and its weights."""
     blocks = -(-k // block)
     weights = {
@@ -27,7 +28,7 @@ def linear(x, y, k, n, bits=4, block=32, zeros=None, dtype=np.float32, seed=0):
         weights[f"{y}.zeros"] = codes(n, -(-blocks * bits // 8), seed=seed + 2)
     elif zeros:
         weights[f"{y}.zeros"] = (2 ** (bits - 1) + normal(n, blocks, seed=seed + 2)).astype(dtype)
-    return node("MatMulNBits", [x, *weights], y, K=k, N=n, bits=bits, block_size=block, **MICROSOFT), weights
+    return node("MatMulNBits", [x, *weights], y, K=k, N=n, bits=bits, block_size=block, **more, **MICROSOFT), weights
 
 
 def exactly(x, weights, bits, block):
@@ -45,11 +46,11 @@ def exactly(x, weights, bits, block):
     return (x @ matrix.reshape(len(packed), -1)[:, : x.shape[-1]].T).astype(x.dtype)
 
 
-def check_linear(device, rows, k, n, bits=4, block=32, zeros=None, dtype=np.float32, tolerance=None, **options):
+def check_linear(device, rows, k, n, bits=4, block=32, zeros=None, dtype=np.float32, tolerance=None, **more):
     feeds = {"x": normal(rows, k, dtype=dtype)}
-    product, weights = linear("x", "y", k, n, bits, block, zeros, dtype)
+    product, weights = linear("x", "y", k, n, bits, block, zeros, dtype, **more)
     expected = exactly(feeds["x"], weights, bits, block)
-    return check(device, build([product], feeds, weights), feeds, tolerance, lambda *_: [expected], **options)
+    return check(device, build([product], feeds, weights), feeds, tolerance, lambda *_: [expected])
 
 
 FORMATS = [(1, 4, 32, None), (3, 8, 16, "packed"), (2, 2, 16, "floats"), (5, 4, 128, "packed")]
@@ -58,6 +59,21 @@ FORMATS = [(1, 4, 32, None), (3, 8, 16, "packed"), (2, 2, 16, "floats"), (5, 4, 
 @pytest.mark.parametrize(("rows", "bits", "block", "zeros"), FORMATS)
 def test_each_format_in_one_kernel(device, rows, bits, block, zeros):
     assert kernels_of(check_linear(device, rows, 300, 19, bits, block, zeros)) == ["gemv"]
+
+
+@pytest.mark.parametrize(("rows", "bits", "block", "zeros"), FORMATS[:3])
+def test_integer_dot_products_where_the_model_allows_them(
+    device, monkeypatch, written_kernels, rows, bits, block, zeros
+):
+    if not open_device(device).capabilities.integer_dot:
+        pytest.skip("the device has no integer dot product")
+    monkeypatch.setattr(selection, "has_integer_dot", lambda: True)
+    session = check_linear(device, rows, 300, 19, bits, block, zeros, tolerance=2e-4, accuracy_level=4)
+    assert any(Opcode.DOT_BYTES in kernel.codes for kernel in written_kernels)
+    x = np.zeros((rows, 300), np.float32)
+    assert not session.run(None, {"x": x})[0].any()
+    x[0, 7] = np.nan
+    assert np.isnan(session.run(None, {"x": x})[0][0]).all()
 
 
 class EmulatedAccumulators:

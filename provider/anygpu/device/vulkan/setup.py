@@ -206,6 +206,10 @@ class _Adapter:
         single_bytes = "VK_KHR_8bit_storage", vk.VkPhysicalDevice8BitStorageFeatures, "storageBuffer8BitAccess"
         return self.enable(*halves) and self.enable(*single_bytes)
 
+    def integer_dot(self) -> bool:
+        features = vk.VkPhysicalDeviceShaderIntegerDotProductFeatures, "shaderIntegerDotProduct"
+        return self.enable("VK_KHR_shader_integer_dot_product", *features)
+
     def buffer_addresses(self) -> bool:
         features = vk.VkPhysicalDeviceBufferDeviceAddressFeatures, "bufferDeviceAddress"
         return self.properties.vendorID in FASTER_BY_ADDRESS and self.enable("VK_KHR_buffer_device_address", *features)
@@ -249,6 +253,7 @@ def _capabilities(adapter: _Adapter, info: DeviceInfo) -> Capabilities:
         subgroup_size=subgroup_size,
         matrix=adapter.matrix(architecture.matrix, subgroup_size),
         buffer_addresses=by_address,
+        integer_dot=adapter.integer_dot(),
         narrow_stores=adapter.narrow_stores(),
         int64=bool(basic.shaderInt64),
         float64=bool(basic.shaderFloat64),

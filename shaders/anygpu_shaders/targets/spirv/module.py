@@ -33,6 +33,7 @@ class Code(IntEnum):
     ControlBarrier, AtomicExchange, AtomicCompareExchange, AtomicAnd, AtomicOr = 224, 229, 230, 240, 241
     Phi, LoopMerge, SelectionMerge, Label, Branch, BranchConditional, Return = *range(245, 251), 253
     GroupNonUniformShuffleXor = 346
+    SDot = 4450
     TypeCooperativeMatrix, CooperativeMatrixLoad, CooperativeMatrixStore, CooperativeMatrixMulAdd = range(4456, 4460)
 
 
@@ -40,6 +41,7 @@ class Capability(IntEnum):
     Shader, Float16, Float64, Int64, GroupNonUniform, GroupNonUniformShuffle = 1, 9, 10, 11, 61, 65
     StorageBuffer16BitAccess, StorageBuffer8BitAccess, SignedZeroInfNanPreserve = 4433, 4448, 4466
     RoundingModeRTE = 4467
+    DotProductInput4x8BitPacked, DotProduct = 6018, 6019
     VulkanMemoryModel, PhysicalStorageBufferAddresses, CooperativeMatrix = 5345, 5347, 6022
 
 
@@ -62,6 +64,7 @@ EXTENSIONS = {
     Capability.RoundingModeRTE: "SPV_KHR_float_controls",
     Capability.VulkanMemoryModel: "SPV_KHR_vulkan_memory_model",
     Capability.PhysicalStorageBufferAddresses: "SPV_KHR_physical_storage_buffer",
+    Capability.DotProduct: "SPV_KHR_integer_dot_product",
     Capability.CooperativeMatrix: "SPV_KHR_cooperative_matrix",
 }
 TYPE_CAPABILITIES = {

@@ -54,6 +54,7 @@ SCALING = frozenset({Opcode.MUL, Opcode.DIV})
 HANDLERS = {code: f"on_{code}" for code in Opcode}
 BUILT_INS = {"group": 26, "thread": 29, "subgroup": 40, "lane": 41}
 ACQUIRE_RELEASE_SHARED, MAKE_AVAILABLE_AND_VISIBLE = 0x108, 0x6000
+PACKED_BYTES = 0
 UNROLL, DONT_UNROLL = 1, 2
 GL_COMPUTE, LOCAL_SIZE, PRESERVE_SPECIAL_FLOATS, ROUND_TO_NEAREST_EVEN = 5, 17, 4461, 4462
 
@@ -135,6 +136,10 @@ class Printer(Function):
 
     def on_select(self, op: Op, *args: int) -> int:
         return self.make(Code.Select, op.type, *args)
+
+    def on_dot_bytes(self, op: Op, a: int, b: int, addend: int) -> int:
+        self.module.capabilities |= {Capability.DotProduct, Capability.DotProductInput4x8BitPacked}
+        return self.make(Code.IAdd, I32, self.make(Code.SDot, I32, a, b, PACKED_BYTES), addend)
 
     def on_bitcast(self, op: Op, value: int) -> int:
         return self.make(Code.Bitcast, op.type, value)
