@@ -59,6 +59,7 @@ def fuse(attention: Attention, dtype: Scalar, append: Append | None = None) -> L
     """An operator's attention, or None if no fused kernel fits. Either way, `append` has been seen to."""
     queries, keys, values = attention.queries, attention.keys, attention.values
     can_fuse = dtype.register is F32 and not (queries.is_empty or values.is_empty)
+    can_fuse &= attention.product in footprint(attention.softmax.scores, {}).reads  # Few bindings cut the chain.
     # A decoder gets a plan of its own for a few tokens. Other models are planned by their buckets alone.
     count = queries.shape[-2] if attention.softmax.band else typical(queries.shape[-2])
     if can_fuse and count <= FEWEST_QUERIES and _suits_splits(attention):

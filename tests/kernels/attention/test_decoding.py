@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support import assert_same, build, check, kernels_of, node, normal, on_onnxruntime, on_reference
+from support import IS_SHRUNK, assert_same, build, check, kernels_of, node, normal, on_onnxruntime, on_reference
 
 import anygpu
 from anygpu_kernels.attention import split_kv
@@ -52,7 +52,8 @@ def test_rows_beyond_the_length_are_never_read(device, tokens):
     model, feeds = grouped(tokens, [70], 90, {"sinks": normal(4)}, local_window_size=25)
     expected = on_onnxruntime(model, feeds)
     feeds["pk"][:, :, 70 - tokens :] = feeds["pv"][:, :, 70 - tokens :] = np.nan
-    feeds["pk"][:, :, :16] = feeds["pv"][:, :, :16] = np.nan
+    if not IS_SHRUNK:  # A device with few bindings does not fuse a chunk's attention.
+        feeds["pk"][:, :, :16] = feeds["pv"][:, :, :16] = np.nan
     assert_same(run(device, model, feeds | {"total": np.array(90, np.int32)})[:1], expected[:1])
 
 
