@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from anygpu.execute.donation import Donated
+from anygpu.execute.replay import Replay
 from anygpu_graph.errors import Error, reported_as
 
 from .decoding_session import DecodingSession
@@ -47,6 +48,9 @@ class Cache:
         self._recurrent = [state.past for state in decoder.states if state.kind == "recurrent"]
         self._donated = [name for name in self._pasts if name not in self._recurrent]
         self._ones_then_zeros = np.repeat(np.array([1, 0], np.int8), max_length)
+        is_fixed = decoder.takes_padded_mask and all(state.kind == "fixed" for state in decoder.states)
+        self._may_replay = is_fixed and session.device is not None
+        self._replay: Replay | None = None
         self._contents = EMPTY
         self._checkpoint = EMPTY  # Of the recurrent states alone.
 
@@ -90,39 +94,59 @@ class Cache:
             return tensor  # Rows beyond the sequence are never read.
         if state.kind == "recurrent" and length:
             return self._checkpoint.tensors[state.past]
-        if length:
-            array = np.take(tensor.numpy() if self._session.device else tensor, range(length), state.shape.index(None))
-        else:
-            capacity = max(self._max_length, state.window) if state.kind == "fixed" else 0
-            shape = [capacity if size is None else size for size in state.shape]
-            with reported_as(lambda: f"a cache of shape {shape} cannot be made; is max_length too large?"):
-                array = np.zeros(shape, state.dtype)
-        return self._session.upload(array) if self._session.device else array
+        grows = state.kind == "growing"
+        if self._session.device is None and length:
+            return np.take(tensor, range(length), state.shape.index(None))
+        if self._session.device is None:
+            return self._zeros(state, 0 if grows else max(self._max_length, state.window))
+        if not length:
+            tensor = self._session.upload(self._zeros(state, max(self._max_length, state.window)))
+        return tensor._shortened(state.shape.index(None), length) if grows else tensor  # It keeps the rest as room.
+
+    @staticmethod
+    def _zeros(state: State, capacity: int) -> np.ndarray:
+        shape = [capacity if size is None else size for size in state.shape]
+        with reported_as(lambda: f"a cache of shape {shape} cannot be made; is max_length too large?"):
+            return np.zeros(shape, state.dtype)
 
     def _step(self, sequence: np.ndarray) -> np.ndarray:
-        before = self._contents
-        feeds = dict(before.tensors)
-        for name, role, dtype, rank in self._decoder.inputs:
-            feeds[name] = self._input(role, rank, sequence, len(before.tokens)).astype(dtype, copy=False)
+        start, states = len(self._contents.tokens), self._contents.tensors
+        inputs = self._decoder.inputs
+        arrays = {name: self._input(role, rank, sequence, start).astype(dtype) for name, role, dtype, rank in inputs}
+        replay = self._replay_for(arrays, states) if len(sequence) == start + 1 else None
+        if replay:
+            logits = replay(arrays)  # It writes only beyond the tokens so far, so Ctrl-C spoils nothing.
+        else:
+            logits, states = self._run(states | arrays)
+        self._contents = Contents(sequence, states)
+        try:
+            last = logits.numpy() if self._session.device else logits  # Ctrl-C during this wait loses nothing.
+        except Error:
+            self._contents = EMPTY
+            raise
+        return last.reshape(-1, last.shape[-1])[-1].astype(np.float32, copy=False)
+
+    def _replay_for(self, arrays: dict[str, np.ndarray], states: dict[str, Any]) -> Replay | None:
+        """The quick way to take one token, if the model updates all its states in place."""
+        if self._may_replay and not (self._replay and self._replay.serves(states)):
+            self._replay = self._session.replay(self._outputs, states | arrays, self._pasts)
+            self._may_replay = self._replay is not None
+        return self._replay
+
+    def _run(self, feeds: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+        """The logits, and the new states."""
+        before, session = self._contents, self._session
         try:
             self._contents = EMPTY  # The run takes the donated tensors.
-            logits, *presents = self._run(feeds)
+            if session.device:
+                logits, *presents = session._run_on_device(self._outputs, feeds, self._donated, prefetch=1)
+            else:
+                logits, *presents = session.run(self._outputs, feeds)
         except BaseException:
             if not any(isinstance(tensor, Donated) for tensor in before.tensors.values()):
                 self._contents = before
             raise
-        self._contents = Contents(sequence, dict(zip(self._pasts, presents)))
-        try:
-            logits = logits.numpy() if self._session.device else logits  # Ctrl-C during this wait loses nothing.
-        except Error:
-            self._contents = EMPTY
-            raise
-        return logits.reshape(-1, logits.shape[-1])[-1].astype(np.float32, copy=False)
-
-    def _run(self, feeds: dict[str, Any]) -> list[Any]:
-        if not self._session.device:
-            return self._session.run(self._outputs, feeds)
-        return self._session._run_on_device(self._outputs, feeds, self._donated, prefetch=1)
+        return logits, dict(zip(self._pasts, presents))
 
     def _input(self, role: Role, rank: int, sequence: np.ndarray, start: int) -> np.ndarray:
         end = len(sequence)

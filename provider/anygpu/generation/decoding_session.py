@@ -5,12 +5,13 @@ from __future__ import annotations
 import dataclasses
 import functools
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from anygpu.executable import cache
 from anygpu.executable.keys import code_digest
+from anygpu.execute.replay import Replay
 from anygpu.execute.source import Source
 from anygpu.opening import source_of
 from anygpu.session import InferenceSession
@@ -27,6 +28,12 @@ class DecodingSession(InferenceSession):
         super().__init__(path, device, **options)
         if self.device is None:
             self._recognise(source_of(self._file))
+
+    def replay(self, outputs: Sequence[str], feeds: Mapping[str, Any], pasts: Sequence[str]) -> Replay | None:
+        """A replay of this run, whose outputs are the logits and then what each of `pasts` becomes."""
+        model, frame, (logits, *presents) = self._start(outputs, feeds)
+        values = dict(zip([port.name for port in model.module.interface.inputs], model.main.inputs))
+        return Replay.of(model, frame, logits, {values[name]: present for name, present in zip(pasts, presents)})
 
     def _recognise(self, source: Source) -> None:
         self.decoder = _decoder_in(source)
