@@ -66,7 +66,7 @@ def writable_cache(past: LazyTensor | None, like: LazyTensor, kept: LazyTensor, 
     content = computed(replaced(like.shape, 2, capacity), like.dtype, element, [past, kept])
     if past and same(past.shape[2], capacity):
         return writable_copy(content, past)
-    grown = past and lengthened(past, 2, capacity)
+    grown = past and lengthened(past, 2, content.shape)
     if not (grown and grown.storage):
         return writable_copy(content)
     Copy([content], targets=[View(grown.storage, grown.layout)])

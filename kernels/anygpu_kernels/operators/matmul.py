@@ -17,7 +17,7 @@ from .reducing import as_real
 from .registry import operator
 
 
-def _product(a: LazyTensor, b: LazyTensor, wide: bool = False) -> LazyTensor:
+def _product(a: LazyTensor, b: LazyTensor, *, wide: bool = False) -> LazyTensor:
     weight = None if wide else weight_behind(b)
     return quantized_matmul(a, weight) if weight else matmul(a, b, wide=wide)
 

@@ -41,9 +41,9 @@ def as_output(x: LazyTensor) -> Storage:
     return storage
 
 
-def lengthened(past: LazyTensor, axis: int, length: Dim) -> LazyTensor | None:
+def lengthened(past: LazyTensor, axis: int, shape: Shape) -> LazyTensor | None:
     """Memory for `past` to grow into, if it was donated: its own, while that has room. Nothing is written yet."""
-    source, shape = past.storage, replaced(past.shape, axis, length)
+    source, length = past.storage, shape[axis]
     if not (source and source.is_donated and source.type is past.dtype):
         return None
     has_room = source.room and source.room.axis == axis and _fills_its_room(past) and length <= source.room.capacity
@@ -60,11 +60,15 @@ def lengthened(past: LazyTensor, axis: int, length: Dim) -> LazyTensor | None:
 def appended(parts: Sequence[LazyTensor], axis: int) -> LazyTensor | None:
     """The parts joined, if the first is a donated tensor that can grow."""
     past, *others = parts
+    if not (past.storage and past.storage.is_donated):
+        return None
     if any(part.rank != past.rank or replaced(part.shape, axis, 0) != replaced(past.shape, axis, 0) for part in others):
         return None
     new = concat(others, axis) if others else None
-    result = new and not new.is_empty and lengthened(past, axis, past.shape[axis] + new.shape[axis])
-    if not (new and result and result.storage):
+    if new is None or new.is_empty:
+        return None
+    result = lengthened(past, axis, replaced(new.shape, axis, past.shape[axis] + new.shape[axis]))
+    if not (result and result.storage):
         return None
     if not past.is_empty:
         Copy([past], targets=[View(result.storage, result.layout.slice(axis, 0, past.shape[axis]))])

@@ -31,8 +31,8 @@ def writable_copy(x: LazyTensor, original: LazyTensor | None = None) -> LazyTens
     """
     result, original = blank(x.shape, x.dtype, x.layout.order), original or x
     view, source = _view(result), original.storage
-    is_whole = source and source.type is view.storage.type and same(source.count, result.count)
-    if is_whole and original.layout.same_as(result.layout):
+    is_whole = source and source.type is view.storage.type and same(source.count, original.count)
+    if is_whole and original.layout.same_as(Layout.dense(original.shape, x.layout.order)) and original.shape == x.shape:
         view.storage.replaces = source
     if not x.is_empty:
         Copy([x], targets=[view], origin=x.origin)

@@ -114,6 +114,7 @@ class Cache:
         inputs = self._decoder.inputs
         arrays = {name: self._input(role, rank, sequence, start).astype(dtype) for name, role, dtype, rank in inputs}
         replay = self._replay_for(arrays, states) if len(sequence) == start + 1 else None
+        logits: Any
         if replay:
             logits = replay(arrays)  # It writes only beyond the tokens so far, so Ctrl-C spoils nothing.
         else:

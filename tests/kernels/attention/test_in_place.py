@@ -13,7 +13,7 @@ pytestmark = pytest.mark.usefixtures("guarded_memory")
 
 MICROSOFT = {"domain": "com.microsoft"}
 PASTS = ["pk", "pv"]
-GROWING = {"pk": {2: "past"}, "pv": {2: "past"}}
+GROWING = {name: {2: "past", 3: "width"} for name in PASTS}  # onnxruntime-genai's builder leaves the width symbolic.
 
 
 def step_feeds(length, held, tokens=1):
@@ -60,7 +60,7 @@ def test_a_cache_of_fixed_size(device, attributes):
     def feeds_at(length):
         return step_feeds(length, 12) | lengths(length)
 
-    model = build([grouped(**attributes)], feeds_at(1))
+    model = build([grouped(**attributes)], feeds_at(1), dynamic=GROWING)
     session = anygpu.InferenceSession(model, device, fallback=False)
     first, *later = generate(session, model, feeds_at, range(9, 15 if attributes else 13))
     assert later == [first] * len(later)

@@ -169,6 +169,7 @@ def test_a_model_that_is_no_decoder_is_refused(tmp_path):
 def test_later_tokens_cost_one_submit_and_no_planning(opened, device, kind, monkeypatch, unguarded_memory):
     _, generator = opened(device, kind)
     list(generator.generate(TOKENS[:2], max_new_tokens=6))
+    generator.feed([1])  # It takes the last generated token along.
     plans, calls, gpu = len(plans_of(generator.session)), [], generator.session._engine.device
     submit = gpu.submit
     monkeypatch.setattr(gpu, "submit", lambda *arguments: calls.append("submit") or submit(*arguments))
@@ -176,6 +177,20 @@ def test_later_tokens_cost_one_submit_and_no_planning(opened, device, kind, monk
         generator.feed([token])
     assert len(plans_of(generator.session)) == plans
     assert calls.count("submit") == 7
+
+
+@pytest.mark.parametrize("kind", ["fixed", "growing"])
+def test_later_tokens_update_the_cache_in_place_and_record_nothing(opened, device, kind, monkeypatch, unguarded_memory):
+    _, generator = opened(device, kind)
+    generator.feed(TOKENS[:3])
+    before = [tensor._allocation for tensor in generator._cache._contents.tensors.values()]
+    generator.feed([1])
+    for name in ("record", "allocate"):
+        monkeypatch.setattr(generator.session._engine.device, name, lambda *_: pytest.fail("it was not replayed"))
+    for token in TOKENS[:7]:
+        generator.feed([token])
+    assert [tensor._allocation for tensor in generator._cache._contents.tensors.values()] == before
+    assert (generator._cache._replay is not None) == (kind == "fixed")
 
 
 def test_without_a_device_it_runs_on_onnxruntime(tmp_path, monkeypatch):
