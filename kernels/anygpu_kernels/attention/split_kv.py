@@ -181,7 +181,7 @@ class _Splits:
             end = self.append.start(place[0]).clamp(begin, attention.keys.shape[-2])
         self._take_cached(slot, split, begin, end)
         if self.append:
-            self._take_new(slot, self.append, place, split, tile, write_caches)
+            self._take_new(slot, self.append, split, tile, write_caches)
         self._finish(slot, write, place, split, tile)
 
     def _take_cached(self, slot: _Slot, split: Index, begin: Index, end: Index) -> None:
@@ -197,16 +197,14 @@ class _Splits:
             ]
             slot.add(keys, [key < end for key in wanted], *loaded)
 
-    def _take_new(
-        self, slot: _Slot, append: Append, place: Indices, split: Index, tile: Index, writers: Sequence[Writer]
-    ) -> None:
+    def _take_new(self, slot: _Slot, append: Append, split: Index, tile: Index, writers: Sequence[Writer]) -> None:
         """The last split has the fewest cached keys, so it takes the new ones. No thread reads them from the cache."""
-        geometry, tokens, head = self.geometry, append.new[0].shape[2], place[:2]
+        geometry, tokens, head = self.geometry, append.new[0].shape[2], slot.rows[0][:2]
         iterations = where(split < geometry.splits - 1, 0, as_index(ceil_div(tokens, geometry.slots)))
         for iteration in loop(Index.of(iterations, 0)):
             wanted = iteration * geometry.slots + slot.number
             token = wanted.clamp(0, tokens - 1)
-            key = append.start(place[0]) + token
+            key = append.start(head[0]) + token
             new = [
                 [_rounded(value, cache.storage_type) for value in slot.read(x, (*head, token))]
                 for x, cache in zip(append.new, append.caches)

@@ -103,9 +103,22 @@ def test_a_sliding_window_cache(device, tokens, lengths, kept):
 def test_chunks_that_are_padded_on_the_right(device):
     counts, lengths = [3, 1, 0], [7, 3, 5]
     model, feeds = grouped(3, lengths, 12, {"counts": np.int32(counts)}, do_rotary=1)
-    found, expected = run(device, model, feeds), on_onnxruntime(model, feeds)
-    for n, (count, length) in enumerate(zip(counts, lengths)):
-        assert_same(*([y[n, :count], key[n, :, :length], value[n, :, :length]] for y, key, value in (found, expected)))
+    y, key, value = run(device, model, feeds)
+    for n, (count, length) in enumerate(zip(counts[:2], lengths)):
+        own = {name: feeds[name][n : n + 1, :count] for name in "qkv"}
+        own |= {name: feeds[name][n : n + 1] for name in ("pk", "pv")}
+        wanted, *caches = on_onnxruntime(*grouped(count, [length], 12, own, do_rotary=1))
+        assert_same(
+            [y[n, :count], key[n, :, :length], value[n, :, :length]], [wanted[0], *(x[0, :, :length] for x in caches)]
+        )
+    assert_same([key[2, :, :5]], [feeds["pk"][2, :, :5]])  # An idle sequence.
+
+
+def test_a_step_with_one_head(device):
+    _, feeds = grouped(1, [5], 8)
+    feeds |= {name: feeds[name][..., :16] for name in "qkv"} | {name: feeds[name][:, :1] for name in ("pk", "pv")}
+    attention = node("GroupQueryAttention", list(feeds), "y key value", num_heads=1, kv_num_heads=1, **MICROSOFT)
+    check(device, build([attention], feeds), feeds)
 
 
 @pytest.mark.parametrize(("bits", "kind", "tokens"), [(8, "PER_CHANNEL", 1), (4, "PER_TENSOR", 9)])
