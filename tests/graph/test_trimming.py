@@ -68,6 +68,24 @@ def test_sizes_that_depend_on_each_other_wait_in_turn(device, downloads):
     assert downloads[:-4] == [(4,), (1,)]
 
 
+def test_inside_a_branch_that_reads_from_around_it(device):
+    model = parsed("""
+    nested (float[5] x, float[0] none, bool on) => (int64[1, ?] y) {
+        positive = Relu(x)
+        y = If(on) <
+            then_branch = yes () => (int64[1, ?] all) {
+                some = NonZero(positive)
+                difference = Sub(positive, x)
+                others = NonZero(difference)
+                nothing = NonZero(none)
+                all = Concat<axis = 1>(some, nothing, others)
+            },
+            else_branch = no () => (int64[1, ?] plain) { plain = NonZero(x) }
+        >
+    }""")
+    check(device, model, {"x": normal(5), "none": normal(0), "on": np.array(True)})
+
+
 def test_piper_waits_five_times_for_a_sentence(device, downloads):
     if os.environ.get("ANYGPU_TEST_ALL") != "1" or not device.startswith("vulkan"):
         pytest.skip("slow: set ANYGPU_TEST_ALL=1. The count is the same on both APIs")
