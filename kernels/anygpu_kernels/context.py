@@ -1,4 +1,4 @@
-"""What operators know while a plan is being made."""
+"""The planning context: what operators and the code generator know of the device and the present node."""
 
 from __future__ import annotations
 
@@ -29,6 +29,8 @@ class Origin:
 
 @dataclass
 class Context:
+    """The state of one segment's compilation."""
+
     capabilities: Capabilities
     choose: Callable[[str, int], int]  # Given a problem's key and how many candidates it has, picks one.
     run_number: Callable[[], Dim] = int  # Gives a size that is one larger on each run, for random numbers.
@@ -70,6 +72,7 @@ def matrix_instruction() -> MatrixInstruction | None:
 
 @contextmanager
 def planning(state: Context) -> Iterator[Context]:
+    """Make `state` the context of this thread, for the block."""
     token = _context.set(state)
     try:
         yield state

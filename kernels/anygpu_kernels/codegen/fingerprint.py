@@ -20,7 +20,8 @@ import numpy as np
 
 from anygpu_graph.symbolic.symbols import Real, Size
 from anygpu_kernels.context import Origin
-from anygpu_kernels.schedule.fusion import Footprint, FusionGroup, Stage
+from anygpu_kernels.schedule.footprints import Footprint
+from anygpu_kernels.schedule.groups import FusionGroup, Stage
 from anygpu_kernels.tensor.layout import Layout
 from anygpu_kernels.tensor.lazy import Expression, LazyTensor
 from anygpu_kernels.tensor.steps import TemplateKernel

@@ -1,4 +1,4 @@
-"""Turning each group of steps into a kernel."""
+"""The code generator: it writes a kernel for each fusion group."""
 
 from __future__ import annotations
 
@@ -7,8 +7,9 @@ from functools import partial
 
 from anygpu_graph.symbolic.sizes import ceil_div, upper_bound
 from anygpu_kernels.context import tuned
-from anygpu_kernels.schedule.fusion import FusionGroup, schedule
+from anygpu_kernels.schedule.fusion import schedule
 from anygpu_kernels.schedule.geometry import MOST_IN_REGISTERS, Geometry, Space
+from anygpu_kernels.schedule.groups import FusionGroup
 from anygpu_kernels.schedule.text import format_schedule
 from anygpu_kernels.tensor.layout import Indices
 from anygpu_kernels.tensor.steps import Reduction, TemplateKernel
@@ -41,7 +42,7 @@ def generate(outputs: Sequence[Storage], dump: Callable[[str], object] | None = 
         dump(format_schedule(groups))
     cache = KernelCache(_write)
     for group in groups:
-        yield cache.dispatch_for(group)
+        yield cache.call_for(group)
 
 
 def _write(group: FusionGroup) -> KernelCall:
@@ -49,45 +50,52 @@ def _write(group: FusionGroup) -> KernelCall:
         return _from_template(group, template)
     space = Space(group)
     with tuned(space.key, space.candidates()) as geometry:
-        return _sweep(space, geometry)
+        return _from_geometry(space, geometry)
 
 
 def _from_template(group: FusionGroup, template: TemplateKernel) -> KernelCall:
-    launch = KernelWriter(group, template.name, template.workgroup_size)
+    """A template kernel, with the group's other stages as its epilogue."""
+    writer = KernelWriter(group, template.name, template.workgroup_size)
 
     def write_with_epilogue(elements: Sequence[tuple[Indices, Value]], masks: Sequence[Value] | None = None) -> None:
         placed = [(tuple(map(as_index, indices)), value) for indices, value in elements]
         for indices, value in placed:
-            launch.provide(group.stages[0], indices, value)
-        launch.write(group.stages, [(indices, masks[n] if masks else True) for n, (indices, _) in enumerate(placed)])
+            writer.provide(group.stages[0], indices, value)
+        writer.write(group.stages, [(indices, masks[n] if masks else True) for n, (indices, _) in enumerate(placed)])
 
     def write(target: View, elements: Sequence[tuple[Indices, Value]]) -> None:
         pairs = [(target.layout.address(tuple(map(as_index, indices))), value) for indices, value in elements]
-        launch.memory(target.storage).store(pairs)
+        writer.memory(target.storage).store(pairs)
 
     writers = [write_with_epilogue] if template.takes_epilogue else [partial(write, view) for view in template.targets]
-    return launch.build(template.groups, lambda number: template.body(number, *writers), template.choice)
+    return writer.build(template.workgroups, lambda workgroup: template.body(workgroup, *writers), template.choice)
 
 
-def _sweep(space: Space, geometry: Geometry) -> KernelCall:
+def _from_geometry(space: Space, geometry: Geometry) -> KernelCall:
+    """A pointwise or reducing kernel."""
     group = space.group
-    launch = KernelWriter(group, "reduce" if group.axes else "pointwise", geometry.threads)
-    body = partial(_reduce_rows if group.axes else _map, launch, space, geometry)
-    return launch.build(space.workgroup_count(geometry), body, group.stages[0].step.choice or space.key)
+    writer = KernelWriter(group, "reduce" if group.axes else "pointwise", geometry.threads)
+    body = partial(_reduce_rows if group.axes else _map, writer, space, geometry)
+    return writer.build(space.workgroup_count(geometry), body, group.stages[0].step.choice or space.key)
 
 
-def _map(launch: KernelWriter, space: Space, geometry: Geometry, number: Index) -> None:
-    launch.write(launch.group.stages, list(space.thread_rows(geometry, number, thread_id())))
+def _map(writer: KernelWriter, space: Space, geometry: Geometry, workgroup: Index) -> None:
+    """The body of a pointwise kernel."""
+    writer.write(writer.group.stages, list(space.thread_rows(geometry, workgroup, thread_id())))
 
 
-def _reduce_rows(launch: KernelWriter, space: Space, geometry: Geometry, number: Index) -> None:
-    """One pass over the rows for each reduction, and one to write.
+def _reduce_rows(writer: KernelWriter, space: Space, geometry: Geometry, workgroup: Index) -> None:
+    """The body of a reducing kernel: one pass over the rows for each reduction, and one to write.
 
     A short row's passes are unrolled, so they share their loads, and the row is read just once.
     """
-    team, slots, stages = geometry.team, geometry.threads // geometry.team, launch.group.stages
-    slot, member = divmod(thread_id(), team) if space.along_memory else divmod(thread_id(), slots)[::-1]
-    rows = list(space.thread_rows(geometry, number, slot))
+    stages, row_threads = writer.group.stages, geometry.row_threads
+    slots = geometry.threads // row_threads
+    if space.along_memory:
+        slot, member = divmod(thread_id(), row_threads)
+    else:
+        member, slot = divmod(thread_id(), slots)
+    rows = list(space.thread_rows(geometry, workgroup, slot))
     for stage in stages:
         if isinstance(stage.step, Reduction):
             reducer, type = stage.step.reducer, stage.step.reads[0].dtype
@@ -98,24 +106,24 @@ def _reduce_rows(launch: KernelWriter, space: Space, geometry: Geometry, number:
                     partial_result = total.value
                     for indices, mask in elements:
                         with masked(mask):
-                            value = launch.operand(stage, indices)
+                            value = writer.operand(stage, indices)
                         partial_result = reducer.combine(partial_result, where(mask, value, identity))
                     total.value = partial_result
             spacing = 1 if space.along_memory else slots
-            results = combine_across([total.value for total in totals], reducer.combine, team, spacing)
+            results = combine_across([total.value for total in totals], reducer.combine, row_threads, spacing)
             for (indices, _), result in zip(rows, results):
-                launch.provide(stage, indices, result)
-    launch.write([stage for stage in stages if stage.per_row], [(i, (member < 1) & mask) for i, mask in rows])
+                writer.provide(stage, indices, result)
+    writer.write([stage for stage in stages if stage.per_row], [(i, (member < 1) & mask) for i, mask in rows])
     for batch in _row_elements(space, geometry, rows, member):
-        launch.write([stage for stage in stages if not stage.per_row], [each for row in batch for each in row])
+        writer.write([stage for stage in stages if not stage.per_row], [each for row in batch for each in row])
 
 
 def _row_elements(
     space: Space, geometry: Geometry, rows: list[Element], member: Index
 ) -> Iterator[list[list[Element]]]:
-    """Yield, for each turn of a loop, this thread's elements of each of its rows."""
+    """Yield, for each iteration of a loop, this thread's elements of each of its rows."""
     lanes, sizes = geometry.row_lanes, [space.shape[axis] for axis in space.reduced]
-    stride = geometry.team * lanes
+    stride = geometry.row_threads * lanes
     steps = -(-upper_bound(space.length) // stride)
     if steps * lanes * len(rows) <= MOST_IN_REGISTERS:
         iterations: Iterator[Index] = iter([Index()])

@@ -1,11 +1,11 @@
-"""Writing a kernel once, however many layers of a model repeat it."""
+"""The kernel cache: a kernel is written once, however many layers of a model repeat it."""
 
 from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Hashable
 
-from anygpu_kernels.schedule.fusion import FusionGroup
+from anygpu_kernels.schedule.groups import FusionGroup
 
 from .fingerprint import Fingerprint, fingerprint
 from .writer import Fault, KernelCall
@@ -18,21 +18,21 @@ class KernelCache:
         self.write = write
         self._written: dict[Hashable, tuple[Fingerprint, KernelCall]] = {}
 
-    def dispatch_for(self, group: FusionGroup) -> KernelCall:
+    def call_for(self, group: FusionGroup) -> KernelCall:
         own = fingerprint(group)
         if own is None:
             return self.write(group)
         if found := self._written.get(own.key):
             return self.rebind(*found, own, group)
-        dispatch = self.write(group)
-        self._written[own.key] = own, dispatch
-        return dispatch
+        call = self.write(group)
+        self._written[own.key] = own, call
+        return call
 
-    def rebind(self, first: Fingerprint, dispatch: KernelCall, own: Fingerprint, group: FusionGroup) -> KernelCall:
-        """The first group's dispatch, with this group's storages and nodes."""
+    def rebind(self, first: Fingerprint, call: KernelCall, own: Fingerprint, group: FusionGroup) -> KernelCall:
+        """The first group's call, with this group's storages and nodes."""
         storages = dict(zip(first.storages, own.storages, strict=True))
         origins = dict(zip(first.origins, own.origins, strict=True))
-        bindings = [(storages[each[0]], each[1]) if isinstance(each, tuple) else each for each in dispatch.bindings]
-        reports = [Fault(origins[origin], problem) for origin, problem in dispatch.reports]
-        choice = group.template.choice if group.template else dispatch.choice
-        return dataclasses.replace(dispatch, bindings=bindings, reports=reports, origins=group.origins, choice=choice)
+        bindings = [(storages[each[0]], each[1]) if isinstance(each, tuple) else each for each in call.bindings]
+        reports = [Fault(origins[origin], problem) for origin, problem in call.reports]
+        choice = group.template.choice if group.template else call.choice
+        return dataclasses.replace(call, bindings=bindings, reports=reports, origins=group.origins, choice=choice)

@@ -1,4 +1,4 @@
-"""Writing one kernel: its buffers, its size parameters, its error reports and its fused stages."""
+"""The kernel writer: it gives a kernel's body its buffers, its sizes, its fault reports and its fused stages."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple
 from anygpu_graph.errors import Error
 from anygpu_graph.symbolic.sizes import Dim, Size, ceil_div, derive
 from anygpu_kernels.context import Origin, capabilities
-from anygpu_kernels.schedule.fusion import FusionGroup, Stage
+from anygpu_kernels.schedule.groups import FusionGroup, Stage
 from anygpu_kernels.tensor.access import current_kernel, writing
 from anygpu_kernels.tensor.layout import Indices
 from anygpu_kernels.tensor.lazy import Fill
@@ -34,7 +34,7 @@ from anygpu_shaders.language.conversions import wrap
 from anygpu_shaders.language.index import LIMIT
 from anygpu_shaders.targets.word_pairs import split_wide_integers
 
-GROUP_ROW = 1 << 15  # Launches with more groups than an axis allows are folded into rows of this many.
+WORKGROUP_ROW = 1 << 15  # More workgroups than an axis allows are folded into rows of this many.
 
 Argument = tuple[Storage, int] | Literal["parameters", "status"]  # A storage comes with its window's number.
 
@@ -66,10 +66,6 @@ class KernelCall:
     def faults(self) -> list[str]:
         return list(map(str, self.reports))
 
-    def storages(self, written: bool) -> set[Storage]:
-        pairs = zip(self.bindings, self.kernel.bindings)
-        return {each[0] for each, region in pairs if isinstance(each, tuple) and region.written == written}
-
 
 def check(condition: Value, origin: Origin, problem: str) -> None:
     """Make the run fail, naming the node, if the condition is false in any thread. The kernel goes on.
@@ -80,11 +76,13 @@ def check(condition: Value, origin: Origin, problem: str) -> None:
 
 
 class KernelWriter:
+    """The state of one fusion group's kernel while it is written. Bodies see it as a KernelAccess."""
+
     def __init__(self, group: FusionGroup, name: str, workgroup_size: int) -> None:
         self.group = group
         self.builder = Builder(name, workgroup_size, capabilities(), self._size)
-        self.results: dict[Hashable, Value] = {}  # The values that anchors and reductions have produced.
-        self.supplied: dict[Storage, Value] = {}  # What the anchor's body has put in place of a storage.
+        self.results: dict[Hashable, Value] = {}  # The values that a template kernel and reductions have produced.
+        self.supplied: dict[Storage, Value] = {}  # What a template kernel has put in place of a storage.
         self._focus: Indices = ()
         self._bundled = group.stages[0].footprint.bundled
         self._in_memory = set(self._bundled).union(*(stage.footprint.reads for stage in group.stages))
@@ -96,10 +94,10 @@ class KernelWriter:
         self._status = Memory(I32, [Region("buffer")])
 
     def build(self, count: Dim, body: Callable[[Index], None], choice: str | None) -> KernelCall:
-        """Write the kernel. `body` is given the number of its group, out of `count`."""
+        """Write the kernel. `body` is given the number of its workgroup, out of `count`."""
         limit = capabilities().workgroup_count
         folded = limit < LIMIT and (isinstance(count, Size) or count > limit)
-        row = min(GROUP_ROW, limit)
+        row = min(WORKGROUP_ROW, limit)
         with writing(self), building(self.builder):
             if any(stage.footprint.checks for stage in self.group.stages):
                 self._fault = Variable(constant(0, I32))
@@ -112,34 +110,35 @@ class KernelWriter:
             if not capabilities().int64:
                 split_wide_integers(self.builder)
             self._report_faults()
-        groups = (derive(min, count, row), ceil_div(count, row)) if folded else (count, 1)
-        return self._dispatch(groups, choice)
+        workgroups = (derive(min, count, row), ceil_div(count, row)) if folded else (count, 1)
+        return self._call(workgroups, choice)
 
     def _report_faults(self) -> None:
+        """End the kernel by writing the thread's fault, if it met one, to the status word."""
         most = capabilities().loop_limit
         if most and most_iterations(self.builder.block) >= most:
             self._fault = self._fault or Variable(constant(0, I32))
-            problem = f"it is too large for this driver, which ends a thread's loops after {most:,} turns"
+            problem = f"it is too large for this driver, which ends a thread's loops after {most:,} iterations"
             self.check(loops_still_run(), self.group.stages[0].step.origin, problem)
         if self._fault and self._faults:
             with when((fault := self._fault.value) != 0):
                 self._status.exchange(0, fault, if_larger=True)
 
     def _require_fit(self, kernel: Kernel) -> None:
-        """A driver may do anything with a kernel that is beyond its limits."""
+        """Refuse a kernel that is beyond the device's limits, since a driver may do anything with one."""
         device = capabilities()
         buffers = sum(region.space == "buffer" for region in kernel.regions)
         shared = sum(16 * region.length for region in kernel.regions if region.space == "shared")
         for needed, most, things in (
             (buffers, device.bindings, f"bindings of at most {device.binding_bytes:,} bytes"),
             (shared, device.shared_bytes, "bytes of shared memory"),
-            (kernel.workgroup_size, device.workgroup_size, "threads in a group"),
+            (kernel.workgroup_size, device.workgroup_size, "threads in a workgroup"),
         ):
             if needed > most:
                 problem = f"its kernel needs {needed:,} {things}, but the device has {most:,}"
                 raise Error(str(Fault(self.group.stages[0].step.origin, problem)))
 
-    def _dispatch(self, groups: tuple[Dim, Dim], choice: str | None) -> KernelCall:
+    def _call(self, workgroups: tuple[Dim, Dim], choice: str | None) -> KernelCall:
         self._parameter_memory.regions[0].length = -(-len(self._parameters) // 4)
         kernel, template = self.builder.finish(), self.group.template
         self._require_fit(kernel)
@@ -150,8 +149,9 @@ class KernelWriter:
         for storage, memory in self._memories.items():
             roles |= {region: (storage, window) for window, region in enumerate(memory.regions)}
         bindings = [roles[region] for region in kernel.bindings]
-        parameters, flops = list(self._parameters.values()), template.flops if template else 0
-        return KernelCall(kernel, groups, bindings, parameters, list(self._faults), self.group.origins, flops, choice)
+        parameters, reports = list(self._parameters.values()), list(self._faults)
+        flops = template.flops if template else 0
+        return KernelCall(kernel, workgroups, bindings, parameters, reports, self.group.origins, flops, choice)
 
     def _size(self, size: Any) -> Index:
         """A symbolic size as the same polynomial, over parameters."""
@@ -170,7 +170,7 @@ class KernelWriter:
                 mask, self.builder.mask = self.builder.mask, None
                 value = self._parameter_memory[list(self._parameters).index(atom)]
                 self.builder.mask = mask
-                # Only the sign is told, so that the kernel is the same in every size class.
+                # Only the sign is told, so that the kernel is the same in every shape bucket.
                 term *= Index.of(value, 1 if size.scope.least[atom] > 0 else int(max(size.scope.least[atom], -LIMIT)))
             total += term
         return total
@@ -200,10 +200,11 @@ class KernelWriter:
         return stage, *(index.key for index in self.group.indices_of(stage, indices))
 
     def provide(self, stage: Stage, indices: Indices, value: Value) -> None:
-        """Hand over an anchor's or a reduction's result, for the stages after it."""
+        """Hand over a template kernel's or a reduction's result, for the stages after it."""
         self.results[self._key(stage, indices)] = wrap(value, stage.step.targets[0].storage.type)
 
     def _value(self, stage: Stage) -> Value:
+        """The stage's result for the element that is being computed."""
         if isinstance(stage.step, Fill):
             return stage.step.reads[0][self.group.indices_of(stage, self._focus)]
         return self.results[self._key(stage, self._focus)]

@@ -28,6 +28,8 @@ Trims = Callable[[ir.Node], Sequence[int | None]]
 
 @dataclass(frozen=True)
 class Operator:
+    """An entry in the table: an operator's function, and what `operator` was told of it."""
+
     function: Callable[..., Any]
     signature: inspect.Signature
     unsupported: Callable[[ir.Node], str | None] | None
@@ -55,9 +57,8 @@ def operator(
 ) -> Callable[[Function], Function]:
     """Register a function that returns a tensor, or a sequence of them.
 
-    `refuses` gives the reason, if any, why a node must fall back. An operator whose output size depends
-    on data gives that axis of each output through `trims`, and returns the largest possible outputs, then the
-    true size.
+    `unsupported` gives the reason, if any, why a node must fall back. An operator whose output size depends on data
+    gives that axis of each output through `trims`, and returns the largest possible outputs, then the true size.
     """
 
     def register(function: Function) -> Function:
@@ -69,6 +70,7 @@ def operator(
 
 
 def unsupported_type(node: ir.Node, capabilities: Capabilities, takes_sequences: bool = False) -> str | None:
+    """Why the device cannot take the type of one of the node's inputs or outputs, or None."""
     for value in (*node.inputs, *node.outputs):
         if value is None or value.type is None:
             continue
@@ -96,6 +98,7 @@ def unsupported_reason(node: ir.Node, capabilities: Capabilities) -> str | None:
 
 
 def apply(node: ir.Node, inputs: Sequence[LazyTensor | None]) -> Sequence[LazyTensor | None]:
+    """The node's results, as its operator computes them from these inputs."""
     found = OPERATORS[node.domain, node.op_type]
     supplied = {**defaults_of(node), "opset": opset_of(node), "outputs": [bool(value.name) for value in node.outputs]}
     parameters = found.signature.parameters

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from anygpu_graph.symbolic.sizes import same_shape
-from anygpu_kernels.schedule.fusion import footprint
+from anygpu_kernels.schedule.footprints import footprint
 from anygpu_kernels.tensor.access import current_kernel
 from anygpu_kernels.tensor.lazy import CHEAP, Fill, LazyTensor
 from anygpu_kernels.tensor.steps import Reduction

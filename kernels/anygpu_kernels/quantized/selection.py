@@ -9,7 +9,7 @@ from anygpu_graph.symbolic.sizes import is_symbolic, key_of, product, typical
 from anygpu_kernels.context import capabilities, tuned
 from anygpu_kernels.gemm.operands import kept_type, result_width, swapped
 from anygpu_kernels.matmul import matmul
-from anygpu_kernels.schedule.fusion import footprint
+from anygpu_kernels.schedule.footprints import footprint
 from anygpu_kernels.tensor.layout import Layout
 from anygpu_kernels.tensor.lazy import LazyTensor
 from anygpu_kernels.tensor.movement import reshape

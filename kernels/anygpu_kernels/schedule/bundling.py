@@ -1,4 +1,4 @@
-"""The last resort for a step that reads more storages than a kernel can bind: copy several into one."""
+"""Bundles: copies of several storages in one, for a step that reads more than a kernel can bind."""
 
 from __future__ import annotations
 
@@ -34,13 +34,14 @@ def bundle(storages: Collection[Storage], excess: int, origin: Origin) -> Places
     for storage, start in starts.items():
         vectors, source = ceil_div(storage.bytes, 16), View(storage, Layout.dense((storage.count,)))
         target, body = View(whole, Layout.dense((whole.count,))), partial(_copy, storage, start, vectors)
-        reads, groups = [view_of(source, storage.type)], ceil_div(vectors, THREADS)
-        TemplateKernel(reads, "bundle", groups, THREADS, body, takes_epilogue=False, targets=[target], origin=origin)
+        reads = [view_of(source, storage.type)]
+        count = ceil_div(vectors, THREADS)
+        TemplateKernel(reads, "bundle", count, THREADS, body, takes_epilogue=False, targets=[target], origin=origin)
     return {storage: (whole, start) for storage, start in starts.items()}
 
 
-def _copy(storage: Storage, start: Dim, vectors: Dim, group: Index, write: Writer) -> None:
-    vector = group * THREADS + thread_id()
+def _copy(storage: Storage, start: Dim, vectors: Dim, workgroup: Index, write: Writer) -> None:
+    vector = workgroup * THREADS + thread_id()
     words: Memory = current_kernel().memory(storage).as_type(U32)
     with when(vector < vectors):
         write([(((vector + start) * 4 + lane,), words[vector * 4 + lane]) for lane in range(4)])

@@ -1,140 +1,53 @@
-"""Ordering the steps that outputs need, and joining them into kernels.
+"""The scheduler: it orders the steps that outputs need, and joins them into fusion groups.
 
 A step joins the kernel that produces its input when each of its elements needs only the value that
-the same thread has just computed: an epilogue after an anchor, or the passes of a normalisation.
+the same thread has just computed: an epilogue after a template kernel, or the passes of a normalisation.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
 
-from anygpu_graph.symbolic.sizes import Shape, same, same_shape
-from anygpu_kernels.context import Origin, capabilities
-from anygpu_kernels.tensor.layout import Indices, Layout
+from anygpu_graph.symbolic.sizes import same, same_shape
+from anygpu_kernels.context import capabilities
+from anygpu_kernels.tensor.layout import Indices
 from anygpu_kernels.tensor.lazy import Fill, LazyTensor, Step
 from anygpu_kernels.tensor.limits import refuse_large_targets
 from anygpu_kernels.tensor.steps import Reduction, TemplateKernel, steps_writing
 from anygpu_kernels.tensor.storage import Storage
-from anygpu_shaders.language import Index
 
 from . import donation
-from .bundling import Places, bundle
+from .bundling import bundle
+from .footprints import Footprint, footprint
+from .groups import FusionGroup, Stage
 
 MOST_STAGES = 16
 DEEPEST_KERNEL = 72  # Lazy tensors in one chain through a kernel's stages. Each costs several Python frames.
 
 
-@dataclass
-class Footprint:
-    """What evaluating a tensor touches. A layout says how a storage is read, where strides can say it."""
-
-    reads: dict[Storage, Layout | None] = field(default_factory=dict)
-    origins: dict[Origin, None] = field(default_factory=dict)
-    checks: bool = False
-    bundled: Places = field(default_factory=dict)  # Storages that are read from a copy in another.
-
-    def add(self, other: Footprint, move: Callable[[Layout], Layout | None] | None) -> None:
-        for storage, layout in other.reads.items():
-            seen = move(layout) if move and layout else None
-            before = self.reads.get(storage, seen)
-            self.reads[storage] = seen if seen and before and seen.same_as(before) else None
-        self.origins |= other.origins
-        self.checks |= other.checks
-
-    def without(self, supplied: Sequence[Storage]) -> Footprint:
-        """What is left if the kernel computes these storages itself, and so does the work of their writers."""
-        if not supplied:
-            return self
-        reads = {storage: layout for storage, layout in self.reads.items() if storage not in supplied}
-        origins = {writer.origin: None for storage in supplied for writer in storage.writers}
-        return Footprint(reads, origins | self.origins, self.checks)
-
-
-def footprint(tensor: LazyTensor, known: dict[LazyTensor, Footprint]) -> Footprint:
-    if tensor not in known:
-        result = Footprint()
-        if expression := tensor.expression:
-            result.checks = expression.checks
-            for operand in expression.operands:
-                result.add(footprint(operand, known), expression.move)
-            if not tensor.is_constant:
-                result.origins[tensor.origin] = None
-        elif tensor.storage and not tensor.is_empty:
-            result.reads[tensor.storage] = tensor.layout
-        known[tensor] = result
-    return known[tensor]
-
-
-@dataclass(eq=False)
-class Stage:
-    """A step inside a kernel."""
-
-    step: Step
-    footprint: Footprint
-    per_row: bool = False  # It has one element for each row of the kernel's reductions.
-    remap: Callable[[Indices], Indices] | None = None  # From the kernel's indices to the step's own.
-    depth: int = 0
-
-
-@dataclass(eq=False)
-class FusionGroup:
-    """The steps of one kernel. They share the index space `shape`, and reduce along `axes`."""
-
-    shape: Shape
-    position: int
-    axes: tuple[int, ...] = ()
-    stages: list[Stage] = field(default_factory=list)
-    has_readers: bool = False
-    kept: set[Storage] = field(default_factory=set)  # The results that something outside needs.
-
-    @property
-    def template(self) -> TemplateKernel | None:
-        step = self.stages[0].step
-        return step if isinstance(step, TemplateKernel) else None
-
-    @property
-    def origins(self) -> list[Origin]:
-        """The nodes whose work it does."""
-        return list({origin: None for stage in self.stages for origin in stage.footprint.origins})
-
-    @property
-    def row_shape(self) -> Shape:
-        return tuple(1 if axis in self.axes else size for axis, size in enumerate(self.shape))
-
-    def producer(self, storage: Storage) -> Stage | None:
-        """The stage whose value stands in for reading `storage`."""
-        if len(storage.writers) != 1 or (self.template and not self.template.takes_epilogue):
-            return None
-        return next((stage for stage in self.stages if stage.step is storage.writers[0]), None)
-
-    def indices_of(self, stage: Stage, indices: Indices) -> Indices:
-        if stage.per_row:
-            indices = tuple(Index() if axis in self.axes else index for axis, index in enumerate(indices))
-        return stage.remap(indices) if stage.remap else indices
-
-
 def schedule(outputs: Sequence[Storage]) -> list[FusionGroup]:
-    """Return kernels in an order in which they can run. Steps that no output needs are left out."""
+    """The fusion groups, in an order in which they can run. Steps that no output needs are left out."""
     scheduler = _Scheduler(outputs)
     dropped = donation.drop_copies(outputs, scheduler.readers)
     scheduler.steps = [step for step in scheduler.steps if step not in dropped]
     for step in scheduler.steps:
         refuse_large_targets(step)
     groups = scheduler.groups()
-    donation.reuse_spent(
-        outputs, scheduler.readers, {step: group.position for step, group in scheduler.group_of.items()}
-    )
+    positions = {step: group.position for step, group in scheduler.group_of.items()}
+    donation.reuse_spent(outputs, scheduler.readers, positions)
     return groups
 
 
 def _excess(bound: set[Storage], checks: bool) -> int:
     """By how many bindings a kernel is over the device's limit."""
     device = capabilities()
-    return sum(storage.windows for storage in bound) + (checks or device.loop_limit > 0) - device.bindings
+    status_words = 1 if checks or device.loop_limit else 0
+    return sum(storage.windows for storage in bound) + status_words - device.bindings
 
 
 class _Scheduler:
+    """A greedy list scheduler: each step, in order, joins a group that feeds it, or else starts one."""
+
     def __init__(self, outputs: Sequence[Storage]) -> None:
         self.known: dict[LazyTensor, Footprint] = {}
         self.footprints: dict[Step, Footprint] = {}
@@ -152,6 +65,7 @@ class _Scheduler:
             yield from steps_writing(storage)[: storage.writers.index(step)]
 
     def _order(self, last: list[Step]) -> list[Step]:
+        """The steps that `last` needs, each after its own needs. It keeps a stack, as models are deep."""
         ordered: list[Step] = []
         stack: list[tuple[Step | None, Iterator[Step]]] = [(None, iter(last))]
         while stack:
@@ -171,6 +85,7 @@ class _Scheduler:
         return ordered
 
     def _footprint(self, step: Step) -> Footprint:
+        """What the step reads. If a kernel could not bind all that, some of it is bundled."""
         total, is_template = Footprint(), isinstance(step, TemplateKernel)
         supplies = step.supplies if isinstance(step, TemplateKernel) else {}
         for tensor in step.reads:
@@ -195,10 +110,7 @@ class _Scheduler:
                 candidates.append(groups[-1])
             home = next((group for group in candidates if self._join(group, step)), None)
             if home is None:
-                shape = step.reads[0].shape if isinstance(step, Reduction) else step.targets[0].layout.shape
-                home = FusionGroup(shape, position, step.axes if isinstance(step, Reduction) else ())
-                depth = step.reads[0].depth if isinstance(step, Fill) else 0
-                home.stages.append(Stage(step, self.footprints[step], isinstance(step, Reduction), depth=depth))
+                home = self._new_group(step, position)
                 groups.append(home)
             elif sources and home.position < sources[0].position:
                 home.position = position
@@ -212,7 +124,15 @@ class _Scheduler:
             group.kept = self._kept(group.stages)
         return sorted(groups, key=lambda group: group.position)
 
+    def _new_group(self, step: Step, position: int) -> FusionGroup:
+        total = self.footprints[step]
+        if isinstance(step, Reduction):
+            return FusionGroup(step.reads[0].shape, position, step.axes, [Stage(step, total, per_row=True)])
+        depth = step.reads[0].depth if isinstance(step, Fill) else 0
+        return FusionGroup(step.targets[0].layout.shape, position, (), [Stage(step, total, depth=depth)])
+
     def _kept(self, stages: Sequence[Stage]) -> set[Storage]:
+        """The results of these stages that must reach memory."""
         steps = {stage.step for stage in stages}
         targets = [view.storage for step in steps for view in step.targets]
         return {
@@ -222,6 +142,7 @@ class _Scheduler:
         }
 
     def _join(self, group: FusionGroup, step: Step) -> bool:
+        """Add the step to the group, if one kernel can compute both."""
         template = group.template
         if isinstance(step, TemplateKernel) or len(group.stages) >= MOST_STAGES or step.reads[0].tilings:
             return False
@@ -230,7 +151,7 @@ class _Scheduler:
         if self.footprints[step].bundled or group.stages[0].footprint.bundled:
             return False
         tilings = () if template else group.stages[0].step.reads[0].tilings
-        if tilings and isinstance(step, Reduction) and (len(step.axes) > 1 or not tilings[0].group):
+        if tilings and isinstance(step, Reduction) and (len(step.axes) > 1 or not tilings[0].workgroup):
             return False  # Only a sampler's channels keep sharing their work when a thread reduces them.
         stage = self._place(group, step)
         if stage is None:

@@ -1,4 +1,4 @@
-"""Sharing the elements of a pointwise or reducing kernel among threads."""
+"""Geometries: how the elements of a pointwise or reducing kernel are mapped to threads."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ from anygpu_kernels.tensor.lazy import Tiling
 from anygpu_kernels.tensor.steps import Reduction
 from anygpu_shaders.language import Index, Value, unravel
 
-from .fusion import FusionGroup
+from .groups import FusionGroup
 
 MOST_IN_REGISTERS = 64  # Elements that a thread keeps between the passes over a row.
 THREADS_PER_UNIT = 512  # With fewer threads than this on each compute unit, latency shows.
@@ -34,14 +34,14 @@ Counts = tuple[tuple[int, int], ...]
 
 @dataclass(frozen=True)
 class Geometry:
-    """A thread takes `lanes` neighbouring rows, `repeat` times, or a cell; `team` threads share each row."""
+    """How a kernel's rows are mapped to threads. A thread takes neighbouring rows, or else a cell of them."""
 
-    threads: int
-    lanes: int = 1
-    repeat: int = 1
+    threads: int  # In a workgroup.
+    lanes: int = 1  # Neighbouring rows that a thread takes together.
+    repeat: int = 1  # How many times it does that.
     cell: Counts = ()  # Elements in a thread, by axis.
-    block: Counts = ()  # Threads in a group, by axis.
-    team: int = 1
+    block: Counts = ()  # Threads in a workgroup, by axis.
+    row_threads: int = 1  # The size of a reduction group: the threads that share one row.
     row_lanes: int = 1  # Neighbouring elements that a thread takes from its row.
 
 
@@ -64,13 +64,13 @@ class Space:
             for storage, layout in stage.footprint.reads.items()
             if not stage.remap and not group.producer(storage)
         ]
-        types = [s.type for s in group.kept] + [
-            s.type for s, layout in self.reads if layout and not layout.is_broadcast
-        ]
+        streamed = [storage for storage, layout in self.reads if layout and not layout.is_broadcast]
+        types = [storage.type for storage in (*group.kept, *streamed)]
         self.vector = min(16 // min((type.bytes for type in types), default=4), 8)
 
     @property
     def key(self) -> str:
+        """The name under which the tuner keeps its choice of geometry."""
         steps = [f"{type(stage.step).__name__}{stage.step.reads[0].cost}" for stage in self.group.stages]
         sizes = [typical(size) for size in self.shape]
         static = [isinstance(part, int) for part in key_of(self.shape)]
@@ -83,14 +83,14 @@ class Space:
         threads = min(256, capabilities().workgroup_size)
         tilings = self.group.stages[0].step.reads[0].tilings or self._transposing()
         if tilings and not self.along_memory:
-            return [self._with_team(self._tiled(tiling, threads)) for tiling in tilings]
+            return [self._with_reduction_groups(self._tiled(tiling, threads)) for tiling in tilings]
         if self.along_memory:
             return self._along_memory(threads)
         spare = typical(self.rows) * (min(typical(self.length), 32)) // _full_device()
         lanes = _widest(self.rows, min(self.vector, max(spare, 1, 0 if self.reduced else self.vector // 4)))
         if self.reduced:
             widths = [lanes, 1, _widest(self.rows, 2)]
-            return [self._with_team(Geometry(threads, lanes), more) for more in (1, 2) for lanes in widths]
+            return [self._with_reduction_groups(Geometry(threads, lanes), more) for more in (1, 2) for lanes in widths]
         repeat = 1 if spare < 4 * lanes else max(4 // lanes, 1)
         return [Geometry(size, lanes, repeat * more) for more in (1, 2, 4) for size in (threads, threads // 2)]
 
@@ -105,10 +105,11 @@ class Space:
         return [Tiling({read: 4, written: self.vector}, {read: 16, written: 8})]
 
     def _tiled(self, tiling: Tiling, threads: int) -> Geometry:
+        """The geometry nearest to an operator's tiling that fits these sizes and the device."""
         cell = {axis: _fitted(self.shape[axis], count) for axis, count in tiling.thread.items() if axis in self.kept}
         if self.reduced:
             cell = {axis: count for axis, count in cell.items() if axis == self.kept[-1]}
-        block = {axis: count for axis, count in tiling.group.items() if axis in self.kept}
+        block = {axis: count for axis, count in tiling.workgroup.items() if axis in self.kept}
         wanted = min(math.prod(block.values()), capabilities().workgroup_size)
         for axis in block:
             block[axis] = min(block[axis], _power_above(typical(self.shape[axis]) / cell.get(axis, 1)))
@@ -121,33 +122,37 @@ class Space:
             return Geometry(threads, cell=tuple(cell.items()))
         return Geometry(math.prod(block.values()), cell=tuple(cell.items()), block=tuple(block.items()))
 
-    def _with_team(self, geometry: Geometry, more: int = 1) -> Geometry:
+    def _with_reduction_groups(self, geometry: Geometry, more: int = 1) -> Geometry:
         """Share rows that run across memory until the device is full and a row fits in registers."""
         if geometry.block or not self.reduced:
             return geometry
         held = geometry.lanes * math.prod(count for _, count in geometry.cell)
-        team = max(
+        row_threads = max(
             _power_above(_full_device() * held / typical(self.rows)),
             _power_above(typical(self.length) * held / MOST_IN_REGISTERS),
         )
         side_by_side = min(8, _power_above(typical(self.rows) / held))
         most = min(geometry.threads // side_by_side, _power_above(typical(self.length) / 4))
-        return replace(geometry, team=min(team * more, most))
+        return replace(geometry, row_threads=min(row_threads * more, most))
 
     def _along_memory(self, threads: int) -> list[Geometry]:
+        """Geometries for contiguous rows: a reduction group reads each with coalesced vectors."""
         lanes = _widest(self.length, self.vector)
         vectors = upper_bound(self.length) / lanes
-        team = _power_above(vectors * lanes / 16)
-        while team < min(vectors, 8) or (team < vectors / 2 and typical(self.rows) * team < _full_device()):
-            team *= 2
+        row_threads = _power_above(vectors * lanes / 16)
+        while row_threads < min(vectors, 8) or (row_threads < vectors / 2 and self._leaves_idle(row_threads)):
+            row_threads *= 2
         most = min(1024, capabilities().workgroup_size)
-        teams = [min(max(size, 1), most) for size in (team, team * 2, team // 2)]
-        return [Geometry(max(team, threads // 2), team=team, row_lanes=lanes) for team in teams]
+        sizes = [min(max(size, 1), most) for size in (row_threads, row_threads * 2, row_threads // 2)]
+        return [Geometry(max(size, threads // 2), row_threads=size, row_lanes=lanes) for size in sizes]
+
+    def _leaves_idle(self, row_threads: int) -> bool:
+        return typical(self.rows) * row_threads < _full_device()
 
     # Using
 
     def workgroup_count(self, geometry: Geometry) -> Dim:
-        slots = geometry.threads // geometry.team
+        slots = geometry.threads // geometry.row_threads
         if geometry.block:
             return product(self._cells(geometry))
         if geometry.cell:
@@ -155,15 +160,16 @@ class Space:
         return ceil_div(self.rows, slots * geometry.lanes * geometry.repeat)
 
     def _cells(self, geometry: Geometry) -> Shape:
+        """How many cells, or blocks of cells, there are along each kept axis."""
         cell, block = dict(geometry.cell), dict(geometry.block)
         return tuple(ceil_div(self.shape[axis], cell.get(axis, 1) * block.get(axis, 1)) for axis in self.kept)
 
-    def thread_rows(self, geometry: Geometry, group: Index, slot: Index) -> Iterator[tuple[Indices, Value | bool]]:
+    def thread_rows(self, geometry: Geometry, workgroup: Index, slot: Index) -> Iterator[tuple[Indices, Value | bool]]:
         """The indices of each of a thread's rows, and whether the row exists."""
-        slots, sizes = geometry.threads // geometry.team, [self.shape[axis] for axis in self.kept]
+        slots, sizes = geometry.threads // geometry.row_threads, [self.shape[axis] for axis in self.kept]
         if not geometry.cell and not geometry.block:
             for iteration in range(geometry.repeat):
-                first = ((group * geometry.repeat + iteration) * slots + slot) * geometry.lanes
+                first = ((workgroup * geometry.repeat + iteration) * slots + slot) * geometry.lanes
                 for lane in range(geometry.lanes):
                     yield self.placed((), self.kept, unravel(first + lane, sizes)), first < self.rows
             return
@@ -171,9 +177,10 @@ class Space:
         cell, block = ([dict(counts).get(axis, 1) for axis in self.kept] for counts in (geometry.cell, geometry.block))
         exists: Value | bool = True
         if geometry.block:
-            corner = [a * n + b for a, n, b in zip(unravel(group, cells), block, unravel(slot, block))]
+            corner = [a * n + b for a, n, b in zip(unravel(workgroup, cells), block, unravel(slot, block))]
         else:
-            corner, exists = list(unravel(group * slots + slot, cells)), group * slots + slot < product(cells)
+            corner = list(unravel(workgroup * slots + slot, cells))
+            exists = workgroup * slots + slot < product(cells)
         for offsets in itertools.product(*map(range, cell)):
             indices, inside = [c * n + o for c, n, o in zip(corner, cell, offsets)], exists
             for index, size, count, threads in zip(indices, sizes, cell, block):
@@ -181,6 +188,7 @@ class Space:
             yield self.placed((), self.kept, indices), inside
 
     def placed(self, base: Indices, axes: list[int], indices: Indices | list[Index]) -> Indices:
+        """`base`, or zeros, with these indices at these axes."""
         found = dict(zip(axes, indices))
         return tuple(found.get(axis, base[axis] if base else Index()) for axis in range(len(self.shape)))
 

@@ -8,7 +8,7 @@ from anygpu_graph.symbolic.sizes import Shape, value_of
 from anygpu_kernels.tensor.steps import Reduction, TemplateKernel
 from anygpu_kernels.tensor.storage import Storage
 
-from .fusion import FusionGroup, Stage
+from .groups import FusionGroup, Stage
 
 
 def format_schedule(groups: Sequence[FusionGroup]) -> str:

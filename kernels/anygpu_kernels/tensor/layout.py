@@ -63,6 +63,7 @@ class Layout:
         return any(same(stride, 0) and not same(size, 1) for size, stride in zip(self.shape, self.strides))
 
     def same_as(self, other: Layout) -> bool:
+        """Whether the two are equal on every run. It records no guard."""
         return self.key == other.key
 
     def covers(self, count: Dim) -> bool:
@@ -73,6 +74,7 @@ class Layout:
         return same(self.strides[axis], 1) or same(self.shape[axis], 1)
 
     def address(self, indices: Indices) -> Index:
+        """An element's position in its storage."""
         position = Index() + self.offset
         for axis in reversed(self.order):
             if (index := indices[axis]).terms or index.offset:

@@ -33,7 +33,7 @@ class Width(enum.IntEnum):
     """How a float32 tensor is kept in fp16 mode. A result takes the greatest of its operands'."""
 
     EITHER = 0  # Sums, indices and modest constants: kept whole, but no reason to keep others whole.
-    HALF = 1  # Comes from a matrix product.
+    HALF = 1  # Comes from a GEMM.
     WHOLE = 2  # An input, or a constant beyond float16's range, such as a mask.
 
 
@@ -43,10 +43,10 @@ class NeedsValues(Exception):
 
 @dataclass(frozen=True)
 class Tiling:
-    """Which elements share work or cache lines, as counts by axis: in one thread, and threads in a group."""
+    """A hint of which elements share work or cache lines, as counts by axis."""
 
-    thread: Mapping[int, int]
-    group: Mapping[int, int] = field(default_factory=dict)
+    thread: Mapping[int, int]  # Elements in one thread.
+    workgroup: Mapping[int, int] = field(default_factory=dict)  # Threads in one workgroup.
 
 
 @dataclass(frozen=True)
@@ -139,6 +139,7 @@ class LazyTensor:
 
     @property
     def storage_type(self) -> Scalar:
+        """The element type that it has in memory, or would have."""
         if self.storage:
             return self.storage.type
         return F16 if self.dtype is F32 and self.width is Width.HALF and self.may_halve else self.dtype
@@ -225,10 +226,12 @@ class LazyTensor:
         return self._copies[key]
 
     def write_to(self, target: View) -> None:
+        """Add a step that evaluates this tensor into the target."""
         if not self.is_empty:
             Fill([self], targets=[target], origin=self.origin)
 
     def _become(self, view: View | None, order: Sequence[int] | None) -> None:
+        """Turn into `view`, or into a dense copy. Every reader then finds the stored values."""
         if view is None:
             layout = Layout.dense(self.shape, self.layout.order if order is None else order)
             view = View(Storage(self.storage_type, self.count), layout)
@@ -270,10 +273,12 @@ class Fill(Step):
 
 
 def view_of(view: View, dtype: Scalar, width: Width = Width.EITHER) -> LazyTensor:
+    """A tensor that reads the view. `dtype` may be wider than the storage's type."""
     return LazyTensor(dtype, view.layout, view.storage, width=width)
 
 
 def width_of(operands: Sequence[LazyTensor]) -> Width:
+    """The width of a result that is computed from these operands."""
     return max((operand.width for operand in operands if operand.dtype is F32), default=Width.EITHER)
 
 

@@ -22,6 +22,7 @@ SMALL = 4096  # Below this many elements, one kernel that chooses among the part
 def _moved(
     x: LazyTensor, shape: Shape, move: Callable[[Layout], Layout | None], source: Callable[[Indices], Sequence[Index]]
 ) -> LazyTensor:
+    """A rearrangement of x: a view where `move` finds strides for it, or else an expression that reads at `source`."""
     if x.tilings:
         x = x.stored()
     layout = move(x.layout)
@@ -68,6 +69,7 @@ def _regrouped(indices: Indices, shape: Shape, source: Shape) -> Indices:
 
 
 def permute(x: LazyTensor, order: Sequence[int]) -> LazyTensor:
+    """The transpose whose nth axis is x's `order[n]`."""
     if list(order) == list(range(x.rank)):
         return x
     shape = tuple(x.shape[axis] for axis in order)
@@ -131,14 +133,17 @@ def zero_padded(x: LazyTensor, axis: int, size: Dim) -> LazyTensor:
 
 
 def empty(shape: Sequence[Dim], like: LazyTensor) -> LazyTensor:
+    """A tensor with no elements, of the type of `like`."""
     return view_of(View(Storage(like.dtype, 0), Layout.dense(tuple(shape))), like.dtype)
 
 
 def replaced(items: Sequence, axis: int, item: object) -> tuple:
+    """The items, with one of them changed."""
     return tuple(item if position == axis % len(items) else old for position, old in enumerate(items))
 
 
 def concat(tensors: Sequence[LazyTensor], axis: int) -> LazyTensor:
+    """The tensors, joined along an axis. If that is stored, each part's kernel writes straight into it."""
     first = tensors[0]
     for tensor in tensors:
         if tensor.rank != first.rank or replaced(tensor.shape, axis, 0) != replaced(first.shape, axis, 0):

@@ -25,7 +25,8 @@ def pointwise(
     operands = [broadcast_to(tensor, shape) for tensor in inputs]
     whole = [operand for operand in operands if not operand.layout.is_broadcast]
     # Of two layouts, the one that is not row-major was chosen for a reason.
-    leader = min(whole, default=None, key=lambda each: (each.layout.order[-1:] == (len(shape) - 1,), -_weight(each)))
+    row_major = (len(shape) - 1,)
+    leader = min(whole, default=None, key=lambda each: (each.layout.order[-1:] == row_major, -_largest_read(each)))
     return computed(
         shape,
         type,
@@ -38,7 +39,8 @@ def pointwise(
     )
 
 
-def _weight(tensor: LazyTensor) -> int:
+def _largest_read(tensor: LazyTensor) -> int:
+    """The size of the largest storage that it reads."""
     return max((typical(leaf.count) for leaf in tensor.leaves), default=0)
 
 

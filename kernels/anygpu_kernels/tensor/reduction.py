@@ -20,7 +20,7 @@ PRODUCT = Reducer("product", lambda type: 1, operator.mul)
 MAXIMUM = Reducer("maximum", lambda type: type.lowest, maths.maximum)
 MINIMUM = Reducer("minimum", lambda type: type.highest, maths.minimum)
 
-LONG_ROW = 8192  # Longer rows are shared among groups when there are too few rows to fill the device.
+LONG_ROW = 8192  # Longer rows are shared among workgroups, if too few rows would leave the device idle.
 
 
 def reduce(x: LazyTensor, axes: Sequence[int], reducer: Reducer, dtype: Scalar | None = None) -> LazyTensor:
@@ -50,14 +50,15 @@ def _reduce(x: LazyTensor, axes: tuple[int, ...], reducer: Reducer, dtype: Scala
 
 
 def _chunks(x: LazyTensor, axes: tuple[int, ...]) -> int:
+    """Into how many parts to cut each row, so that there are workgroups enough."""
     length = typical(product(x.shape[axis] for axis in axes))
     rows = max(typical(x.count) // length, 1)
     along_memory = x.layout.order[-1] in axes
-    groups = rows if along_memory else -(-rows // 32)
+    workgroups = rows if along_memory else -(-rows // 32)
     wanted = 2 * capabilities().compute_units
-    if 2 * groups > wanted or length < (LONG_ROW if along_memory else LONG_ROW // 8):
+    if 2 * workgroups > wanted or length < (LONG_ROW if along_memory else LONG_ROW // 8):
         return 1
-    return min(wanted // groups, length // (LONG_ROW // 4 if along_memory else 128))
+    return min(wanted // workgroups, length // (LONG_ROW // 4 if along_memory else 128))
 
 
 def _chunked(x: LazyTensor, axes: tuple[int, ...], chunks: int, reducer: Reducer) -> LazyTensor:

@@ -39,7 +39,7 @@ class TemplateKernel(Step):
     """A kernel that arranges its own threads. Its body takes a workgroup's number, and a Writer for each target."""
 
     name: str
-    groups: Dim
+    workgroups: Dim
     workgroup_size: int
     body: Callable[..., None]
     takes_epilogue: bool = True  # It writes each element of its one target exactly once.

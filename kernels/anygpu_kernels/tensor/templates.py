@@ -1,4 +1,4 @@
-"""Kernels that arrange their own threads: for work that is neither pointwise nor a reduction."""
+"""Template kernels, which arrange their own threads: for work that is neither pointwise nor a reduction."""
 
 from __future__ import annotations
 
@@ -43,7 +43,7 @@ def launch(
     name: str,
     reads: Sequence[LazyTensor | None],
     targets: Sequence[LazyTensor],
-    groups: Dim,
+    workgroups: Dim,
     workgroup_size: int,
     body: Callable[..., None],
     *,
@@ -52,18 +52,20 @@ def launch(
     flops: Dim = 0,
     supplies: Mapping[LazyTensor, Sequence[Storage]] | None = None,
 ) -> None:
-    """Add a kernel that runs body(group number, *writers), with a Writer for each target.
+    """Add a kernel that runs body(workgroup number, *writers), with a Writer for each target.
 
     With `takes_epilogue`, the body must write every element of its one target exactly once.
     With `checks`, it may call `check`.
     """
     operands = [tensor for tensor in reads if tensor is not None]
-    if groups == 0 or all(target.is_empty for target in targets):
+    if workgroups == 0 or all(target.is_empty for target in targets):
         return
     supplies = supplies or {}
     fit([each for each in operands if each not in supplies], len(targets))
     views = list(map(_view, targets))
-    TemplateKernel(operands, name, groups, workgroup_size, body, takes_epilogue, flops, supplies, checks, targets=views)
+    TemplateKernel(
+        operands, name, workgroups, workgroup_size, body, takes_epilogue, flops, supplies, checks, targets=views
+    )
 
 
 def for_each(
@@ -78,12 +80,12 @@ def for_each(
     """Add a kernel that runs body(indices, *writers) in one thread for each element of `shape`."""
     threads, count = min(128, capabilities().workgroup_size), product(shape)
 
-    def group_body(number: Index, *writers: Writer) -> None:
+    def workgroup_body(number: Index, *writers: Writer) -> None:
         position = number * threads + thread_id()
         with when(position < count):
             body(unravel(position, shape), *writers)
 
-    launch(name, reads, targets, ceil_div(count, threads), threads, group_body, checks=checks)
+    launch(name, reads, targets, ceil_div(count, threads), threads, workgroup_body, checks=checks)
 
 
 def update(target: LazyTensor, indices: Indices, change: Callable[[Value], Value]) -> None:
@@ -95,11 +97,8 @@ def update(target: LazyTensor, indices: Indices, change: Callable[[Value], Value
 def exchange(target: LazyTensor, indices: Indices, value: Value, if_larger: bool = False) -> Value:
     """Inside a kernel, atomically replace a 32-bit element of one of its targets, and return the old one."""
     assert target.storage
-    return (
-        current_kernel()
-        .memory(target.storage)
-        .exchange(target.layout.address(tuple(map(as_index, indices))), value, if_larger)
-    )
+    address = target.layout.address(tuple(map(as_index, indices)))
+    return current_kernel().memory(target.storage).exchange(address, value, if_larger)
 
 
 def _view(tensor: LazyTensor) -> View:

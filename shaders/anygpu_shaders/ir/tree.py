@@ -1,4 +1,4 @@
-"""The statement tree that a kernel function builds, and that the emitters print."""
+"""The kernel IR: the statement tree that a kernel function builds, and that the targets print."""
 
 from __future__ import annotations
 
@@ -52,6 +52,8 @@ class Region:
 
 @dataclass
 class Kernel:
+    """A finished kernel: its statements, the memory that they name, and the opcodes that they use."""
+
     name: str
     workgroup_size: int
     capabilities: Capabilities
@@ -59,7 +61,7 @@ class Kernel:
     regions: list[Region]
     codes: set[Opcode]
     stated_precision: dict[Op, bool] = field(default_factory=dict)  # See precision.py.
-    printed: dict[str, Any] = field(default_factory=dict)  # By language: many launches may share a kernel.
+    printed: dict[str, Any] = field(default_factory=dict)  # By language: many dispatches may share a kernel.
 
     @cached_property
     def bindings(self) -> list[Region]:
@@ -93,6 +95,7 @@ class Builder:
     lasting: dict[Hashable, Any] = field(default_factory=dict)  # Constants and scratch: valid in any block.
 
     def append(self, code: Opcode, type: Type | None, *args: Op, attr: Any = None) -> Op:
+        """Add a statement that is never shared, since it has an effect or depends on one."""
         return self._add(code, type, args, attr)
 
     def _add(self, code: Opcode, type: Type | None, args: tuple[Op, ...], attr: Any) -> Op:
@@ -104,6 +107,7 @@ class Builder:
         return op
 
     def pure(self, code: Opcode, type: Type, *args: Op, attr: Hashable = None) -> Op:
+        """Add a statement whose result follows from its operands, or find an equal one."""
         key = (code, type, args, attr)
         op = self.known.get(key)
         if op is None:
@@ -120,6 +124,7 @@ class Builder:
         return op
 
     def remember(self, key: Hashable, make: Callable[[], T]) -> T:
+        """The result of `make`, or of an earlier one with this key in an enclosing block."""
         found = self.known.get(key)
         if found is None:
             found = self.known[key] = make()
@@ -127,6 +132,7 @@ class Builder:
 
     @contextmanager
     def inside(self, op: Op) -> Iterator[None]:
+        """Write the body of a branch or a loop."""
         outer, remembered = self.block, len(self.known)
         self.block = op.body = []
         self.epoch += op.code is Opcode.LOOP

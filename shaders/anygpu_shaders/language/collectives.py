@@ -1,4 +1,4 @@
-"""Work that the threads of a group do together."""
+"""Collectives: work that the threads of a workgroup do together."""
 
 from __future__ import annotations
 
@@ -18,21 +18,21 @@ RADIX = 8  # Partial results that a thread reads from shared memory between two 
 
 
 def combine_across(
-    values: Sequence[Value], combine: Callable[[Value, Value], Value], team: int, spacing: int = 1
+    values: Sequence[Value], combine: Callable[[Value, Value], Value], size: int, spacing: int = 1
 ) -> list[Value]:
-    """Combine each value over a team of threads whose ids lie `spacing` apart; all get the results.
+    """Combine each value over a reduction group: `size` threads whose ids lie `spacing` apart. All get the results.
 
-    `team` and `spacing` are powers of two. Every thread of the group must get here, unmasked.
+    `size` and `spacing` are powers of two. Every thread of the workgroup must get here, unmasked.
     """
     builder, results = current(), list(values)
     width = builder.capabilities.subgroup_size
-    while team > 1 and spacing < width and builder.workgroup_size % width == 0:
+    while size > 1 and spacing < width and builder.workgroup_size % width == 0:
         results = [combine(value, shuffle(value, spacing)) for value in results]
-        team, spacing = team // 2, spacing * 2
-    while team > 1:
-        radix = min(team, RADIX)
+        size, spacing = size // 2, spacing * 2
+    while size > 1:
+        radix = min(size, RADIX)
         results = _combine_in_shared_memory(results, combine, radix, spacing)
-        team, spacing = team // radix, spacing * radix
+        size, spacing = size // radix, spacing * radix
     return results
 
 

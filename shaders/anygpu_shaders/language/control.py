@@ -15,17 +15,18 @@ from .values import Value, as_value, constant
 
 
 def thread_id() -> Index:
-    """This thread's number in its group."""
+    """This thread's number in its workgroup."""
     builder = current()
     return Index.of(Value(builder.pure(Opcode.THREAD_ID, I32)), 0, builder.workgroup_size - 1)
 
 
 def workgroup_id(axis: int = 0, count: int = LIMIT) -> Index:
+    """This workgroup's number along an axis. It is less than `count`."""
     return Index.of(Value(current().pure(Opcode.WORKGROUP_ID, I32, attr=axis)), 0, count - 1)
 
 
 def barrier(subgroup: bool = False) -> None:
-    """Wait for the whole group, and see its writes to shared memory. Every thread must get here.
+    """Wait for the whole workgroup, and see its writes to shared memory. Every thread must get here.
 
     It does not order buffers: threads pass data to each other only through shared memory, or atomically.
     """
@@ -85,15 +86,15 @@ def loop(count: Any, unroll: bool = False) -> Iterator[Index]:
     """`for i in loop(n)` runs on the device, where `for i in range(n)` repeats the code."""
     builder, count = current(), as_index(count)
     if count.number is not None and count.number <= 1:
-        yield from _single_turn() if count.number == 1 else ()
+        yield from _single_iteration() if count.number == 1 else ()
         return
     counter = builder.append(Opcode.LOOP, I32, count.op, attr=unroll and count.number is not None)
     with builder.inside(counter):
         yield Index.of(Value(counter), 0, max(min(count.bounds[1], LIMIT) - 1, 0))
 
 
-def _single_turn() -> Iterator[Index]:
-    """The body is written in line, unless it turns out to need a loop to break from."""
+def _single_iteration() -> Iterator[Index]:
+    """A loop of one iteration. Its body is written in line, unless it turns out to need a loop to break from."""
     builder = current()
     start, remembered = len(builder.block), len(builder.known)
     yield Index()
@@ -112,23 +113,27 @@ def most_iterations(block: list[Op]) -> int:
     """A bound on how often one thread goes round the loops of a block, counting each final test."""
     total = 0
     for op in block:
-        if op.body is not None:
+        if op.body is None:
+            continue
+        inner = most_iterations(op.body)
+        if op.code is Opcode.LOOP:
             count = op.args[0].attr if op.args[0].code is Opcode.CONSTANT else LIMIT
-            total += (
-                (count + 1) * (most_iterations(op.body) + 1) if op.code is Opcode.LOOP else most_iterations(op.body)
-            )
+            total += (count + 1) * (inner + 1)
+        else:
+            total += inner
     return total
 
 
 def loops_still_run() -> Value:
-    """False once a thread has used up the device's `loop_turns`: from then on, every loop stops after one turn."""
-    turns = Variable(constant(0, I32))
+    """False once a thread has used up the device's `loop_limit`: from then on, every loop ends after one iteration."""
+    iterations = Variable(constant(0, I32))
     for _ in loop(4):
-        turns.value += 1
-    return turns.value == 4
+        iterations.value += 1
+    return iterations.value == 4
 
 
 def break_if(condition: Value) -> None:
+    """Leave the innermost loop where the condition holds."""
     with when(condition):
         current().append(Opcode.BREAK, None)
 

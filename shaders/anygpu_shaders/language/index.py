@@ -103,6 +103,7 @@ class Index(Value):
 
     @property
     def bounds(self) -> tuple[int, int]:
+        """The least and the greatest value that it can take."""
         low = high = self.offset
         for monomial, coefficient in self.terms:
             least = most = coefficient
@@ -210,6 +211,7 @@ def _operand(item: Any) -> Index | None:
 
 
 def as_index(item: Any) -> Index:
+    """A number, a size or an int32 value as an index."""
     if type(item) is Index:
         return item
     index = _operand(item)
@@ -273,6 +275,7 @@ def _divide_keys(terms: Terms, offset: int, divisor_terms: Terms, divisor_offset
 
 
 def _divide(dividend: Index, divisor: Index) -> tuple[Index, Index]:
+    """The quotient and the remainder. A division is emitted only for the part that algebra cannot settle."""
     whole, rest = Index(), dividend
     if not divisor.terms:
         size = divisor.offset
@@ -350,6 +353,7 @@ def unravel(position: Index, sizes: Sequence[Any]) -> tuple[Index, ...]:
 
 
 def ravel(indices: Sequence[Any], sizes: Sequence[Any]) -> Index:
+    """The row-major position of these indices."""
     position = Index()
     for index, size in zip(indices, sizes, strict=True):
         position = position * size + as_index(index)

@@ -84,6 +84,7 @@ class Memory:
         return old.value.bitcast(self.type)
 
     def _windows(self, slot: Index, size: int) -> list[tuple[Region, Index, Value | bool]]:
+        """Each window's region, the slot's place in it, and whether the slot lies there."""
         if len(self.regions) == 1:
             return [(self.regions[0], slot, True)]
         window, place = divmod(slot, self.window_bytes // size)
@@ -143,7 +144,7 @@ def _words(loaded: Op) -> list[Value]:
 
 
 def shared(type: Scalar, length: int) -> Memory:
-    """Memory that one group shares. Store narrow types in whole words: lone ones cost two atomics."""
+    """Memory that one workgroup shares. Store narrow types in whole words: lone ones cost two atomics."""
     return Memory(type, [Region("shared", -(-length * type.bytes // VECTOR_BYTES), written=True)])
 
 

@@ -147,6 +147,7 @@ def _rounded(number: Any, type: Scalar) -> float:
 
 
 def constant(number: Any, type: Scalar) -> Value:
+    """A literal, rounded or wrapped to the type."""
     type = type.register
     if type is I32 and number.__class__ is int and -(2**31) <= number < 2**31:
         return Value(current().constant(type, number))
@@ -186,6 +187,7 @@ def alike(*items: Any) -> list[Value]:
 
 
 def binary(code: Opcode, left: Any, right: Any) -> Value:
+    """Apply a binary operation, folding constants and identities."""
     type = left.type if isinstance(left, Value) else right.type
     a, b = as_value(left, type), as_value(right, type)
     result = BOOL if code in COMPARISONS else type
@@ -217,6 +219,7 @@ def fma(a: Any, b: Any, c: Any) -> Value:
 
 
 def where(condition: Value | bool, if_true: Any, if_false: Any) -> Value:
+    """One of two values. Both are computed."""
     a, b = alike(if_true, if_false)
     condition = as_value(condition, BOOL)
     if condition.number is not None:

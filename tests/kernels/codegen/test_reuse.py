@@ -1,7 +1,11 @@
 """Layers share a kernel if they compute the same, and only then. conftest.py also rewrites each shared kernel."""
 
+import os
+
 import numpy as np
+import onnx
 import pytest
+from random_graphs import RandomGraph, compiles_slowly, mismatch
 from support import build, check, i64, node, normal
 
 import anygpu
@@ -18,14 +22,14 @@ f32 = np.float32
 @pytest.fixture
 def kernels(monkeypatch):
     """The kernel of each dispatch that is planned, by its place among the distinct ones."""
-    found, numbers, dispatch_for = [], {}, KernelCache.dispatch_for
+    found, numbers, call_for = [], {}, KernelCache.call_for
 
     def noting(cache, group):
-        dispatch = dispatch_for(cache, group)
+        dispatch = call_for(cache, group)
         found.append(numbers.setdefault(id(dispatch.kernel), len(numbers)))
         return dispatch
 
-    monkeypatch.setattr(KernelCache, "dispatch_for", noting)
+    monkeypatch.setattr(KernelCache, "call_for", noting)
     return found
 
 
@@ -71,6 +75,25 @@ def test_a_shared_kernel_blames_the_node_at_fault(device, kernels):
     for n in range(2):
         with pytest.raises(anygpu.Error, match=f"lookup{n}"):
             session.run(None, feeds | {f"i{n}": i64(0, 9)})
+
+
+@pytest.mark.parametrize("seed", range(100, 140 if os.environ.get("ANYGPU_TEST_ALL") else 104))
+def test_a_random_graph_beside_a_twin_with_one_constant_changed(device, seed):
+    if compiles_slowly(device) and seed % 20:
+        pytest.skip("PoCL compiles slowly, so it takes a sample")
+    graph = RandomGraph(seed)
+    model = graph.model(graph.outputs)
+    twin = onnx.compose.add_prefix_graph(model.graph, "twin.")
+    floats = [each for each in twin.initializer if each.data_type == onnx.TensorProto.FLOAT and not each.dims]
+    for tensor in floats[:1]:
+        tensor.CopyFrom(onnx.numpy_helper.from_array(onnx.numpy_helper.to_array(tensor) * f32(2), tensor.name))
+    names = {each.name for each in model.graph.input}
+    feeds = {prefix + x.name: x.arrays[0] for x in graph.inputs if x.name in names for prefix in ("", "twin.")}
+    twin.MergeFrom(model.graph)  # The twin comes first, so its kernels are the ones on offer.
+    model.graph.CopyFrom(twin)
+    session = anygpu.InferenceSession(model, device, graph.precision, fallback=False)
+    results = session.run([value.name for value in graph.outputs], feeds)
+    assert not any(mismatch(result, value, 0) for value, result in zip(graph.outputs, results))
 
 
 def key_with(captured):

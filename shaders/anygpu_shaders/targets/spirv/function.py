@@ -12,6 +12,8 @@ from .module import Code, Module, write
 
 
 class Function:
+    """A function being assembled: its instructions, its local variables, and the id of each statement's result."""
+
     def __init__(self) -> None:
         self.module = Module()
         self.code: list[int] = []

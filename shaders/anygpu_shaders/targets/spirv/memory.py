@@ -1,4 +1,4 @@
-"""Declaring a kernel's memory, and pointing into it."""
+"""A kernel's memory in SPIR-V: its variables, and pointers into them."""
 
 from __future__ import annotations
 
@@ -20,6 +20,8 @@ FARTHEST_OFFSET = 1 << 24  # Taking less than this from a slot of a word or more
 
 
 class Pointers:
+    """Makes pointers into a kernel's regions, and declares each region when it is first used."""
+
     def __init__(self, function: Function, kernel: Kernel) -> None:
         self.function, self.module, self.kernel = function, function.module, kernel
         self._declared: dict[Hashable, int] = {}
@@ -52,7 +54,9 @@ class Pointers:
         return self.function.make(Code.AccessChain, self.module.pointer(storage, self.module.type(type)), *path)
 
     def _buffer_type(self, region: Region, size: int, *decorations: Decoration) -> int:
-        return self.module.block(UNITS[size], size, None, *[Decoration.NonWritable] * region.is_constant, *decorations)
+        if region.is_constant:
+            decorations = (Decoration.NonWritable, *decorations)
+        return self.module.block(UNITS[size], size, None, *decorations)
 
     # Variables
 
@@ -101,7 +105,8 @@ class Pointers:
         distance = make(Code.IMul, I64, make(Code.SConvert, I64, function.id_of(slot)), module.constant(I64, size))
         address = make(Code.IAdd, I64, make(Code.IAdd, I64, start, distance), module.constant(I64, offset * size))
         if (region, size) not in self._declared:
-            block = self._buffer_type(region, size, *[Decoration.Restrict] * (not region.is_aliased))
+            decorations = [] if region.is_aliased else [Decoration.Restrict]
+            block = self._buffer_type(region, size, *decorations)
             self._declared[region, size] = module.pointer(Storage.PhysicalStorageBuffer, block)
         pointer = make(Code.ConvertUToPtr, self._declared[region, size], address)
         return self._chain(Storage.PhysicalStorageBuffer, UNITS[size], pointer, zero, zero)

@@ -88,6 +88,8 @@ def write(section: list[int], code: int, *operands: int) -> None:
 
 
 class Module:
+    """A module's global sections. Equal types and constants are declared once."""
+
     def __init__(self) -> None:
         self.capabilities = {Capability.Shader}
         self.names: list[int] = []

@@ -1,4 +1,4 @@
-"""Turning each statement of a kernel into instructions."""
+"""The SPIR-V printer: it turns each statement of a kernel into instructions."""
 
 from __future__ import annotations
 
@@ -64,6 +64,8 @@ def _is_zero(op: Op) -> bool:
 
 
 class Printer(Function):
+    """Prints one kernel. Each opcode that is in no table has a method, `on_` and its name."""
+
     def __init__(self, kernel: Kernel) -> None:
         super().__init__()
         self.kernel, self.pointers = kernel, Pointers(self, kernel)
