@@ -8,6 +8,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
+from anygpu_graph.naming import node_text
 from anygpu_graph.symbolic.sizes import Dim
 from anygpu_graph.weights.buffers import Buffers
 from anygpu_shaders.ir.architectures import MatrixInstruction
@@ -22,9 +23,10 @@ class Origin:
 
     name: str
     op_type: str
+    domain: str = ""
 
     def __str__(self) -> str:
-        return f"{self.op_type} node {self.name!r}"
+        return node_text(self.domain, self.op_type, self.name)
 
 
 @dataclass

@@ -157,7 +157,7 @@ class _Tensors:
         if storage in self.inputs:
             return f"input {self.inputs[storage].name!r}"
         origin = storage.writers[0].origin if storage.writers else None
-        return f"{origin.op_type} node {origin.name!r}" if origin else "an empty tensor"
+        return str(origin) if origin else "an empty tensor"
 
 
 def _work(dispatches: Iterable[KernelCall]) -> list[Dim]:

@@ -131,7 +131,7 @@ class Tracer:
         return trace
 
     def _enter(self, node: ir.Node) -> None:
-        self.context.origin = Origin(name_of(node), node.op_type)
+        self.context.origin = Origin(name_of(node), node.op_type, node.domain)
         self.context.halves = self._partitioner.may_halve(node)
 
     def _node(self, node: ir.Node) -> None:
