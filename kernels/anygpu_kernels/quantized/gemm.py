@@ -32,6 +32,7 @@ from .weight import QuantizedWeight
 CHUNK_WORDS = 4
 RUN = 8  # Activations in a vector.
 COLUMNS = 4  # Neighbouring columns in a lane, which it stores as one vector.
+LONG_PROMPT = 512  # Long prompts come in chunks of this many rows, which is the top of a bucket and not its middle.
 
 Fetched = list[tuple[Index, Value, list[Value]]]  # Vectors of activations: where each goes, and whether it exists.
 
@@ -47,8 +48,9 @@ class Blocking(NamedTuple):
 def quantized_gemm(x: LazyTensor, weight: QuantizedWeight) -> LazyTensor:
     """x is (M, K), stored as float16 with K contiguous."""
     shape, iterations = (x.shape[0], weight.n), -(-weight.k // (QUAD * CHUNK_WORDS * weight.codes_per_word))
-    key = f"quantised GEMM {typical(shape[0])} {weight.n} {weight.k} {weight.bits} {weight.block_size}"
-    with tuned(key, candidates(typical(shape[0]), int(weight.n), iterations)) as blocking:
+    m = max(typical(shape[0]), LONG_PROMPT) if shape[0] > LONG_PROMPT // 2 else typical(shape[0])
+    key = f"quantised GEMM {m} {weight.n} {weight.k} {weight.bits} {weight.block_size}"
+    with tuned(key, candidates(m, int(weight.n), iterations)) as blocking:
         is_split = blocking.split_k > 1
         result = blank((blocking.split_k, *shape), F32) if is_split else blank(shape, x.dtype, width=result_width())
         kernel = _Kernel(x, weight, blocking, -(-iterations // blocking.split_k))

@@ -100,7 +100,10 @@ def _gated(x: LazyTensor) -> LazyTensor | None:
         return None
     if not _fits([*first.prologue.reads, *first.weight.tensors, *second.weight.tensors, x]):
         return None
-    return _launch(first.source, first.prologue, [first.weight, second.weight], Gate(x, list(found)))
+    result = _launch(first.source, first.prologue, [first.weight, second.weight], Gate(x, list(found)))
+    assert result.storage
+    result.storage.writers[0].origin = x.origin  # Not the node that reads it, which is the present one.
+    return result
 
 
 def _launch(x: LazyTensor, prologue: Prologue, weights: Sequence[QuantizedWeight], gate: Gate | None) -> LazyTensor:

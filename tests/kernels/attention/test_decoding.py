@@ -49,12 +49,12 @@ def test_a_gpus_geometry_with_heads_that_leave_lanes_idle(device, monkeypatch, w
 @pytest.mark.parametrize("tokens", [1, 20], ids=["step", "chunk"])
 def test_rows_beyond_the_length_are_never_read(device, tokens):
     """The total is only an upper bound here, and the window leaves whole blocks behind."""
-    model, feeds = grouped(tokens, [70], 90, {"sinks": normal(4)}, local_window_size=25)
+    model, feeds = grouped(tokens, [200], 220, {"sinks": normal(4)}, local_window_size=25)
     expected = on_onnxruntime(model, feeds)
-    feeds["pk"][:, :, 70 - tokens :] = feeds["pv"][:, :, 70 - tokens :] = np.nan
+    feeds["pk"][:, :, 200 - tokens :] = feeds["pv"][:, :, 200 - tokens :] = np.nan
     if not IS_SHRUNK:  # A device with few bindings does not fuse a chunk's attention.
-        feeds["pk"][:, :, :16] = feeds["pv"][:, :, :16] = np.nan
-    assert_same(run(device, model, feeds | {"total": np.array(90, np.int32)})[:1], expected[:1])
+        feeds["pk"][:, :, :128] = feeds["pv"][:, :, :128] = np.nan
+    assert_same(run(device, model, feeds | {"total": np.array(220, np.int32)})[:1], expected[:1])
 
 
 @pytest.mark.parametrize(
