@@ -22,13 +22,13 @@ def refuse_if_too_large(tensor: LazyTensor) -> None:
     if 0 in now and math.prod(filter(None, now)) > LARGEST_EMPTY:
         raise TooLarge(f"the shape {now} is too large, even for an empty tensor")
     if not _may_be_scores(tensor):
-        _refuse_count(tensor.count)
+        refuse_count(tensor.count)
 
 
 def refuse_large_targets(step: Step) -> None:
     """Check a step that will run. This catches the GEMMs that fused attention did not take over."""
     for view in step.targets:
-        _refuse_count(view.storage.count, f"{step.origin}: ")
+        refuse_count(view.storage.count, f"{step.origin}: ")
 
 
 def _may_be_scores(tensor: LazyTensor) -> bool:
@@ -45,7 +45,8 @@ def _may_be_scores(tensor: LazyTensor) -> bool:
     )
 
 
-def _refuse_count(count: Dim, prefix: str = "") -> None:
+def refuse_count(count: Dim, prefix: str = "") -> None:
+    """Check a number of elements that a kernel will count through with one index."""
     if count > MOST_ELEMENTS:
         limit = f"kernels take at most {MOST_ELEMENTS:,}"
         raise TooLarge(f"{prefix}a tensor of {value_of(count):,} elements is too large: {limit}")

@@ -13,6 +13,7 @@ from anygpu_shaders.language import Index, Value, constant, masked, ravel, unrav
 from .constants import packed
 from .layout import Indices, Layout
 from .lazy import CHEAP, Expression, LazyTensor, computed, view_of, width_of
+from .limits import refuse_count
 from .storage import Storage, View
 
 MOST_LAZY_PARTS = 4
@@ -51,6 +52,8 @@ def reshape(x: LazyTensor, shape: Sequence[Dim]) -> LazyTensor:
         return x
     if x.is_empty:
         return empty(wanted, x)
+    for size in wanted:  # Inside an operator, as im2col is, a tensor may pass the limit. Its axes may not.
+        refuse_count(size)
     if x.is_weight and not x.layout.is_broadcast and not x.layout.reshape(wanted) and not any(map(is_symbolic, wanted)):
         return packed(x, lambda weight: weight.reshape(wanted))
     result = _moved(x, wanted, lambda layout: layout.reshape(wanted), lambda i: _regrouped(i, wanted, x.shape))

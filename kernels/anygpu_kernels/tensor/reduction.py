@@ -12,6 +12,7 @@ from anygpu_shaders.language import Index, Scalar, Value, constant, masked, unra
 
 from .layout import Layout
 from .lazy import LazyTensor, Width, computed, view_of
+from .limits import refuse_count
 from .steps import Reducer, Reduction
 from .storage import Storage, View
 
@@ -32,6 +33,7 @@ def reduce(x: LazyTensor, axes: Sequence[int], reducer: Reducer, dtype: Scalar |
     axes = tuple(axis for axis in x.layout.order if axis in axes and not same(x.shape[axis], 1))
     if not axes:
         return computed(shape, dtype, lambda *i: x[i], [x], order=x.layout.order, move=lambda layout: layout)
+    refuse_count(product(x.shape[axis] for axis in axes))
     chunks = _chunks(x, axes)
     if chunks > 1:
         partial = _reduce(_chunked(x, axes, chunks, reducer), axes[-1:], reducer, dtype)

@@ -5,8 +5,14 @@ import pytest
 from support import build, i64, node, normal
 
 import anygpu
+from anygpu.device.discovery import open_device
 from anygpu.execute.plan import Plan
 from anygpu_graph.errors import TooLarge
+from anygpu_kernels.context import Context, planning
+from anygpu_kernels.tensor.lazy import computed
+from anygpu_kernels.tensor.movement import reshape
+from anygpu_kernels.tensor.reduction import SUM, reduce
+from anygpu_shaders.language import F32, Capabilities
 
 LONG = 65_537  # Its square is just over 2**32.
 CONSTANTS = {"w": np.float32([[0.5], [0.5]]), "all": i64(-1), "picks": i64(-1, -2), "one": i64(1)}
@@ -47,9 +53,21 @@ def test_a_plan_for_a_smaller_size_does_not_serve_one_beyond_the_limit(device, n
         session.run(None, {"x": normal(LONG, 2)})
 
 
+def test_inside_an_operator_only_what_one_index_counts_is_limited():
+    with planning(Context(Capabilities(), lambda key, count: 0)):
+        square = computed((LONG, LONG), F32, lambda row, column: (row + column).to(F32))
+        assert reduce(square, [1], SUM).shape == (LONG, 1)
+        with pytest.raises(TooLarge):
+            reduce(square, [0, 1], SUM)
+        with pytest.raises(TooLarge):
+            reshape(square, [LONG * LONG])
+
+
 @pytest.mark.parametrize("is_dynamic", [False, True])
 def test_scores_that_stay_inside_attention_may_be_larger(device, is_dynamic, monkeypatch):
     """It would take a software driver minutes to run, so it is only planned."""
+    if open_device(device).capabilities.bindings < 8:
+        pytest.skip("with so few bindings, the scores are stored")
     model = model_of([*SCORES, node("Neg", "scores", "large"), *ATTEND], LONG, is_dynamic)
     monkeypatch.setattr(Plan, "run", stop)
     with pytest.raises(Planned):
