@@ -134,7 +134,7 @@ def checked_reuse():
     rebind, checked = KernelCache.rebind, weakref.WeakKeyDictionary()
 
     def described(dispatch):
-        sizes = key_of((*dispatch.groups, *dispatch.parameters, dispatch.flops))
+        sizes = key_of((*dispatch.workgroups, *dispatch.parameters, dispatch.flops))
         return format_kernel(dispatch.kernel), sizes, dispatch.bindings, dispatch.faults
 
     def rebind_and_compare(cache, first, dispatch, own, group):

@@ -36,5 +36,5 @@ def matmul(a: LazyTensor, b: LazyTensor, *, wide: bool = False) -> LazyTensor:
     operand = right_operand(right, batch, left.shape[-2])
     result = contract(Operand(left), operand, wide=wide)
     if result.storage:
-        result.storage.factors = left, operand.tensor if isinstance(operand, Operand) else right
+        result.storage.gemm_operands = left, operand.tensor if isinstance(operand, Operand) else right
     return reshape(result, shape)

@@ -13,7 +13,7 @@ from anygpu_graph.symbolic.sizes import Shape, ceil_div, is_symbolic, product, s
 from anygpu_kernels.context import capabilities, tuned
 from anygpu_kernels.gemm.operands import compute_type, prepared, result_width, swapped
 from anygpu_kernels.gemm.shared_tiles import Operand
-from anygpu_kernels.schedule.fusion import footprint
+from anygpu_kernels.schedule.footprints import footprint
 from anygpu_kernels.tensor.layout import Layout
 from anygpu_kernels.tensor.lazy import LazyTensor
 from anygpu_kernels.tensor.movement import broadcast_to
@@ -41,9 +41,9 @@ def attend(weights: LazyTensor, values: LazyTensor, batch: Shape) -> LazyTensor 
     ):
         return None
     found, scores = _product_under(softmax.scores), softmax.scores
-    if not found or not found.factors or not same(product(batch), product(scores.shape[:-2])):
+    if not found or not found.gemm_operands or not same(product(batch), product(scores.shape[:-2])):
         return None
-    queries, keys = found.factors
+    queries, keys = found.gemm_operands
     if compute_type(queries) is F16 and queries.storage_type is not F16 and not queries.stays_lazy:
         return None  # Their own GEMM is kept in float32, and the fused kernel would round them.
     attention = Attention(softmax, found, queries, keys, swapped(values))
@@ -157,8 +157,8 @@ def _values(attention: Attention, batch: Shape) -> Operand:
 
 def _product_under(scores: LazyTensor) -> Storage | None:
     for storage, layout in footprint(scores, {}).reads.items():
-        if storage.factors and layout and layout.same_as(Layout.dense(scores.shape)):
-            sides = [operand.shape[-2] for operand in storage.factors]
+        if storage.gemm_operands and layout and layout.same_as(Layout.dense(scores.shape)):
+            sides = [operand.shape[-2] for operand in storage.gemm_operands]
             if same_shape(sides, scores.shape[-2:]) and same(storage.count, scores.count):
                 return storage
     return None

@@ -36,7 +36,7 @@ HIDDEN: dict[type, tuple[str, ...]] = {
     LazyTensor: ("known", "made_as", "origin", "_copies"),
     Expression: ("leaves", "depth", "cost", "move", "store"),
     TemplateKernel: ("choice",),  # It only names a choice: what was chosen is in the body.
-    Storage: ("weight", "writers", "is_output", "factors", "age"),
+    Storage: ("weight", "writers", "is_output", "gemm_operands", "age"),
 }
 LITERALS = frozenset({int, str, bytes, types.NoneType})  # They stand for themselves. Any other token is a tuple.
 SINGLETONS = (Scalar, enum.Enum, type, types.ModuleType, np.dtype, np.ufunc)  # Equal only if they are the same.

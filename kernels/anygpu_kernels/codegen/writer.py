@@ -54,7 +54,7 @@ class KernelCall:
     """A kernel, and all that is needed to run it and to report on it."""
 
     kernel: Kernel
-    groups: tuple[Dim, Dim]
+    workgroups: tuple[Dim, Dim]
     bindings: list[Argument]
     parameters: list[Size]
     reports: list[Fault]  # The kernel writes n + 1 to its status word to report the nth.

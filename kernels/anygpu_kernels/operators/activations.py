@@ -27,7 +27,7 @@ def exact_gelu(x: Value) -> Value:
 
 
 def tanh_gelu(x: Value) -> Value:
-    """(1 + tanh(y)) / 2 is sigmoid(2 y), which is cheaper and does not cancel."""
+    """GELU's tanh approximation. (1 + tanh(y)) / 2 is sigmoid(2 y), which is cheaper and does not cancel."""
     slope = 2 * math.sqrt(2 / math.pi)
     return x * special.sigmoid(x * fma(x * x, 0.044715 * slope, slope))
 

@@ -33,7 +33,10 @@ def variadic(op_type: str, function: Callable[[Value, Value], Value]) -> None:
 
 
 def _folded(function: Callable[[Value, Value], Value], tensors: Iterable[LazyTensor]) -> LazyTensor:
-    """Two at a time, so that fusion can cut the chain where a kernel runs out of bindings."""
+    """Several tensors, combined by a binary function.
+
+    Two at a time, so that fusion can cut the chain where a kernel runs out of bindings.
+    """
     return functools.reduce(functools.partial(pointwise, function), tensors)
 
 

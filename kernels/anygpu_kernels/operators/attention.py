@@ -28,7 +28,7 @@ def with_past(past: LazyTensor | None, new: LazyTensor) -> LazyTensor:
 
 
 def _lengthened(mask: LazyTensor, keys: Dim) -> LazyTensor:
-    """Keys beyond the end of a mask are left out."""
+    """A mask, padded to the number of keys. Keys beyond the end of a mask are left out."""
     if mask.rank == 0 or mask.shape[-1] >= keys:
         return mask
     mask = mask.cheap()
@@ -55,7 +55,7 @@ def _has_keys(masks: Sequence[LazyTensor]) -> LazyTensor:
 
 
 def _band(queries: Dim, keys: Dim, held: Dim, lengths: LazyTensor | None, behind: int, ahead: int) -> Band | None:
-    """With lengths, the queries are the last of each sequence's keys."""
+    """The keys that each query may see. With lengths, the queries are the last of each sequence's keys."""
     reach = [size if size >= 0 else None for size in (behind, ahead)]
     if lengths is None:
         return Band(held, keys, *reach) if max(behind, ahead) >= 0 else None

@@ -83,7 +83,7 @@ def columns_to_image(
     dilations: Sequence[int] | None = None,
     pads: Sequence[int] | None = None,
 ) -> LazyTensor:
-    """Each pixel gathers from the blocks that cover it, so there are no atomic sums."""
+    """Col2Im. Each pixel gathers from the blocks that cover it, so there are no atomic sums."""
     sizes, taps = sizes_in(image_shape), block_shape.ints()
     axes = windows(sizes, taps, strides, dilations, pads)
     blocks = [axis.outputs for axis in axes]
@@ -116,7 +116,7 @@ def max_unpool(
     strides: Sequence[int] | None = None,
     pads: Sequence[int] | None = None,
 ) -> LazyTensor:
-    """Each output first learns the last input that names it, so repeated indices give one answer."""
+    """MaxUnpool. Each output first learns the last input that names it, so repeated indices give one answer."""
     sizes, origin = spatial_sizes(x), context().origin
     strides, pads = strides or [1] * len(sizes), pads or [0] * 2 * len(sizes)
     if not len(kernel_shape) == len(strides) == len(pads) / 2 == len(sizes) or indices.shape != x.shape:

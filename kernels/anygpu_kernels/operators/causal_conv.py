@@ -18,7 +18,10 @@ from .unsupported import MICROSOFT, beyond
 def _convolved(
     x: LazyTensor, weights: LazyTensor, bias: LazyTensor | None, past: LazyTensor | None, dilation: int, silu: bool
 ) -> list[LazyTensor]:
-    """The axes are batch, channel and time. Both results read the past and x where they lie."""
+    """A causal convolution's result, and its next state.
+
+    The axes are batch, channel and time. Both results read the past and x where they lie.
+    """
     if x.rank != 3 or weights.shape[:-1] != (x.shape[1], 1) or weights.is_empty or dilation < 1:
         raise Error(f"weights of shape {list(weights.shape)}, dilated by {dilation}, do not fit {list(x.shape)}")
     taps, tokens = int(weights.shape[2]), x.shape[2]

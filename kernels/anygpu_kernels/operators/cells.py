@@ -79,7 +79,7 @@ def simple_cell(activate: Activations) -> Cell:
 
 
 def gated_cell(activate: Activations, linear_before_reset: int) -> Cell:
-    """With `linear_before_reset`, the one extra is the last gate's recurrent bias."""
+    """A GRU's cell. With `linear_before_reset`, the one extra is the last gate's recurrent bias."""
 
     def gate(unit: Unit, number: int) -> Value:
         return activate(0, unit.direction, unit.inputs[number] + unit.sums[number])
@@ -93,7 +93,10 @@ def gated_cell(activate: Activations, linear_before_reset: int) -> Cell:
 
 
 def memory_cell(activate: Activations, input_forget: int) -> Cell:
-    """The gates are input, output, forget and cell. The extras, if any, are the first three's peepholes."""
+    """An LSTM's cell.
+
+    The gates are input, output, forget and cell. The extras, if any, are the first three's peepholes.
+    """
 
     def gate(unit: Unit, number: int, memory: Value) -> Value:
         total = unit.inputs[number] + unit.sums[number]

@@ -20,7 +20,7 @@ NHWC = "com.ms.internal.nhwc"
 @operator("NhwcConv", domain=MICROSOFT)
 @with_attributes_of(conv)
 def nhwc_conv(x: LazyTensor, weights: LazyTensor, bias: LazyTensor | None = None, **attributes: Any) -> LazyTensor:
-    """Its weights have their channels last too."""
+    """Conv, with channels last. Its weights have their channels last too."""
     return as_channels_last(conv(as_channels_first(x), as_channels_first(weights), bias, **attributes))
 
 
@@ -33,7 +33,7 @@ def nhwc_fused_conv(
     residual: LazyTensor | None = None,
     **attributes: Any,
 ) -> LazyTensor:
-    """Its weights are as Conv's."""
+    """FusedConv, with channels last. Its weights are as Conv's."""
     residual = residual and as_channels_first(residual)
     return as_channels_last(fused_conv(as_channels_first(x), weights, bias, residual, **attributes))
 

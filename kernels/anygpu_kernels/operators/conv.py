@@ -75,7 +75,9 @@ def conv_transpose(
     pads: Sequence[int] | None = None,
     strides: Sequence[int] | None = None,
 ) -> LazyTensor:
-    """Outputs with the same remainder modulo the stride make a phase, and one convolution gives them all.
+    """ConvTranspose, as a convolution.
+
+    Outputs with the same remainder modulo the stride make a phase, and one convolution gives them all.
 
     Where the phases differ in their number of taps, the shorter ones are filled with zero weights.
     """

@@ -33,7 +33,7 @@ MOST_IN_REGISTERS = 4  # Matrices up to this size take one thread each.
 
 
 def _ratio(value: Value, pivot: Value) -> Value:
-    """A zero pivot makes the determinant zero, and must not make it NaN."""
+    """value / pivot, or zero. A zero pivot makes the determinant zero, and must not make it NaN."""
     return where(pivot == 0, 0, maths.divide(value, pivot))
 
 
@@ -51,7 +51,10 @@ def _in_registers(rows: list[list[Value]], one: Value) -> Value:
 
 
 def _in_groups(x: LazyTensor) -> LazyTensor:
-    """A group takes a matrix. Each thread amends only its own columns; the pivot's goes through shared memory."""
+    """Gaussian elimination, with a workgroup for each matrix.
+
+    Each thread amends only its own columns, and the pivot's goes through shared memory.
+    """
     (matrices, size, _), real, origin = x.shape, x.dtype.register, context().origin
     if size * real.bytes > capabilities().shared_bytes:
         raise Unsupported(f"a column of {size!r} elements does not fit the device's shared memory")

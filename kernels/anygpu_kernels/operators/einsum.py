@@ -1,4 +1,4 @@
-"""Einsum: diagonals are views, sums are reductions, and each pair of operands is one batched product."""
+"""Einsum: diagonals are views, sums are reductions, and each pair of operands is one batched GEMM."""
 
 from __future__ import annotations
 
@@ -108,10 +108,10 @@ def _summed(term: Term, needed: Collection[Label]) -> Term:
 
 def _contracted(a: Term, b: Term, needed: Collection[Label], sizes: dict[Label, Dim]) -> Term:
     shared = [label for label in a.labels if label in b.labels]
-    batch, depth = ([label for label in shared if (label in needed) is kept] for kept in (True, False))
+    batch, summed = ([label for label in shared if (label in needed) is kept] for kept in (True, False))
     rows, columns = ([label for label in term.labels if label not in shared] for term in (a, b))
     labels, apart = [*batch, *rows, *columns], [[label] for label in batch]
-    if depth:
-        result = convert(matmul(a.arranged(*apart, rows, depth), b.arranged(*apart, depth, columns)), a.tensor.dtype)
+    if summed:
+        result = convert(matmul(a.arranged(*apart, rows, summed), b.arranged(*apart, summed, columns)), a.tensor.dtype)
         return Term(reshape(result, [sizes[label] for label in labels]), labels)
     return Term(pointwise(python.mul, *(term.arranged(*([label] for label in labels)) for term in (a, b))), labels)

@@ -1,6 +1,6 @@
 """DFT, STFT and the mel filter bank.
 
-Short transforms are one matrix product. Long ones are split into short ones, or, where the length is
+Short transforms are one GEMM. Long ones are split into short ones, or, where the length is
 prime or changes from run to run, become a convolution whose length can be split (Bluestein's way).
 Signals here have the axes row, position and part; the last has the size 1 if they are real, else 2.
 """
@@ -81,8 +81,8 @@ def _split(x: LazyTensor, sign: int, first: int, second: int) -> LazyTensor:
     inner = _transform(columns, sign, first)
 
     def twiddled(row: Index, frequency: Index, position: Index) -> Complex:
-        turn = _root(frequency, position, length, sign, x.dtype)
-        return _times(_read(inner, row * second + position, frequency), turn)
+        twiddle = _root(frequency, position, length, sign, x.dtype)
+        return _times(_read(inner, row * second + position, frequency), twiddle)
 
     turned = reshape(_complex((rows, first, second), x.dtype, twiddled, inner), (rows * first, second, 2))
     outer = reshape(_transform(turned, sign, second), (rows, first, second, 2))

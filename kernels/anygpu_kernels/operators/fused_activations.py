@@ -1,4 +1,4 @@
-"""Convolutions and products that onnxruntime's optimiser has joined with the activation after them."""
+"""Convolutions and GEMMs that onnxruntime's optimiser has joined with the activation after them."""
 
 from __future__ import annotations
 

@@ -40,7 +40,10 @@ def gather(x: LazyTensor, indices: LazyTensor, *, axis: int = 0) -> LazyTensor:
 
 
 def require_fit(indices: LazyTensor, x: LazyTensor, axis: int) -> None:
-    """For operators whose indices replace one coordinate of their own position."""
+    """Raise an Error unless the indices' shape fits in x's.
+
+    For operators whose indices replace one coordinate of their own position.
+    """
     others = [other for other in range(x.rank) if other != axis]
     if indices.rank != x.rank or any(indices.shape[other] > x.shape[other] for other in others):
         raise Error(f"indices of shape {list(indices.shape)} do not fit data of shape {list(x.shape)}")

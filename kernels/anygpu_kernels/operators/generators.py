@@ -30,7 +30,7 @@ def _integer_length(start: Dim, limit: Dim, delta: Dim) -> Dim:
 
 @operator("Range")
 def range_of(start: LazyTensor, limit: LazyTensor, delta: LazyTensor, *, stash_type: int = 1) -> LazyTensor:
-    """Each element is start + i * delta, so rounding errors do not pile up along the range."""
+    """Range. Each element is start + i * delta, so rounding errors do not pile up along the range."""
     dtype = of_one_type(start, limit, delta)[0].dtype
     if any(tensor.count != 1 for tensor in (start, limit, delta)):
         raise Error("its start, limit and step must be single numbers")

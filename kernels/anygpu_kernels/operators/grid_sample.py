@@ -71,7 +71,10 @@ def _taps(point: Value, size: Dim, count: int, padding: str, align_corners: int)
 
 
 def _tilings(x: LazyTensor) -> list[Tiling]:
-    """Neighbouring points read neighbouring pixels, so a group takes a patch of them, not a line."""
+    """The tilings to try.
+
+    Neighbouring points read neighbouring pixels, so a workgroup takes a patch of them, not a line.
+    """
     row, column = max(x.rank - 2, 2), x.rank - 1
     if x.layout.order[-1] == 1:
         return [Tiling({1: channels}) for channels in (4, 8)]

@@ -73,5 +73,8 @@ def quantized_embed_layer_normalization(
 
 
 def _per_tensor(x: LazyTensor | None, scale: LazyTensor | None, zero: LazyTensor | None) -> LazyTensor | None:
-    """It stays lazy, so a lookup dequantises only the rows that it reads."""
+    """A tensor, dequantised with one scale and zero point.
+
+    It stays lazy, so a lookup dequantises only the rows that it reads.
+    """
     return x and scale and dequantize(x, scalar(scale, "scale"), zero and scalar(zero, "zero point"))

@@ -88,7 +88,10 @@ def matmul_bnb4(
     training_mode: int = 0,  # It changes only the gradient.
     transB: int = 1,
 ) -> LazyTensor:
-    """Blocks run on through the rows. So the weight is one long row, unless rows hold whole blocks."""
+    """MatMul with a bitsandbytes 4-bit weight.
+
+    Blocks run on through the rows. So the weight is one long row, unless rows hold whole blocks.
+    """
     _check_blocks(b, block_size)
     of_one_type(a, largest)
     rows, length = (N, K) if K % block_size == 0 else (1, N * K)
@@ -115,7 +118,10 @@ def gather_block_quantized(
     gather_axis: int = 0,
     quantize_axis: int = 1,
 ) -> LazyTensor:
-    """The table is read as it lies, so an output layer that is tied to it shares its memory."""
+    """Gather from a block-quantised table.
+
+    The table is read as it lies, so an output layer that is tied to it shares its memory.
+    """
     _check_blocks(data, block_size)
     axis, blocked = (shapes.axis_of(each, data.rank) for each in (gather_axis, quantize_axis))
     codes = unpacked_fields(data, bits, data.shape[-1] * (8 // bits))

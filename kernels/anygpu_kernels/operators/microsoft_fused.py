@@ -108,7 +108,10 @@ def simplified_layer_normalization(
 
 
 def _residual(x: LazyTensor, bias: LazyTensor | None, skip: LazyTensor, is_output: bool) -> LazyTensor:
-    """A sum that later layers add to is stored. Otherwise each of them would add up the whole chain again."""
+    """The residual sum, as an output.
+
+    A sum that later layers add to is stored. Otherwise each of them would add up the whole chain again.
+    """
     result = summed(x, bias, skip)
     return widened(convert(result, x.dtype).stored()) if is_output else result
 
@@ -177,7 +180,7 @@ def skip_group_norm(
     channels_last: int = 1,
     **attributes: Any,
 ) -> list[LazyTensor]:
-    """`skip` has x's shape, or one value for each image and channel."""
+    """GroupNorm of a sum. `skip` has x's shape, or one value for each image and channel."""
     pixel = [1] * len(spatial_sizes(x))
 
     def by_channel(addend: LazyTensor) -> LazyTensor:

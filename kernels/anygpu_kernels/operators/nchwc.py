@@ -101,7 +101,7 @@ def blocked_conv(
     residual: LazyTensor | None = None,
     **attributes: Any,
 ) -> LazyTensor:
-    """An input with less than one block of channels, such as a photograph, is plain."""
+    """Conv, in the blocked layout. An input with less than one block of channels, such as a photograph, is plain."""
     x = x if x.rank == 4 and x.shape[1] < block_size() else _plain(x)
     return _blocked(fused_conv(x, _plain_weights(weights), bias, residual and _plain(residual), **attributes))
 

@@ -38,7 +38,7 @@ def lp_normalization(x: LazyTensor, *, axis: int = -1, p: int = 2) -> LazyTensor
 
 
 def softmax(x: LazyTensor, axis: int, zeroes_nan: bool = False) -> LazyTensor:
-    """With `zeroes_nan`, a row that is wholly masked by minus infinity gives zeros."""
+    """Softmax along an axis. With `zeroes_nan`, a row that is wholly masked by minus infinity gives zeros."""
     largest = reduce(x, [axis], MAXIMUM)
     weights = pointwise(lambda value, top: maths.exp_nonpositive(value - top), x, largest, dtype=largest.dtype, cost=2)
 
@@ -58,7 +58,10 @@ def _add_weights(a: Value, b: Value) -> Value:
 
 
 def _log_softmax(x: LazyTensor, axis: int) -> LazyTensor:
-    """The largest weight, 1, stays out of the sum, so that a near-certain class keeps its tiny logarithm."""
+    """LogSoftmax along an axis.
+
+    The largest weight, 1, stays out of the sum, so that a near-certain class keeps its tiny logarithm.
+    """
     x = x.cheap()
     shifted = pointwise(python.sub, widened(x), reduce(x, [axis], MAXIMUM))
     weights = pointwise(lambda value: where(value == 0, -TINY, maths.exp_nonpositive(value)), shifted, cost=2)

@@ -126,7 +126,7 @@ def qlinear_softmax(
     opset: int,
     axis: int = -1,
 ) -> LazyTensor:
-    """Here `opset` is an attribute: the version of the Softmax that was quantised."""
+    """Softmax of a quantised tensor. Here `opset` is an attribute: the version of the Softmax that was quantised."""
 
     def element(share: Value, step: Value, shift: Value) -> Value:
         levels = maths.floor(maths.divide(constant(1, F32), step))
@@ -169,7 +169,7 @@ def _mean(
     zero: LazyTensor | None,
     axes: Sequence[int],
 ) -> LazyTensor:
-    """The sum is exact, and the division is part of the requantisation."""
+    """A quantised mean. The sum is exact, and the division is part of the requantisation."""
     x_scale, x_zero = _parameters(x, x_scale, x_zero)
     scale, zero = _parameters(x, scale, zero)
     sums = total(pointwise(lambda value, shift: value.to(I32) - shift.to(I32), x, x_zero, dtype=I32), axes)
@@ -250,7 +250,7 @@ def qgemm(
     transA: int = 0,
     transB: int = 0,
 ) -> LazyTensor:
-    """Without a scale and a zero point for the result, it is float32."""
+    """Gemm of quantised tensors. Without a scale and a zero point for the result, it is float32."""
     if a.rank != 2 or b.rank != 2:
         raise Error(f"it multiplies matrices, not shapes {list(a.shape)} and {list(b.shape)}")
     a_scale, a_zero = _parameters(a, a_scale, a_zero)
@@ -266,7 +266,7 @@ def qgemm(
 
 
 def rescaled(sums: LazyTensor, left: LazyTensor, right: LazyTensor) -> LazyTensor:
-    """An integer product's sums as floats, given the scales of its operands."""
+    """An integer GEMM's sums as floats, given the scales of its operands."""
     left, right = (reshape(each, []) if each.count == 1 else each for each in of_one_type(left, right))
     factors = broadcast_to(pointwise(python.mul, left, right, dtype=F32), sums.shape)
     return pointwise(lambda value, factor: value.to(F32) * factor, sums, factors, dtype=F32)

@@ -1,4 +1,4 @@
-"""Linear quantisation, and products of quantised tensors. Their sums are exact, in int32."""
+"""Linear quantisation, and GEMMs of quantised tensors. Their sums are exact, in int32."""
 
 from __future__ import annotations
 
@@ -158,7 +158,7 @@ def _centred(x: LazyTensor, zero: LazyTensor | None) -> LazyTensor:
 
 
 def _by_row(parameter: LazyTensor) -> LazyTensor:
-    """A left factor's vector of scales or zero points has one for each row."""
+    """A left operand's scales or zero points, shaped so that a vector has one for each row."""
     return reshape(parameter, [parameter.count, 1]) if parameter.rank == 1 and parameter.count != 1 else parameter
 
 

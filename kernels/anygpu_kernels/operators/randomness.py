@@ -67,7 +67,7 @@ def _fraction(high: Value, low: Value, dtype: Scalar) -> Value:
 
 
 def _exponential(word: Value, dtype: Scalar) -> Value:
-    """Never zero or infinite."""
+    """An exponentially distributed number from a random word. Never zero or infinite."""
     return -maths.log1p(-maths.minimum(fma(word.to(dtype), 2.0**-32, 2.0**-33), 1 - 2.0**-24))
 
 
@@ -131,7 +131,10 @@ def bernoulli(chances: LazyTensor, *, dtype: int | None = None, seed: float | No
 def multinomial(
     logits: LazyTensor, *, dtype: int = ir.DataType.INT32, sample_size: int = 1, seed: float | None = None
 ) -> LazyTensor:
-    """The largest of the logits plus Gumbel noise is a sample, so no probabilities are ever summed."""
+    """Multinomial, by the Gumbel-max trick.
+
+    The largest of the logits plus Gumbel noise is a sample, so no probabilities are ever summed.
+    """
     if logits.rank != 2 or logits.shape[1] == 0 or sample_size < 1:
         raise Error(f"cannot draw {sample_size} samples from logits of shape {list(logits.shape)}")
     (batch, classes), type = logits.shape, logits.dtype.register

@@ -41,7 +41,7 @@ from .cells import Cell, Unit
 from .quantizing import rounded_dynamically
 
 UNROLLED = 16  # Rows of the weights that a thread loads together.
-TURNS_IN_A_LAUNCH = 30_000  # Desktop drivers reset a long kernel, and Mesa's software one ends loops at 65,535 turns.
+MOST_ITERATIONS = 30_000  # In a dispatch. Desktop drivers reset a long kernel, and lavapipe ends loops at 65,535.
 
 
 def _quantized_rows(x: LazyTensor) -> LazyTensor:
@@ -119,7 +119,7 @@ class Recurrence:
     def _states(self, carried: LazyTensor) -> list[LazyTensor]:
         return [self._slot(carried, slot) for slot in range(self.states)]
 
-    # A matrix product for each step. It uses the whole device, and has no limit on the state's size.
+    # A GEMM for each step. It uses the whole device, and has no limit on the state's size.
 
     def _step_by_step(self) -> tuple[LazyTensor, list[LazyTensor]]:
         carried, history = self.start, []
@@ -164,7 +164,7 @@ class Recurrence:
             products = concat([products, late], 2)
         return apply(cell.advance, products, int(carried.shape[0]))
 
-    # A group for each sequence and direction, which keeps the state in shared memory as it loops over time.
+    # A workgroup for each sequence and direction, which keeps the state in shared memory as it loops over time.
 
     def _in_groups(self, keeps_history: bool) -> tuple[LazyTensor | None, list[LazyTensor]]:
         cell, units, real, device = self.cell, self.units, self.real, capabilities()
@@ -183,8 +183,8 @@ class Recurrence:
                 with when((item := iteration * threads + thread_id()) < count):
                     yield item
 
-        def body(first: int, group: Index, carry: Writer, record: Writer | None = None) -> None:
-            direction, batch = divmod(group, self.batches)
+        def body(first: int, workgroup: Index, carry: Writer, record: Writer | None = None) -> None:
+            direction, batch = divmod(workgroup, self.batches)
             state, gated = [shared(real, units) for _ in range(self.states)], shared(real, units)
             partial = shared(real, slices * width)
 
@@ -232,10 +232,10 @@ class Recurrence:
                 carry([((Index() + slot, direction, batch, unit), memory[unit]) for slot, memory in enumerate(state)])
 
         iterations = 2 * (-(-slices * width // (lanes * threads)) * (-(-depth // unrolled) + 1) + -(-units // threads))
-        chunk = max(TURNS_IN_A_LAUNCH // iterations, 1)
-        targets, groups = [carried, *filter(None, [history])], self.directions * self.batches
+        chunk = max(MOST_ITERATIONS // iterations, 1)
+        targets, workgroups = [carried, *filter(None, [history])], self.directions * self.batches
         for first in range(0, upper_bound(self.steps), chunk):
-            launch("recur", [self.inputs, weights], targets, groups, threads, functools.partial(body, first))
+            launch("recur", [self.inputs, weights], targets, workgroups, threads, functools.partial(body, first))
         return history, self._states(carried)
 
     def _by_columns(self) -> LazyTensor:

@@ -1,4 +1,4 @@
-"""LSTM, GRU and RNN: ONNX's conventions, and the projection of the whole input by one matrix product."""
+"""LSTM, GRU and RNN: ONNX's conventions, and the projection of the whole input by one GEMM."""
 
 from __future__ import annotations
 
@@ -38,7 +38,10 @@ def _check_shapes(**wanted: tuple[LazyTensor | None, tuple[Dim, ...]]) -> None:
 def _projected(
     x: LazyTensor, weights: LazyTensor, bias: LazyTensor | None, cell: Cell, summed_gates: int
 ) -> LazyTensor:
-    """The recurrent biases of the first `summed_gates` gates are added here, once."""
+    """Every gate's input, for all time steps at once.
+
+    The recurrent biases of the first `summed_gates` gates are added here, once.
+    """
     (steps, batches, depth), (directions, width, _) = x.shape, weights.shape
     units = width // cell.gates
     result = matmul(widened(x), permute(reshape(widened(weights), (directions * width, depth)), (1, 0)))

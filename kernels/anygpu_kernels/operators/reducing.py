@@ -93,7 +93,7 @@ def _row_totals(x: LazyTensor) -> LazyTensor:
 
 @reduce_operator("ReduceMean")
 def mean(x: LazyTensor, axes: Sequence[int]) -> LazyTensor:
-    """Integers are summed in 64 bits, since their mean may fit where their sum does not."""
+    """The mean along these axes. Integers are summed in 64 bits, since their mean may fit where their sum does not."""
     summed = total(x if x.dtype.is_float else convert(x, I64 if x.dtype.kind == "int" else U64), axes)
     return pointwise(maths.divide, summed, from_array(product(x.shape[axis] for axis in axes), summed.dtype))
 
@@ -135,7 +135,7 @@ def log_sum(x: LazyTensor, axes: Sequence[int]) -> LazyTensor:
 
 @reduce_operator("ReduceLogSumExp")
 def log_sum_exp(x: LazyTensor, axes: Sequence[int]) -> LazyTensor:
-    """The largest element is taken out first, so that nothing overflows."""
+    """log(sum(exp(x))) along these axes. The largest element is taken out first, so that nothing overflows."""
     x = as_real(x.cheap())
     shift = pointwise(lambda top: where(maths.is_finite(top), top, 0), largest(x, axes))
     weights = pointwise(lambda value, top: maths.exp(value - top), x, shift, cost=COSTLY)

@@ -29,7 +29,7 @@ SAMPLING_COST = 64
 
 
 def _clamped(x: Value, low: float, high: Value | float) -> Value:
-    """Unlike `maths.clamp`, this takes NaN to `low`, so the result can become an index."""
+    """x, held between two bounds. Unlike `maths.clamp`, this takes NaN to `low`, so the result can become an index."""
     return where(x > low, where(x < high, x, high), low)
 
 
@@ -179,7 +179,7 @@ def deformable_convolution(
     group: int = 1,
     offset_group: int = 1,
 ) -> LazyTensor:
-    """A matrix product of the weights and each window's samples. Channels lie last, and share their points."""
+    """A GEMM of the weights and each window's samples. Channels lie last, and share their points."""
     check_weights(x, weights, group, kernel_shape)
     axes = windows(x.shape[2:], weights.shape[2:], strides, dilations, pads)
     (batches, channels), filters = x.shape[:2], weights.shape[0]

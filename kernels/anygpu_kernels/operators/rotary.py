@@ -36,7 +36,10 @@ def join_heads(x: LazyTensor) -> LazyTensor:
 def rotated(
     x: LazyTensor, cos: LazyTensor, sin: LazyTensor, positions: LazyTensor | None, interleaved: int
 ) -> LazyTensor:
-    """x is (batch, heads, tokens, width). Without `positions`, the tables have a row for each batch and token."""
+    """x, with the rotary embedding applied.
+
+    x is (batch, heads, tokens, width). Without `positions`, the tables have a row for each batch and token.
+    """
     if positions is not None:
         cos, sin = gather(cos, positions), gather(sin, positions)
     if x.rank != 4 or cos.rank == 0 or cos.shape != sin.shape or 2 * cos.shape[-1] > x.shape[3]:

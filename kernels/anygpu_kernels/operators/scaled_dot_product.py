@@ -86,7 +86,7 @@ class ScaledDotProduct:
 
     @property
     def _scales_queries(self) -> bool:
-        """An unscaled product may overflow float16."""
+        """Whether the scale is applied to the queries, not to the scores. An unscaled product may overflow float16."""
         return self.q.dtype is F16
 
     def _queries(self) -> LazyTensor:

@@ -20,13 +20,13 @@ from .arguments import scalar_value
 from .registry import operator
 
 RUN_ALONG, RUN_ACROSS = 8, 16  # Elements in a thread, for rows that lie along memory and across it.
-SIDE_BY_SIDE = 32  # Rows across memory that a group takes, so that its loads are whole lines.
+SIDE_BY_SIDE = 32  # Rows across memory that a workgroup takes, so that its loads are whole lines.
 
 
-def _before_in_team(total: Value, reducer: Reducer, member: Index, team: int, spacing: int, threads: int) -> Value:
-    """Combine the totals of the team's earlier members."""
+def _earlier_totals(total: Value, reducer: Reducer, member: Index, members: int, spacing: int, threads: int) -> Value:
+    """The combined totals of the threads that come before this one in its reduction group."""
     identity, thread = constant(reducer.identity(total.type), total.type), thread_id()
-    if team == 1:
+    if members == 1:
         return identity
     memory = shared(total.type, 2 * threads)  # Rounds alternate between the halves, so each needs one barrier.
 
@@ -37,21 +37,21 @@ def _before_in_team(total: Value, reducer: Reducer, member: Index, team: int, sp
             found = memory[iteration % 2 * threads + thread - distance * spacing]
         return where(member >= distance, found, identity)
 
-    rounds = team.bit_length() - 1
+    rounds = members.bit_length() - 1
     for iteration in range(rounds):
         total = reducer.combine(earlier(total, iteration, 1 << iteration), total)
     return earlier(total, rounds, 1)
 
 
 def scan(x: LazyTensor, axis: int, reducer: Reducer, exclusive: bool = False, reverse: bool = False) -> LazyTensor:
-    """A team of threads scans each chunk of a row, starting from a scan of the chunks' totals."""
+    """A running reduction. A reduction group scans each chunk of a row, starting from a scan of the chunks' totals."""
     if x.is_empty:
         return x
     length, order, identity = x.shape[axis], x.layout.order, reducer.identity(x.dtype)
     along, threads = order[-1] == axis or same(length, x.count), min(256, capabilities().workgroup_size)
     run = min(RUN_ALONG if along else RUN_ACROSS, upper_bound(length))
-    team = min(power_of_two_above(-(-upper_bound(length) // run)), threads if along else threads // SIDE_BY_SIDE)
-    chunk, slots = run * team, threads // team
+    members = min(power_of_two_above(-(-upper_bound(length) // run)), threads if along else threads // SIDE_BY_SIDE)
+    chunk, slots = run * members, threads // members
     chunks = ceil_div(length, chunk) if upper_bound(length) > chunk else 1
     rows = replaced(x.shape, axis, chunks)
 
@@ -72,17 +72,19 @@ def scan(x: LazyTensor, axis: int, reducer: Reducer, exclusive: bool = False, re
         chunked = computed((*rows, chunk), x.dtype, lambda *i: read(i[:-1], i[-1]), [x], order=chunked_order)
         starts = scan(reshape(reduce(chunked, [x.rank], reducer), rows), axis, reducer, exclusive=True)
 
-    def body(group: Index, write: Writer) -> None:
-        slot, member = divmod(thread_id(), team) if along else divmod(thread_id(), slots)[::-1]
-        number = group * slots + slot
+    def body(workgroup: Index, write: Writer) -> None:
+        if along:
+            slot, member = divmod(thread_id(), members)
+        else:
+            member, slot = divmod(thread_id(), slots)
+        number = workgroup * slots + slot
         placed = dict(zip(order, unravel(number, [rows[each] for each in order])))
         row, offsets = tuple(placed[each] for each in range(x.rank)), [member * run + step for step in range(run)]
         with masked(number < product(rows)):
             totals = list(itertools.accumulate((read(row, offset) for offset in offsets), reducer.combine))
             start = starts[row] if starts else constant(identity, x.dtype)
-        start = reducer.combine(
-            start, _before_in_team(totals[-1], reducer, member, team, 1 if along else slots, threads)
-        )
+        earlier = _earlier_totals(totals[-1], reducer, member, members, 1 if along else slots, threads)
+        start = reducer.combine(start, earlier)
         results = [start, *(reducer.combine(start, total) for total in totals)][0 if exclusive else 1 :]
         batches: dict[object, tuple[Value, list]] = {}  # Elements with one mask are stored as vectors.
         for offset, value in zip(offsets, results):

@@ -145,7 +145,7 @@ class Chains:
 
 
 def _averaged(x: LazyTensor, chains: Chains) -> LazyTensor:
-    """Right even where the sum overflows. Integers round down."""
+    """The mean of each element and its updates. Right even where the sum overflows. Integers round down."""
     type = x.dtype.register
     count = pointwise(
         lambda n: (n + 1).to(type), chains.fold(SUM, I32, lambda _: constant(1, I32)), dtype=type

@@ -99,7 +99,10 @@ def slice_of(
 
 @operator("Concat")
 def concatenate(*parts: LazyTensor, axis: int) -> LazyTensor:
-    """As in onnxruntime, an empty part's other sizes do not count: a Loop that made no iteration cannot know them."""
+    """Concat.
+
+    As in onnxruntime, an empty part's other sizes do not count: a Loop that made no iteration cannot know them.
+    """
     model = next((part for part in of_one_type(*parts) if not part.is_empty), parts[0])
     axis = shapes.axis_of(axis, model.rank)
 

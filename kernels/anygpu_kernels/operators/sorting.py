@@ -1,4 +1,4 @@
-"""TopK. Groups sort short runs in shared memory; then runs are merged, and all but their best k are dropped.
+"""TopK. Workgroups sort short runs in shared memory; then runs are merged, and all but their best k are dropped.
 
 Values become unsigned words that ascend in the wanted order, followed by their position. So one
 comparison serves every type, no two records are equal, and ties go to the lower index.
@@ -45,7 +45,10 @@ SIGN = 1 << 31
 
 
 def _key(value: Value, largest: bool) -> list[Value]:
-    """Most significant word first. NaN counts as the greatest value, and the two zeros as equal."""
+    """A value's sort key, as words.
+
+    Most significant word first. NaN counts as the greatest value, and the two zeros as equal.
+    """
     top, *rest = pack([value], value.type)[::-1]
     if value.type.is_float:
         is_zero = (top << 1 | (rest[0] if rest else 0)) == 0
@@ -66,12 +69,12 @@ def _sort_runs(x: LazyTensor, span: int, most: int, threads: int, largest: bool)
     runs, words = ceil_div(length, span) if upper_bound(length) > span else 1, 1 + x.dtype.register.bits // 32
     result = blank((rows, runs, min(most, span), words), U32)
 
-    def body(group: Index, write: Writer) -> None:
+    def body(workgroup: Index, write: Writer) -> None:
         memories = [shared(U32, 2 * threads) for _ in range(words)]
         slots = [thread_id(), thread_id() + threads]
 
         def locate(slot: Index) -> tuple[Index, Index, Index]:
-            run, rank = divmod(group * 2 * threads + slot, span)
+            run, rank = divmod(workgroup * 2 * threads + slot, span)
             return (*divmod(run, runs), rank)
 
         for slot in slots:
@@ -152,7 +155,7 @@ def best_positions(x: LazyTensor, count: Dim, largest: bool) -> LazyTensor:
 def top_k(
     x: LazyTensor, given: LazyTensor | None = None, *, axis: int = -1, k: Dim = 0, largest: int = 1, sorted: int = 1
 ) -> tuple[LazyTensor, LazyTensor]:
-    """The result is always sorted: without `sorted`, any order will do."""
+    """TopK. The result is always sorted: without `sorted`, any order will do."""
     axis, count = shapes.axis_of(axis, x.rank), scalar_value(given, "k") if given else k
     if not 0 <= count <= x.shape[axis]:
         raise Error(f"cannot take {count!r} of {x.shape[axis]!r} elements")

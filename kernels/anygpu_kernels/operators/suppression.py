@@ -1,4 +1,4 @@
-"""NonMaxSuppression. A group takes one class of one image.
+"""NonMaxSuppression. A workgroup takes one class of one image.
 
 Each thread keeps a bit for each of its boxes that is still a candidate. A round drops those that overlap
 the last box chosen, and in the same pass looks for the best that remains, so nothing is sorted.
@@ -88,8 +88,8 @@ def non_max_suppression(
     threads = min(power_of_two_above(max(upper_bound(count) // 4, 32)), 1024, capabilities().workgroup_size)
     picks = writable_copy(broadcast_to(from_array(NONE, I32), (images, classes, limit)))
 
-    def body(group: Index, write: Writer) -> None:
-        image, kind = divmod(group, classes)
+    def body(workgroup: Index, write: Writer) -> None:
+        image, kind = divmod(workgroup, classes)
         alive = Array(U32, -(-upper_bound(count) // (32 * threads)), -1)
         last, finished = Variable(constant(NONE, I32)), Variable(constant(False, BOOL))
         barrier()
@@ -116,7 +116,7 @@ def non_max_suppression(
             is_last = (last.value == NONE) | (iteration + 1 >= limit)
             finished.value = is_last & (seen.value >= count)
             barrier()
-            if iteration.number is None:  # A loop of one turn is written out, and has nothing to leave.
+            if iteration.number is None:  # A loop of one iteration is written out, and has nothing to leave.
                 break_if(is_last)
         barrier()
         check(finished.value, origin, "the driver cut a long loop short")  # Mesa's software driver does.

@@ -38,8 +38,8 @@ def _may_be_scores(tensor: LazyTensor) -> bool:
     GEMM to run, and its result is just as large.
     """
     return any(
-        leaf.factors
-        and same_shape([operand.shape[-2] for operand in leaf.factors], tensor.shape[-2:])
+        leaf.gemm_operands
+        and same_shape([operand.shape[-2] for operand in leaf.gemm_operands], tensor.shape[-2:])
         and same(leaf.count, tensor.count)
         for leaf in tensor.leaves
     )

@@ -37,7 +37,7 @@ class Storage:
     room: Room | None = None  # Of the input or the output that it holds.
     replaces: Storage | None = None  # An input whose memory it would take over, were that donated.
     donor: Storage | None = None  # The same, once the scheduler has found that it can.
-    factors: tuple[Any, Any] | None = None  # If it holds a row-major GEMM result, the two lazy operands.
+    gemm_operands: tuple[Any, Any] | None = None  # Two lazy tensors, if it holds their product, row-major.
     age: int = field(default_factory=itertools.count().__next__)
 
     @property

@@ -32,7 +32,7 @@ def link(
     kernel_numbers = {code: number for number, code in enumerate(kernels)}
     linked, status_bytes = [], 0
     for dispatch, code in dispatches:
-        workgroups, block = parameters.workgroups(dispatch.groups), parameters.block(dispatch.parameters)
+        workgroups, block = parameters.workgroups(dispatch.workgroups), parameters.block(dispatch.parameters)
         origins = tuple(plain.NodeName(origin.name, origin.op_type) for origin in dispatch.origins)
         faults = tuple(dispatch.faults) if "status" in dispatch.bindings else ()
         fields = tensors.bindings(dispatch), workgroups, block, status_bytes, faults, origins
@@ -169,7 +169,8 @@ def _work(dispatches: Iterable[KernelCall]) -> list[Dim]:
         if not (is_symbolic(operations) or operations):  # Fused work may be long, and yet touch little memory.
             if id(kernel) not in statements:
                 statements[id(kernel)] = _statements(kernel.body)
-            operations = dispatch.groups[0] * dispatch.groups[1] * kernel.workgroup_size * statements[id(kernel)]
+            threads = dispatch.workgroups[0] * dispatch.workgroups[1] * kernel.workgroup_size
+            operations = threads * statements[id(kernel)]
         bound = {binding[0]: None for binding in dispatch.bindings if isinstance(binding, tuple)}
         numbers += [operations, sum(storage.bytes for storage in bound), dispatch.flops]
     return numbers

@@ -67,7 +67,7 @@ def test_a_state_beyond_shared_memory(device, monkeypatch):
 
 
 def test_a_long_sequence_takes_several_launches_and_serves_other_lengths(device, monkeypatch):
-    monkeypatch.setattr(recurrence, "TURNS_IN_A_LAUNCH", 200)
+    monkeypatch.setattr(recurrence, "MOST_ITERATIONS", 200)
     cases = [network("GRU", steps, 8, {"x": {0: "steps"}}, direction="bidirectional") for steps in (40, 17, 64)]
     session = check_one_plan_serves(device, cases[0][0], *(feeds for _, feeds in cases))
     assert kernels_of(session).count("recur") > 1
