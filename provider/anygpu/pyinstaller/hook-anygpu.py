@@ -12,6 +12,9 @@ hiddenimports = ["_cffi_backend", "vulkan"]
 for package in PACKAGES:
     hiddenimports += collect_submodules(package, lambda name: not name.startswith(OPTIONAL))
 
+# It would bring torch with it. A program that downloads models by name imports it itself.
+excludedimports = ["huggingface_hub"]
+
 binaries = [(str(LIBRARY), "anygpu/plugin")]
 datas = copy_metadata("anygpu") + collect_data_files("anygpu")
 
