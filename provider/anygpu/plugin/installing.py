@@ -18,6 +18,7 @@ from anygpu.device.discovery import NoDevice, check_name, is_automatic, open_dev
 from anygpu.execute.fallbacks import FallbackWarning
 
 from . import NAME, register_for
+from .abi import immortal
 from .options import PREFIX, read_options
 from .session import our_message
 
@@ -64,12 +65,16 @@ class Standby:
     def __init__(self, create: Callable[[Any], None]) -> None:
         self._create = create
         self._session: Any = None
+        self._process = os.getpid()
         self.has_taken_over = False
 
     def beside(self, ours: Any) -> Any:
         if self._session is None:
             from onnxruntime import InferenceSession
 
+            if os.getpid() != self._process:
+                # Its threads are lost to the fork, and ours will take their handles: freeing it would wait for those.
+                immortal(ours._sess)
             session = object.__new__(InferenceSession)
             vars(session).update(vars(ours), _sess_options=ours._sess_options_initial)
             del vars(session)[STANDBY]

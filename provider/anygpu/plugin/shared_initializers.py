@@ -9,6 +9,8 @@ from __future__ import annotations
 
 import contextlib
 
+from anygpu_graph.errors import Error
+
 from . import abi
 from .abi import api, check, ffi, get
 
@@ -31,7 +33,11 @@ class SharedInitializers:
         if name not in self._values:
             status = api.AddInitializer(self._probed, name, self._probe)
             api.ReleaseStatus(status)
-            self._values[name] = self._fetch(name, abi.describe_tensor(original)[0]) if status else 0
+            try:
+                self._values[name] = self._fetch(name, abi.describe_tensor(original)[0]) if status else 0
+            except Error as error:
+                what = f"what add_initializer gives for {name.decode()!r} cannot be read"
+                raise Error(f"{what} (it cannot be combined with add_external_initializers): {error}") from None
         return self._values[name]
 
     def _fetch(self, name: bytes, element: int) -> int:

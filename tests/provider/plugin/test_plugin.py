@@ -180,6 +180,19 @@ def test_an_attribute_that_only_onnxruntime_knows_is_ignored_at_its_default(devi
         converting._defaults.cache_clear()
 
 
+def test_what_a_kernel_objects_to_while_planning_is_a_reported_fallback(device, monkeypatch):
+    def objecting(*inputs, **attributes):
+        raise anygpu.Error("it cannot take this shape")
+
+    tanh = dataclasses.replace(registry.OPERATORS["", "Tanh"], function=objecting)
+    monkeypatch.setitem(registry.OPERATORS, ("", "Tanh"), tanh)
+    session = open_plainly(affine(), device=device)
+    with pytest.warns(FallbackWarning, match="Tanh"):
+        assert_runs(session, affine(), X)
+    with pytest.raises(Fail, match="it cannot take this shape"):
+        open_plainly(affine(), device=device, fallback=False).run(None, X)
+
+
 def test_groups_are_as_large_as_is_valid(device):
     nodes = [node("Exp", "x", "a"), node("Abs", "x", "beside"), *through_cpu("a", "b"), node("Add", "a b", "c")]
     nodes += [node("DequantizeLinear", "q step", "w"), node("Mul", "c w", "y"), node("Neg", "beside", "z")]

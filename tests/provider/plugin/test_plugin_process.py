@@ -165,3 +165,24 @@ assert all(attempt() for attempt in attempts)
 """
     done = run_script(script, device)
     assert done.returncode == 0, done.stderr[-3000:]
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="there is no fork")
+def test_with_install_a_session_made_before_a_fork_goes_on_in_the_child(device):
+    script = """
+import os, signal, pytest
+onnxruntime.set_default_logger_severity(4)
+anygpu.install(sys.argv[1])
+model = single("Neg", large)[0].SerializeToString()
+session = onnxruntime.InferenceSession(model)
+session.run(None, {"x0": large})
+if (child := os.fork()) == 0:
+    signal.alarm(60)
+    for make in lambda: session, lambda: onnxruntime.InferenceSession(model):
+        with pytest.warns(UserWarning, match="do not survive fork"):
+            assert np.array_equal(make().run(None, {"x0": large})[0], -large)
+    sys.exit(7)
+assert (status := os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])) == 7, status
+"""
+    done = run_script(script, device)
+    assert done.returncode == 0, done.stderr[-3000:]
