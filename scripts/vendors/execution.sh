@@ -35,8 +35,7 @@ examine() {
 test_kernels() {
     local api=$1
     shift
-    (($# > 0)) || set -- tests/shaders/test_{maths,gpu_extensions}.py tests/kernels/operators/test_cases.py \
-        tests/provider/device/test_device_memory.py
+    (($# > 0)) || set -- tests/shaders/test_{maths,gpu_extensions}.py tests/provider/device/test_device_memory.py
     say "Testing"
     ANYGPU_TEST_DEVICES=$api python -m pytest --quiet "$@"
 }

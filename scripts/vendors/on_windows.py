@@ -25,6 +25,16 @@ session = anygpu.InferenceSession("model.onnx", "vulkan", fallback=False)
 numpy.save("y.npy", session.run(None, dict(numpy.load("feeds.npz")))[0])
 print("anygpu_kernels" in sys.modules)
 """
+RUN_COMMANDS = """
+import json, sys
+from anygpu.cli import main
+for arguments in json.loads(sys.argv[1]):
+    try:
+        main(arguments)
+    except SystemExit as exit:
+        print("exit status", exit.code)
+        assert not exit.code
+"""
 UNCHANGED_PROGRAM = "import onnxruntime; print(onnxruntime.InferenceSession('model.onnx').get_providers()[0])"
 
 
@@ -87,13 +97,19 @@ def test_an_unchanged_program(folder):
 
 
 def test_the_commands_in_a_pipe(folder):
-    def command(name, *options):
-        return python(folder, "-m", "anygpu.cli", name, str(folder / "model.onnx"), *options)
-
-    command("run", "--inputs", "feeds.npz", "--output", "résultat 結果.npz")
+    """One process runs them all, since each takes long to start under Wine."""
+    model = str(folder / "model.onnx")
+    commands = [
+        ["run", model, "--inputs", "feeds.npz", "--output", "résultat 結果.npz"],
+        ["compare", model, "--json", "--html", "report.html"],
+        ["inspect", model],
+        ["profile", model, "--runs", "1"],
+        ["bench", model, "--runs", "1"],
+        ["compile", model],
+        ["--help"],
+    ]
+    printed = python(folder, "-c", RUN_COMMANDS, json.dumps(commands)).split("exit status 0")
+    _, compared, inspected, profiled, timed, _, helped, _ = printed
     assert_right(np.load(folder / "résultat 結果.npz")["y"])
-    assert json.loads(command("compare", "--json", "--html", "report.html"))["ok"]
-    assert "MatMul" in command("inspect") and "MatMul" in command("profile", "--runs", "1")
-    assert "CPUExecutionProvider" in command("bench", "--runs", "1")
-    command("compile")
-    assert "doctor" in python(folder, "-m", "anygpu.cli", "--help")
+    assert json.loads(compared)["ok"] and (folder / "report.html").exists()
+    assert "MatMul" in inspected and "MatMul" in profiled and "reference" in timed and "doctor" in helped
