@@ -165,6 +165,8 @@ PROVIDER: SlotTable = {
     "GetCapability": (2, "! ppp"),
     "Compile": (3, "! p**p**"),
     "ReleaseNodeComputeInfos": (4, "v p*p"),
+    "OnRunStart": (8, "! pp"),
+    "OnRunEnd": (9, "! ppp"),
     "CreateAllocator": (10, "! pp*"),
     "Sync": (15, "! p"),
     "OnSessionInitializationEnd": (22, "! p"),

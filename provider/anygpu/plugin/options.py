@@ -10,7 +10,7 @@ from anygpu_graph.errors import Error
 from . import NAME
 
 PREFIX = f"ep.{NAME.lower()}."
-KNOWN = ("device", "device_id", "fallback", "keep_fp32", "memory_limit", "precision", "tune")
+KNOWN = ("device", "device_id", "fallback", "keep_cache", "keep_fp32", "memory_limit", "precision", "tune")
 FLAGS = {"1": True, "true": True, "0": False, "false": False}
 
 
@@ -19,16 +19,16 @@ def read_options(config: dict[str, str]) -> tuple[str | None, Options]:
     given = {key.removeprefix(PREFIX): value for key, value in config.items() if key.startswith(PREFIX)}
     if unknown := sorted(given.keys() - KNOWN):
         raise Error(f"there is no option {unknown[0]!r}: the options are {', '.join(KNOWN)}")
-
-    def flag(name: str, default: str) -> bool:
-        if (value := given.get(name, default)).lower() not in FLAGS:
-            raise Error(f"{name} must be True or False, not {value!r}")
-        return FLAGS[value.lower()]
-
-    fallback = flag("fallback", "1") and config.get("session.disable_cpu_ep_fallback") != "1"
+    fallback = read_flag(config, "fallback", "1") and config.get("session.disable_cpu_ep_fallback") != "1"
     keep_fp32, memory_limit = _names(given.get("keep_fp32", "")), _bytes(given.get("memory_limit", "None"))
-    options = Options(given.get("precision", "fp32"), fallback, flag("tune", "0"), keep_fp32, memory_limit)
+    options = Options(given.get("precision", "fp32"), fallback, read_flag(config, "tune"), keep_fp32, memory_limit)
     return given.get("device"), options
+
+
+def read_flag(config: dict[str, str], name: str, default: str = "0") -> bool:
+    if (value := config.get(PREFIX + name, default)).lower() not in FLAGS:
+        raise Error(f"{name} must be True or False, not {value!r}")
+    return FLAGS[value.lower()]
 
 
 def _bytes(value: str) -> int | None:

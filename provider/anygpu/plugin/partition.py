@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from anygpu.device.transfers import SMALLEST_LENT, Tensor
+from anygpu.execute.frames import Frame
 from anygpu.execute.model import LoadedModel
 
 from . import abi, contents
@@ -40,10 +41,10 @@ class Partition:
         downloads, self._fetched = self._fetched, fetched
         self._shared.donate(context, frame)
         fed = [each._allocation for each in values.values() if type(each) is Tensor] if self.model.has_steps else ()
-        self.model.main.run(frame, downloads)
+        outputs = self._run(context, frame, downloads)
         bound: dict[int, Port] = {}
         fetches: list[contents.Fetch] = []
-        for position, value in self._outputs:
+        for position, value in outputs:
             result = values.get(value)
             if type(result) is not Tensor:
                 frame.check()
@@ -65,6 +66,11 @@ class Partition:
         self._shared.learn(context, bound)
         if fetches:
             contents.fetch(fetches)
+
+    def _run(self, context: int, frame: Frame, downloads: set[int]) -> Sequence[Port]:
+        """Return the outputs that are yet to be handed to onnxruntime."""
+        self.model.main.run(frame, downloads)
+        return self._outputs
 
 
 def _numbered(names: Sequence[str], values: Sequence[int]) -> list[tuple[int, int]]:

@@ -20,13 +20,15 @@ from anygpu.opening import open_model
 from anygpu_graph.errors import Error
 from anygpu_graph.weights.buffers import Buffers
 
-from . import NAME, abi
+from . import NAME, abi, lending
 from .abi import api, check, get, get_all, get_text
 from .allocators import Allocators, SessionAllocator, allocators_of, is_on_device, take_session_allocator
 from .claims import claim_for
 from .constants import Constants
+from .decoder_partition import DecoderPartition
 from .graphs import Graph, Model, Node
-from .options import read_options
+from .kv_caches import kv_caches_of
+from .options import read_flag, read_options
 from .partition import Partition
 from .reading import names_of, read_graph
 
@@ -71,6 +73,7 @@ class Provider:
 
     def _open(self, config: dict[str, str], selected: str | None) -> None:
         device, self.options = read_options(config)
+        self._keeps_cache = read_flag(config, "keep_cache")
         if (device := device or selected) is None:
             return
         try:
@@ -140,7 +143,13 @@ class Provider:
             inputs = names_of(get_all("Node", "Inputs", fused_nodes[number]))
             outputs = names_of(get_all("Node", "Outputs", fused_nodes[number]))
             group = whole._replace(graph=whole.graph.part(nodes, sorted(inputs), sorted(outputs)))
-            partition = Partition(self._load(group), inputs, outputs, _compute_struct().copy())
+            arguments = self._load(group), inputs, outputs, _compute_struct().copy()
+            is_everything = len(nodes) == len(whole.graph.nodes) and not get(api.Graph_GetParentNode, graphs[number])
+            if is_everything and (caches := list(kv_caches_of(group.graph))):
+                partition: Partition = DecoderPartition(*arguments, caches, self._keeps_cache)
+                lending.watch_runs(self._struct)
+            else:
+                partition = Partition(*arguments)
             self.partitions.append(partition)
             _partitions[partition.address] = partition
             infos[number] = partition.address
