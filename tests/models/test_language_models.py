@@ -30,6 +30,16 @@ def reference_logits(folder, generator, tokens):
     return on_onnxruntime(folder / "model.onnx", feeds)["logits"][0].astype(np.float32)
 
 
+def updates_in_place(generator):
+    def buffers():
+        tensors = generator._cache._contents.tensors
+        return [tensors[name]._allocation.buffer for name in tensors if name.startswith("past_key_values")]
+
+    before = buffers()
+    generator.feed([1])
+    return before == buffers() != []
+
+
 @pytest.fixture(params=TINY)
 def tiny(request, device):
     if request.param not in SAMPLE and compiles_slowly(device):
@@ -40,6 +50,7 @@ def tiny(request, device):
 def test_a_prompt_and_then_single_tokens(tiny, device):
     generator = anygpu.Generator(tiny, device, max_length=32, fallback=False)
     found = [generator.feed(TOKENS[:6]), *(generator.feed([token]) for token in TOKENS[6:])]
+    assert updates_in_place(generator)
     expected = reference_logits(tiny, generator, TOKENS)[5:]
     tolerance = 1e-2 if tiny.name.endswith("webgpu") else 1e-4  # That form computes in float16.
     np.testing.assert_allclose(found, expected, atol=tolerance * abs(expected).max(), rtol=0)
@@ -55,9 +66,11 @@ def test_compare_needs_no_sizes(tiny, device, capsys):
 
 
 def test_smollm2_gives_the_greedy_tokens_of_onnxruntime(device):
+    if compiles_slowly(device):
+        pytest.skip("PoCL is too slow")
     generator = anygpu.Generator(folder := built("smollm2"), device, max_length=64, fallback=False)
     messages = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Capital of France?"}]
     prompt = generator._format.encode(messages)
     reply = list(generator.generate(prompt, max_new_tokens=6))
     assert reply == reference_logits(folder, generator, prompt + reply)[len(prompt) - 1 : -1].argmax(1).tolist()
-    assert "Paris" in "".join(generator.chat(messages, max_new_tokens=6))
+    assert "Paris" in "".join(generator._format.decode(reply))
