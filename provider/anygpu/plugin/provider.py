@@ -173,10 +173,10 @@ class Provider:
         if self.is_idle:
             return
         if left := self.left:
-            first = f"{left[0].op_type} node {left[0].name!r}"
+            first = f"{left[0].operator} node {left[0].name!r}"
             if not self.options.fallback:
                 raise Error(f"{first} would run on the CPU, and fallback is off: {left[0].reason}")
-            kinds = ", ".join(sorted({node.op_type for node in left}))
+            kinds = ", ".join(sorted({node.operator for node in left}))
             message = f"{len(left)} of the model's nodes are left to onnxruntime ({kinds}); {first}: {left[0].reason}"
             warnings.warn(message, FallbackWarning, stacklevel=1)
         if unknown := self.options.keep_fp32 - self._names - {node.name for node in left}:
