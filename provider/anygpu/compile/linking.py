@@ -33,7 +33,7 @@ def link(
     linked, status_bytes = [], 0
     for dispatch, code in dispatches:
         workgroups, block = parameters.workgroups(dispatch.workgroups), parameters.block(dispatch.parameters)
-        origins = tuple(plain.NodeName(origin.name, origin.op_type) for origin in dispatch.origins)
+        origins = tuple(plain.NodeName(origin.name, origin.op_type, origin.domain) for origin in dispatch.origins)
         faults = tuple(dispatch.faults) if "status" in dispatch.bindings else ()
         fields = tensors.bindings(dispatch), workgroups, block, status_bytes, faults, origins
         linked.append(plain.Dispatch(kernel_numbers[code], *fields))

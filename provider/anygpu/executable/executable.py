@@ -72,6 +72,7 @@ class Binding(NamedTuple):
 class NodeName(NamedTuple):
     name: str
     op_type: str
+    domain: str
 
 
 class Dispatch(NamedTuple):

@@ -87,7 +87,7 @@ class _Watcher:
 
     def _saw(self, part: Any, frame: Frame) -> None:
         if isinstance(part, CpuNodes):
-            nodes = [Origin(name_of(node), node.op_type) for node in part.nodes]
+            nodes = [Origin(name_of(node), node.op_type, node.domain) for node in part.nodes]
             step = self.steps.setdefault(part, ProfileRow(len(self.steps), nodes))
             self.timeline.append((step, time.perf_counter() - self.mark))
         elif isinstance(part, Plan):
