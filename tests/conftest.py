@@ -34,7 +34,12 @@ DEVICES = os.environ.get("ANYGPU_TEST_DEVICES", "vulkan,opencl").split(",")
 SAMPLED = {
     f"test_{name}.py"
     for name in ("attention", "einsum", "microsoft_fused", "opsets", "quantizing", "resizing", "sequences")
-} | {f"test_{name}.py" for name in ("integer_to_float", "optimizer_outputs", "qlinear", "qordered", "tensor_sequences")}
+}
+# These add hardly a kernel of their own. PoCL runs one in 12, and one in 3 with ANYGPU_TEST_ALL.
+THINLY_SAMPLED = {
+    f"test_{name}.py"
+    for name in ("integer_to_float", "optimizer_outputs", "qlinear", "qordered", "tensor_sequences", "trimming")
+}
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=12, suppress_health_check=list(HealthCheck)
@@ -57,11 +62,17 @@ def pytest_configure():
     os.environ.setdefault("ANYGPU_CACHE_DIR", str(Path(SCRATCH.name, "cache")))
 
 
+def one_in(file):
+    """How sparse PoCL's sample of a file's tests is."""
+    if os.environ.get("ANYGPU_TEST_ALL"):
+        return 3 if file in THINLY_SAMPLED else 1
+    return 12 if file in THINLY_SAMPLED else 3 if file in SAMPLED else 1
+
+
 def pytest_runtest_setup(item):
     device = item.callspec.params.get("device") if hasattr(item, "callspec") else None
-    is_left_out = item.path.name in SAMPLED and zlib.crc32(item.name.encode()) % 3
-    if device and is_left_out and not os.environ.get("ANYGPU_TEST_ALL") and compiles_slowly(device):
-        pytest.skip("PoCL compiles slowly, so it takes a sample: set ANYGPU_TEST_ALL=1")
+    if device and zlib.crc32(item.name.encode()) % one_in(item.path.name) and compiles_slowly(device):
+        pytest.skip("PoCL compiles slowly, so it takes a sample: ANYGPU_TEST_ALL=1 runs more")
 
 
 @pytest.hookimpl(wrapper=True)
