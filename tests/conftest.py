@@ -19,6 +19,7 @@ from random_graphs import compiles_slowly
 
 from anygpu import opening
 from anygpu.compile import segments
+from anygpu.device.discovery import open_device
 from anygpu.executable.store import Store
 from anygpu_graph.symbolic.sizes import key_of
 from anygpu_kernels.codegen.reuse import KernelCache
@@ -80,8 +81,8 @@ def pytest_runtest_call():
     try:
         return (yield)
     except Exception as error:
-        if os.environ.get("ANYGPU_LIMITS") and "the device has no float64" in str(error):
-            pytest.skip("ANYGPU_LIMITS has turned float64 off")
+        if "the device has no float64" in str(error) and not all(open_device(d).capabilities.float64 for d in DEVICES):
+            pytest.skip("the device has no float64, or ANYGPU_LIMITS has turned it off")
         raise
 
 

@@ -50,6 +50,16 @@ def _round_to_half(value: Value) -> Value:
     return where(abs(value) < 65520.0, finite, value * np.inf)
 
 
+def _half_bits(value: Value) -> Value:
+    """The nearest float16's bits. Drivers' own packing may truncate, and SwiftShader's turns infinity into NaN."""
+    word = value.bitcast(U32)
+    size = word & 0x7FFF_FFFF
+    subnormal = call(Opcode.ROUND, abs(value) * 2.0**24).to(U32)
+    normal = (size + (size >> 13 & 1) + 0xFFF - (112 << 23)) >> 13  # The exponents' biases differ by 112.
+    beyond = where(size > 0x7F80_0000, constant(0x7E00, U32), constant(0x7C00, U32))
+    return where(size < 113 << 23, subnormal, where(size < 143 << 23, normal, beyond)) | word >> 16 & 0x8000
+
+
 def dot_bytes(a: Value, b: Value, addend: Value) -> Value:
     """The dot product of two words' signed bytes, plus an int32. The device must have `integer_dot`."""
     return Value(current().pure(Opcode.DOT_BYTES, I32, a.op, b.op, addend.op))
@@ -74,7 +84,7 @@ def _pack_word(values: Sequence[Value], type: Scalar) -> Value:
         if low.code == high.code == Opcode.UNPACK_HALF and not builder.capabilities.rounds_halves:
             return Value(low.args[0]) >> 16 * low.attr & 0xFFFF | Value(high.args[0]) >> 16 * high.attr << 16
         if not (builder.capabilities.rounds_halves or builder.capabilities.float16):
-            low, high = _round_to_half(Value(low)).op, _round_to_half(Value(high)).op
+            return _half_bits(Value(low)) | _half_bits(Value(high)) << 16
         return Value(builder.pure(Opcode.PACK_HALVES, U32, low, high))
     word = constant(0, U32)
     for position, value in enumerate(values):
