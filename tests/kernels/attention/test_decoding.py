@@ -2,10 +2,13 @@
 
 import numpy as np
 import pytest
+from quick_drivers import on_quick_drivers
 from support import IS_SHRUNK, assert_same, build, check, kernels_of, node, normal, on_onnxruntime, on_reference
 
 import anygpu
 from anygpu_kernels.attention import split_kv
+
+pytestmark = on_quick_drivers
 
 MICROSOFT = {"domain": "com.microsoft"}
 INPUTS = ["q", "k", "v", "pk", "pv", "last", "total", "cos", "sin", "positions", "bias", "sinks"]

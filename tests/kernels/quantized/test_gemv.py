@@ -2,6 +2,8 @@
 
 import numpy as np
 import pytest
+from quick_drivers import on_quick_drivers
+from random_graphs import compiles_slowly
 from support import build, check, kernels_of, node, normal, on_onnxruntime
 
 from anygpu.device.discovery import open_device
@@ -9,6 +11,8 @@ from anygpu_kernels.quantized import gemm, geometry, mma, selection
 from anygpu_shaders.ir.opcodes import Opcode
 from anygpu_shaders.language import F32, U32, Array, barrier, loop, thread_id, unravel
 from anygpu_shaders.language.memory import scratch
+
+pytestmark = on_quick_drivers
 
 MICROSOFT = {"domain": "com.microsoft"}
 
@@ -101,6 +105,8 @@ class EmulatedAccumulators:
 
 @pytest.fixture
 def tensor_cores(device, monkeypatch):
+    if compiles_slowly(device):
+        pytest.skip("the emulation checks the same kernels on Vulkan, in a tenth of the time")
     if not open_device(device).info.is_gpu:
         monkeypatch.setattr(mma, "has_tensor_cores", lambda: True)
         monkeypatch.setattr(mma, "Accumulators", EmulatedAccumulators)

@@ -3,7 +3,10 @@
 import ml_dtypes
 import numpy as np
 import pytest
+from quick_drivers import on_quick_drivers
 from support import build, check, kernels_of, node, normal, on_reference, plans_of
+
+pytestmark = on_quick_drivers
 
 MICROSOFT = {"domain": "com.microsoft"}
 INT4, UINT4 = ml_dtypes.int4, ml_dtypes.uint4
