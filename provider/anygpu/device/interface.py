@@ -168,6 +168,11 @@ class Device(ABC):
         if self.problem:
             raise Error(self.problem)
 
+    @property
+    def is_idle(self) -> bool:
+        """Whether all submitted work has been seen to finish."""
+        return not self._in_flight
+
     @abstractmethod
     def allocate(self, size: int) -> Buffer: ...
 

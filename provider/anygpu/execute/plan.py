@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from anygpu.device.allocator import Allocation
 from anygpu.device.interface import Buffer, Command, Range
 from anygpu.device.transfers import Batch, DeferredError, Tensor
 from anygpu.executable.executable import Executable
@@ -23,6 +24,7 @@ from .engine import Engine
 from .frames import Frame
 from .scratch import Placement, place_scratch
 from .sizes import SizeEvaluator, Sizes
+from .staged_inputs import StagedInputs
 from .weights import Resident
 
 MOST_RECORDINGS = 16
@@ -36,12 +38,12 @@ class Plan:
         self.engine, self.executable, self._buffers = engine, executable, buffers
         self.sizes = SizeEvaluator(executable, engine.device.largest_buffer)
         slots, sizes = executable.slots, executable.sizes
-        self._inputs = [
-            (value, 0 if sizes.is_constant(sizes.results[slot.bytes]) else SMALLEST_GROWING)
-            for value, slot in zip(executable.inputs, slots)
+        self._least_bytes = [
+            0 if sizes.is_constant(sizes.results[slot.bytes]) else SMALLEST_GROWING
+            for slot in slots[: len(executable.inputs)]
         ]
         self._outputs = [(each.value, each.slot, np.dtype(slots[each.slot].dtype)) for each in executable.outputs]
-        self._donors = [executable.inputs[slot] for _, slot, _ in self._outputs if slot < len(self._inputs)]
+        self._donors = [executable.inputs[slot] for _, slot, _ in self._outputs if slot < len(executable.inputs)]
         self._faults = [(each.status // 4, each.faults) for each in executable.dispatches if each.faults]
         self._no_faults = np.zeros(executable.status_bytes // 4, np.int32)
         self._recordings: dict[tuple[Buffer, ...], list[Any]] = {}
@@ -66,6 +68,7 @@ class Plan:
         self._parameters: Any = None  # Allocations.
         self._status: Any = None
         self._uploaded: np.ndarray | None = None  # What the parameter buffer holds.
+        self._staged: tuple[Sizes, StagedInputs] | None = None
         self._parts: list[slice] = []
         self._cut_for: list[float] | None = None  # The largest arguments that `_parts` serves.
         self.last_run: tuple[tuple[Buffer, ...], Sizes] | None = None
@@ -84,17 +87,8 @@ class Plan:
         memory, values = self.engine.memory, frame.values
         if sizes.fits is not self._placement or not sizes.fits:
             self._make_room(sizes)
-        batch, allocations, staged = Batch(memory), [], []
-        for value, least in self._inputs:
-            given = values[value]
-            if type(given) is Tensor:
-                allocations.append(given._allocation)
-                if given._deferred_errors and given._deferred_errors is not frame.deferred_errors:
-                    frame.inherit(given._deferred_errors)
-            else:
-                given = given.array if type(given) is Known else given
-                allocations.append(allocation := memory.buffers.take(max(given.nbytes, least)))
-                batch.upload(given, allocation.buffer)
+        batch, staged = Batch(memory), []
+        allocations = self._bind_inputs(frame, sizes, batch)
         for (value, slot, dtype), (shape, size, room) in zip(self._outputs, sizes.outputs):
             if slot == len(allocations):
                 allocations.append(memory.buffers.take(size))
@@ -133,6 +127,26 @@ class Plan:
         if self._status:
             frame.deferred_errors.append(DeferredError(self.engine.device, fence, status, self._faults))
         return fence
+
+    def _bind_inputs(self, frame: Frame, sizes: Sizes, batch: Batch) -> list[Allocation]:
+        """Each input's memory on the device. Those from the host are added to the batch."""
+        inputs = [frame.values[value] for value in self.executable.inputs]
+        if self._staged and self._staged[0] is sizes and self._staged[1].refill(inputs, batch):
+            return self._staged[1].allocations.copy()
+        self._staged, allocations = None, []
+        for given, least in zip(inputs, self._least_bytes):
+            if type(given) is Tensor:
+                allocations.append(given._allocation)
+                if given._deferred_errors and given._deferred_errors is not frame.deferred_errors:
+                    frame.inherit(given._deferred_errors)
+            else:
+                array = given.array if type(given) is Known else given
+                allocations.append(allocation := batch.memory.buffers.take(max(array.nbytes, least)))
+                batch.upload(array, allocation.buffer)
+        is_repeated = batch.uploads and self.last_run and self.last_run[1] is sizes and self.engine.device.is_idle
+        if is_repeated and (staged := StagedInputs.of(inputs, batch, allocations)):
+            self._staged = sizes, staged
+        return allocations
 
     def _make_room(self, sizes: Sizes) -> None:
         engine, executable, placement = self.engine, self.executable, self._placement
