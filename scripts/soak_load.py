@@ -21,8 +21,10 @@ from support import build, check, node, normal, single
 
 import anygpu
 from anygpu.device.discovery import open_device
+from anygpu.models import zoo
 
 REPORTS = 10
+OCR_LIMIT = 256 << 20
 MOST_GROWTH = 16 << 20  # Of the host's memory, after the first fifth of a part.
 
 
@@ -45,7 +47,7 @@ def watch(device, count, step):
 
 
 def runs(device, count=100_000):
-    """One session, with 300 shapes in several size classes: more than a plan remembers."""
+    """One session, with 300 shapes in several buckets: more than a plan remembers."""
     session = anygpu.InferenceSession(test_faults.MODEL, device, fallback=False)
     cases = [test_faults.feeds_of(rows, rows) for rows in range(3, 303)]
     answers = [session.run(None, feeds)[0] for feeds in cases]
@@ -71,6 +73,25 @@ def sessions(device, count=500):
         )
 
     watch(device, count, step)
+
+
+def images(device, count=1000):
+    """The OCR detector and recogniser under a memory limit, each at a new size on every run."""
+    random, counted = np.random.default_rng(0), open_device(device).allocate
+    detector, recogniser = (
+        anygpu.InferenceSession(zoo.fetch(name)[0], device, fallback=False, memory_limit=OCR_LIMIT)
+        for name in ("ocr_det", "ocr_rec")
+    )
+    pages = random.permutation([(height, width) for height in range(32, 1281, 32) for width in range(32, 1281, 32)])
+    lines = random.permutation(np.arange(48, 1648))
+    for number, (page, width) in enumerate(zip(pages[:count], lines), 1):
+        for session, shape in (detector, (1, 3, *page)), (recogniser, (number % 6 + 1, 3, 48, width)):
+            assert np.isfinite(session.run(None, {"x": random.random(shape, np.float32)})[0]).all()
+        if number % (count // REPORTS) == 0:
+            print(
+                f"{number:>9,}: host {resident():,}, device {counted.now:,}, at most {counted.peak:,} bytes", flush=True
+            )
+    assert counted.peak <= 2 * OCR_LIMIT, "the two sessions passed their limits"
 
 
 def interrupts(device, count=5000):
@@ -107,7 +128,7 @@ def large(device, count=24):
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (runs, sessions, interrupts, large)}
+    parts = {part.__name__: part for part in (runs, sessions, images, interrupts, large)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=parts)
     parser.add_argument("--device", default="auto")
