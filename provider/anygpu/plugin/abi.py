@@ -228,9 +228,17 @@ def open_shim(path: str, create_factory: Callable[[], int]) -> None:
         _bind(api.GetEpApi(), _EP_API)
         factories[0], count[0] = create_factory(), 1
 
-    shim = immortal(ctypes.CDLL(path))
+    api.shim = shim = ctypes.CDLL(path)
     Struct.do_nothing = ctypes.cast(shim.anygpu_do_nothing, ctypes.c_void_p).value or 0
     ctypes.c_void_p.in_dll(shim, "anygpu_create_factories").value = address_of(_callback("! p**", create_factories))
+
+
+def can_copy_for(vendor_id: int) -> int:
+    """The address of a C function that allows copies between this vendor's memory and the host's, or its own."""
+    ctypes.c_void_p.in_dll(api.shim, "anygpu_vendor_of").value = address_of(api.MemoryDevice_GetVendorId)
+    ctypes.c_void_p.in_dll(api.shim, "anygpu_type_of").value = address_of(api.MemoryDevice_GetDeviceType)
+    ctypes.c_uint32.in_dll(api.shim, "anygpu_vendor_id").value = vendor_id
+    return ctypes.cast(api.shim.anygpu_can_copy, ctypes.c_void_p).value or 0
 
 
 # Calling onnxruntime
@@ -378,21 +386,21 @@ def _callback(signature: str, body: Callable[..., Any]) -> Any:
     if signature[0] != "!":
         return immortal(ffi.callback(_function_type(signature), body, onerror=repeat))
     # Should a second Ctrl-C strike inside `report`, cffi's default result, null, would mean success.
-    last_resort = _failure("KeyboardInterrupt") if vars(api) else 0
+    last_resort = _failure("KeyboardInterrupt") if hasattr(api, "CreateStatus") else 0
     return immortal(ffi.callback(_function_type(signature), call_for_status, error=last_resort, onerror=report))
 
 
 class Struct:
-    """A struct of callbacks. A callback of None does nothing, and reports success."""
+    """A struct of callbacks. One of None does nothing, and reports success; an int is a C function's address."""
 
     do_nothing = 0  # The address of a C function.
 
-    def __init__(self, layout: SlotTable, **callbacks: Callable[..., Any] | None) -> None:
+    def __init__(self, layout: SlotTable, **callbacks: Callable[..., Any] | int | None) -> None:
         self._slots = immortal(ffi.new(WORDS, STRUCT_SLOTS))
         self._slots[0] = VERSION
         for name, body in callbacks.items():
             slot, signature = layout[name]
-            self._slots[slot] = address_of(_callback(signature, body)) if body else self.do_nothing
+            self._slots[slot] = address_of(_callback(signature, body)) if callable(body) else body or self.do_nothing
             if body and signature[0] == "v":  # Sessions and arrays may be released after the interpreter has gone.
                 atexit.register(self._slots.__setitem__, slot, self.do_nothing)
         self.address = address_of(self._slots)

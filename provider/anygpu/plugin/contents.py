@@ -20,7 +20,7 @@ from anygpu_graph.errors import Error
 
 from . import abi
 from .abi import api
-from .allocators import BLOCK_BITS, FIRST_ADDRESS, VENDOR_ID, blocks, host_blocks
+from .allocators import BLOCK_BITS, FIRST_ADDRESS, blocks, host_blocks
 
 # By the numbers of ONNX's element types.
 NUMPY_TYPES = {
@@ -193,13 +193,6 @@ def _download(fetches: list[Fetch]) -> list[tuple[int, int, Allocation]]:
     for memory, batch in batches.items():
         memory.device.wait(batch.submit())
     return staged
-
-
-def can_copy(struct: int, source: int, target: int) -> bool:
-    vendor_of, type_of = api.MemoryDevice_GetVendorId, api.MemoryDevice_GetDeviceType
-    if vendor_of(source) == VENDOR_ID:
-        return type_of(target) == abi.CPU or vendor_of(target) == VENDOR_ID
-    return vendor_of(target) == VENDOR_ID and type_of(source) == abi.CPU
 
 
 def copy_tensors(struct: int, sources: Any, targets: Any, streams: Any, count: int) -> None:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from anygpu.device.discovery import devices, find_device
 from anygpu_graph.errors import Error
 
-from . import NAME, abi, contents, lending, provider
+from . import NAME, abi, lending, provider
 from .abi import api, check, get
 from .allocators import VENDOR_ID, Allocators, allocators_of, by_device, is_on_device, release_allocator
 
@@ -70,7 +70,7 @@ class Factory:
                 found.insert(0, found.pop(found.index(find_device("auto"))))
         self._entries = {entry.hardware: entry for entry in _entries(list(map(allocators_of, found)))}
         transfer = abi.Struct(
-            abi.DATA_TRANSFER, Release=None, CanCopy=contents.can_copy, CopyTensors=lending.copy_tensors
+            abi.DATA_TRANSFER, Release=None, CanCopy=abi.can_copy_for(VENDOR_ID), CopyTensors=lending.copy_tensors
         )
         self.address = abi.Struct(
             abi.FACTORY,

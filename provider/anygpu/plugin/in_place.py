@@ -49,8 +49,9 @@ class SharedBindings:
 
     def learn(self, context: int, bound: dict[int, Port]) -> None:
         """After a run, note which of the outputs at these addresses had an input's."""
-        addresses = {_address(context, port[0]): port for port in self._inputs} if bound else {}
-        self._pairs = {output: addresses[address] for address, output in bound.items() if address in addresses}
+        if bound or self._pairs:
+            addresses = {_address(context, port[0]): port for port in self._inputs}
+            self._pairs = {output: addresses[address] for address, output in bound.items() if address in addresses}
 
 
 def _address(context: int, position: int) -> int:
