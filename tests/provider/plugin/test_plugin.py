@@ -310,7 +310,7 @@ def test_a_weight_is_a_view_that_goes_to_the_device_once(device, is_external, tm
     assert first._weights == second._weights and len(first.engine.weights) == 1
     on_host = first._buffers.build(first.executable.weights[0])
     assert not on_host.flags.owndata
-    np.testing.assert_array_equal(on_host, weight)
+    np.testing.assert_array_equal(on_host.reshape(weight.shape), weight)
 
 
 def test_add_initializer_replaces_a_weight(device):
