@@ -12,7 +12,7 @@ from typing import Any, Protocol
 
 from anygpu_graph.errors import Error
 
-from .loans import Loans
+from .reclaiming import Reclaimer
 
 SMALLEST = 4096
 
@@ -25,7 +25,7 @@ def size_class(size: int, largest: int) -> int:
 
 
 class Allocation:
-    """A buffer on loan. It goes back to its pool with its last reference."""
+    """A buffer from a caching allocator. It goes back there with its last reference."""
 
     __slots__ = ("__weakref__", "buffer")
 
@@ -48,22 +48,22 @@ class CachingAllocator:
         self._allocate, self._wait, self._most_idle, self._largest = allocate, wait, most_idle, largest
         self._free: dict[int, list[tuple[int, Any]]] = defaultdict(list)
         self._numbers = itertools.count()
-        self._loans: Loans[tuple[int, Any]] = Loans()
+        self._allocated: Reclaimer[tuple[int, Any]] = Reclaimer()
         self._watchers: weakref.WeakValueDictionary[int, Watcher] = weakref.WeakValueDictionary()
 
     def take(self, size: int) -> Allocation:
         size = size_class(size, self._largest)
-        if self._loans.ended:
+        if self._allocated.dead:
             self._collect()
         try:
             entry = heapq.heappop(self._free[size])
         except IndexError:
             entry = next(self._numbers), self.allocate(size)
-        self._loans.lend(allocation := Allocation(entry[1]), entry)
+        self._allocated.track(allocation := Allocation(entry[1]), entry)
         return allocation
 
     def _collect(self) -> None:
-        for entry in self._loans.take_back():
+        for entry in self._allocated.reclaim():
             heapq.heappush(self._free[entry[1].size], entry)
 
     def allocate(self, size: int) -> Any:

@@ -14,7 +14,7 @@ from anygpu_graph.errors import Error
 
 from .allocator import Allocation, CachingAllocator
 from .interface import Copy, Device, Fence, Range
-from .loans import Loans
+from .reclaiming import Reclaimer
 from .workers import Workers
 
 MOST_IDLE_DEVICE, MOST_IDLE_PINNED = 512 << 20, 512 << 20
@@ -163,7 +163,7 @@ class DeviceMemory:
         wait, largest = device.wait, device.largest_buffer
         self.buffers = CachingAllocator(lambda size: device.allocate(size), wait, MOST_IDLE_DEVICE, largest)
         self.pinned = CachingAllocator(lambda size: device.allocate_pinned(size), wait, MOST_IDLE_PINNED, largest)
-        self._lent: Loans[int] = Loans()
+        self._lent: Reclaimer[int] = Reclaimer()
 
     def trim(self) -> None:
         """Give the driver back all that is idle."""
@@ -191,9 +191,9 @@ class DeviceMemory:
 
     def may_lend(self, allocation: Allocation) -> bool:
         """Count pinned memory as a caller's for as long as its allocation lives, unless callers hold too much."""
-        self._lent.take_back()
-        if has_room := allocation.buffer.size + sum(list(self._lent.out.values())) <= MOST_LENT:
-            self._lent.lend(allocation, allocation.buffer.size)
+        self._lent.reclaim()
+        if has_room := allocation.buffer.size + sum(list(self._lent.in_use.values())) <= MOST_LENT:
+            self._lent.track(allocation, allocation.buffer.size)
         return has_room
 
     def array(self, staged: Allocation, shape: tuple[int, ...], dtype: np.dtype[Any]) -> np.ndarray:

@@ -27,7 +27,7 @@ from anygpu.device.interface import (
     Range,
     Resource,
 )
-from anygpu.device.loans import Loans
+from anygpu.device.reclaiming import Reclaimer
 from anygpu_graph.errors import Error
 from anygpu_shaders.language import Capabilities
 
@@ -130,7 +130,7 @@ class VulkanDevice(Device):
         self.reports_spills = options.has_statistics
         self._copy_pool = self._command_pool(vk.VK_COMMAND_POOL_CREATE_RESET_COMMAND_BUFFER_BIT)
         self._free_slots: list[Slot] = []
-        self._lent_slots: Loans[Slot] = Loans()
+        self._lent_slots: Reclaimer[Slot] = Reclaimer()
         self._region, self._batch = ffi.new("VkBufferCopy*"), ffi.new("VkCommandBuffer[3]")
         self._submit_info = ffi.new(
             "VkSubmitInfo*", {"sType": vk.VK_STRUCTURE_TYPE_SUBMIT_INFO, "pCommandBuffers": self._batch}
@@ -216,8 +216,8 @@ class VulkanDevice(Device):
 
     # Running
 
-    def take_slot(self, borrower: Submission) -> Slot:
-        self._free_slots += self._lent_slots.take_back()
+    def take_slot(self, owner: Submission) -> Slot:
+        self._free_slots += self._lent_slots.reclaim()
         if self._free_slots:
             slot = self._free_slots.pop()
             check(lib.vkResetFences(self.handle, 1, slot[0]), "reset a fence")
@@ -225,7 +225,7 @@ class VulkanDevice(Device):
             fence = ffi.new("VkFence*", self._create("Fence", vk.VK_STRUCTURE_TYPE_FENCE_CREATE_INFO))
             copy_in, copy_out = (CopyCommands(self._command_buffer(self._copy_pool)) for _ in range(2))
             slot = fence, copy_in, copy_out
-        self._lent_slots.lend(borrower, slot)
+        self._lent_slots.track(owner, slot)
         return slot
 
     def _drain(self) -> None:
