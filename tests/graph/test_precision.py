@@ -24,6 +24,7 @@ FROM_POSITIONS = {
     "fraction": "a = MatMul(p, f) whole = Floor(a) y = Sub(a, whole)",
     "remainder": "a = MatMul(p, f) y = Mod<fmod = 1>(a, period)",
     "index": "a = MatMul(p, f) i = Cast<to = 7>(a) y = Gather(table, i)",
+    "one-hot": "a = MatMul(p, f) same = Equal(a, p) y = Cast<to = 1>(same)",
     "loop": LOOP,
 }
 

@@ -51,7 +51,7 @@ class Inliner:
         if len(call.inputs) > len(function.inputs) or len(call.outputs) > len(function.outputs):
             raise Error(f"{describe(call)} has more inputs or outputs than its function")
         for domain, version in function.opset_imports.items():
-            self._model.opset_imports.setdefault(domain, version)
+            self._model.opset_imports.setdefault("" if domain == "ai.onnx" else domain, version)
         copier = _Copier(self, call, function)
         nodes = [copier.node(node) for node in function]
         unclaimed = {value for node in nodes for value in node.outputs}

@@ -27,6 +27,7 @@ SENSITIVE_INPUTS = {
     "Range": (0, 1, 2),
     "Resize": (1, 2),
 }
+COMPARISONS = ("Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual")
 # They run as GEMMs with a table of sines, and a spectrum spans far more than float16's range once it is squared.
 TRANSFORMS = ("DFT", "STFT")
 GEMMS = re.compile("Attention|Conv|Einsum|Gemm|GRU|LSTM|MatMul|RNN")  # Also in names such as FusedMatMul.
@@ -87,6 +88,8 @@ def _sensitive_inputs(node: ir.Node) -> list[ir.Value | None]:
     if node.op_type in ("Cast", "CastLike"):
         dtype = node.outputs[0].dtype
         return [node.inputs[0]] if dtype is not None and dtype.is_integer() else []
+    if node.op_type in COMPARISONS:  # Masks are made by comparing positions. A threshold is no position.
+        return [] if any(_weight_size(value) == 1 for value in node.inputs) else list(node.inputs)
     return [node.inputs[n] for n in SENSITIVE_INPUTS.get(node.op_type, ()) if n < len(node.inputs)]
 
 
