@@ -85,12 +85,12 @@ BEFORE_THE_PHASE = [
     "/encoder/F0_proj/Conv_output_0",
     "/encoder/N_proj/Conv_output_0",
     "/decoder/decoder/generator/ups.0/ConvTranspose_output_0",
-    "/decoder/decoder/generator/Sqrt_output_0",  # The magnitudes of the STFT.
+    "/decoder/decoder/generator/m_source/l_sin_gen/Transpose_3_output_0",  # The oscillator's angles.
 ]
 
 
 def test_kokoro_matches_onnxruntime_up_to_its_phase(device, tmp_path):
-    """The phase of a silent frequency bin is noise, and the waveform depends on it."""
+    """The waveform depends on sines of very large angles, and on the phase of nearly silent frequency bins."""
     path, feeds = fetch("kokoro", device)
     if compiles_slowly(device) and "kokoro" not in NAMED:
         pytest.skip("PoCL takes minutes over its kernels: set ANYGPU_TEST_MODELS=kokoro")
