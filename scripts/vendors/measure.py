@@ -8,7 +8,9 @@ import hashlib
 import re
 import subprocess
 import sys
+import tempfile
 import types
+from pathlib import Path
 from typing import NamedTuple
 
 import targets
@@ -35,6 +37,7 @@ class Statistics(NamedTuple):
     lanes: int
     cycles: int | None = None
     waves: int | None = None  # Resident on each SIMD.
+    spills_in_loop: bool = False
 
 
 def vulkan_statistics(device, pipeline, kernel):
@@ -58,7 +61,20 @@ def compile_with_ocloc(gpu, kernel, _cached):
         )
     found = dict(re.findall(r"^\s+(simd_size|spill_size):\s+(\d+)", binary.read_text("latin1"), re.MULTILINE))
     register_bytes = 4 * INTEL_DEVICES[gpu][2][0]
-    return Statistics(-(-int(found.get("spill_size", 0)) // register_bytes), int(found["simd_size"])), b""
+    spills = -(-int(found.get("spill_size", 0)) // register_bytes)
+    return Statistics(spills, int(found["simd_size"]), spills_in_loop=spills > 0 and spills_in_loop(gpu, binary)), b""
+
+
+def spills_in_loop(gpu, binary):
+    """Whether scratch memory is touched between a label and a jump back to it, or nowhere that can be seen."""
+    with tempfile.TemporaryDirectory() as folder:
+        command = [*targets.ocloc(), "disasm", "-file", binary, "-device", gpu, "-dump", folder]
+        subprocess.run(command, check=True, capture_output=True)
+        text = next(Path(folder).glob(".text.anygpu_*.asm")).read_text()
+    labels = {match[1]: match.start() for match in re.finditer(r"^(L\d+):", text, re.MULTILINE)}
+    loops = [range(labels[match[1]], match.start()) for match in re.finditer(r" (L\d+)\b", text)]
+    accesses = [match.start() for match in re.finditer(r"scratch|\bss\[", text)]
+    return not accesses or any(access in loop for access in accesses for loop in loops)
 
 
 def pretend_intel_opencl(gpu):
@@ -99,6 +115,8 @@ def multiply_adds(block, kernel, iterations, depth=0):
 
 def describe(kernel, found, compiler):
     parts = [f"{kernel.name:10} {kernel.workgroup_size:4} threads of {found.lanes:2} lanes", f"{found.spills} spilled"]
+    if found.spills_in_loop:
+        parts.append("in a loop")
     if kernel.uses_matrices:
         parts.append("MMA")
     if found.cycles and (count := multiply_adds(kernel.body, kernel, ITERATIONS[compiler])):
@@ -133,14 +151,14 @@ def main(name, precisions, *cases):
         for case in cases:
             for code, program in kept_kernels(device.info.api, case, precision).items():
                 found = program if is_opencl else vulkan_statistics(device, program, code)
-                # Intel's OpenCL compiler does not say where it spills, so a kernel with a main loop must not at all.
-                fails = found.spills > (0 if is_opencl and code.name in MAIN_LOOPS else MOST_SPILLS)
+                fails = found.spills > MOST_SPILLS or found.spills_in_loop
                 if fails or found.spills or (code.name in MAIN_LOOPS and code not in spills):
                     line = describe(written[code], found, target.compiler)
                     print(f"{'FAILED' if fails else '':6} {case:16} {precision} {line}", flush=True)
                 spills[code] = found.spills
                 failures += fails
     print(f"{name}: {len(spills)} kernels, of which the worst spills {max(spills.values())} registers")
+    print(f"Passed over for spilling: {len(written) - len(spills)}")
     return bool(failures)
 
 

@@ -24,6 +24,7 @@ class Telltales:
     mixed_sign_dot: bool = False
     float8: bool = False
     pci_id: int = 0
+    waves_per_simd: int = 0  # AMD's.
 
 
 def architecture_of(info: DeviceInfo, telltales: Telltales) -> Architecture:
@@ -47,7 +48,7 @@ def _amd(telltales: Telltales) -> Architecture:
         return architectures.RDNA4
     if telltales.mixed_sign_dot:
         return architectures.RDNA3
-    return architectures.RDNA2 if telltales.integer_dot else architectures.RDNA1
+    return architectures.RDNA2 if telltales.waves_per_simd == 16 else architectures.RDNA1  # That has 20.
 
 
 def _intel(telltales: Telltales) -> Architecture:

@@ -17,8 +17,8 @@ QUALCOMM = 0x5143
     [
         (NVIDIA, Telltales(32, True, True, True), "NVIDIA", True),
         (AMD, Telltales(64, True), "AMD GCN", False),
-        (AMD, Telltales(32), "AMD RDNA1", False),
-        (AMD, Telltales(32, True), "AMD RDNA2", False),
+        (AMD, Telltales(32, True, waves_per_simd=20), "AMD RDNA1", False),
+        (AMD, Telltales(32, True, waves_per_simd=16), "AMD RDNA2", False),
         (AMD, Telltales(32, True, True), "AMD RDNA3", True),
         (AMD, Telltales(32, True, True, pci_id=0x7550), "AMD RDNA4", True),
         (AMD, Telltales(32, True, True, float8=True), "AMD RDNA4", True),

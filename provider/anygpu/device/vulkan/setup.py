@@ -132,12 +132,14 @@ class _Adapter:
     def telltales(self) -> Telltales:
         control = "VK_EXT_subgroup_size_control", vk.VkPhysicalDeviceSubgroupSizeControlProperties
         dot = "VK_KHR_shader_integer_dot_product", vk.VkPhysicalDeviceShaderIntegerDotProductProperties
+        core = "VK_AMD_shader_core_properties", vk.VkPhysicalDeviceShaderCorePropertiesAMD
         return Telltales(
             narrowest_subgroup=self.query(control[1]).minSubgroupSize if self.has(*control) else 0,
             integer_dot=self.has(*dot, "integerDotProduct4x8BitPackedSignedAccelerated"),
             mixed_sign_dot=self.has(*dot, "integerDotProduct4x8BitPackedMixedSignednessAccelerated"),
             float8="VK_EXT_shader_float8" in self.offered,
             pci_id=self.properties.deviceID,
+            waves_per_simd=self.query(core[1]).wavefrontsPerSimd if self.has(*core) else 0,
         )
 
     def subgroups(self, preferred: int) -> tuple[int, int]:
