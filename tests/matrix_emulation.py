@@ -69,18 +69,18 @@ def pretend(monkeypatch, device, family, hardware=None, is_probed=False, **chang
     monkeypatch.setattr(matrix_probe, "_found", {})
     if not is_probed:
         monkeypatch.setattr(matrix_probe, "_verified", lambda _, matrix: matrix)
-    emulator, append = Emulator(hardware or HARDWARE[family]), Builder.append
+    emulator, add = Emulator(hardware or HARDWARE[family]), Builder._add
 
-    def emulating(builder, code, type, *args, attr=None):
+    def emulating(builder, code, type, args, attr):
         is_matrix = code in (Opcode.READ, Opcode.ASSIGN) and isinstance(attr[0].type, MatrixType)
         if not (is_matrix or code in (Opcode.SHUFFLE, Opcode.MMA) or code.startswith("matrix_")):
-            return append(builder, code, type, *args, attr=False if code is Opcode.BARRIER else attr)
+            return add(builder, code, type, args, False if code is Opcode.BARRIER else attr)
         mask, builder.mask = builder.mask, None
         result = getattr(emulator, code.removeprefix("matrix_"))(type, attr, *args)
         builder.mask = mask
         return Op(0, code, type, (), result) if isinstance(result, list) else result
 
-    monkeypatch.setattr(Builder, "append", emulating)
+    monkeypatch.setattr(Builder, "_add", emulating)
     return opened
 
 

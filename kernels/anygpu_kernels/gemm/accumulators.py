@@ -16,6 +16,7 @@ from .shared_tiles import SharedTile
 
 Row = tuple[Index, list[tuple[Index, Value]]]  # A row of the block, and some of its columns with their sums.
 ROWS_TOGETHER = 2  # An epilogue loads for this many rows before it stores.
+MOST_UNROLLED = 4  # Steps along K, for a compiler that would load the operands of all of them at once.
 
 
 def permuted(line: Index, lane_map: LaneMap) -> Index:
@@ -27,6 +28,16 @@ def permuted(line: Index, lane_map: LaneMap) -> Index:
     strip = sharers * RUN
     lane, part = line // run % sharers, line // (run * sharers) % (RUN // run)
     return line // strip * strip + lane * RUN + part * run + line % run
+
+
+def _along_k(count: int, unroll: bool, steps: int) -> Iterator[Index]:
+    """A loop of `count` iterations, each of that many steps."""
+    if current().capabilities.hoists_loads and steps == 1 and count % MOST_UNROLLED == 0:
+        for part in loop(count // MOST_UNROLLED):
+            for iteration in loop(MOST_UNROLLED, unroll):
+                yield part * MOST_UNROLLED + iteration
+    else:
+        yield from loop(count, unroll)
 
 
 class Accumulator(ABC):
@@ -84,7 +95,7 @@ class ScalarAccumulator(Accumulator):
         steps = a.lanes if a.k_major or b.k_major else 1
         rows = [self._line(a, self.y, self.down, i) for i in range(self.height)]
         columns = [self._line(b, self.x, self.sharers, j) for j in range(self.width)]
-        for iteration in loop(a.k // steps, unroll):
+        for iteration in _along_k(a.k // steps, unroll, steps):
             sums = [self.sums[number] for number in range(self.height * self.width)]
             for step in range(steps):
                 left = [a.memory[a.position(row, iteration * steps + step)] for row in rows]

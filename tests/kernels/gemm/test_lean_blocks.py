@@ -89,6 +89,14 @@ def test_attention_on_each_matrix_instruction(device, monkeypatch, family, acros
     check_attention(device, monkeypatch, chosen, max(16, across * matrix.n), "fp16", 1e-2)
 
 
+def test_gemm_that_is_unrolled_in_parts(device, monkeypatch):
+    opened = open_device(device)
+    monkeypatch.setattr(opened, "capabilities", dataclasses.replace(opened.capabilities, hoists_loads=True))
+    monkeypatch.setattr(main_loop, "candidates", lambda *_: [blocking.Blocking(16, 16, 16, 4, 4)])
+    feeds = {"a": normal(20, 40)}
+    check(device, build([node("MatMul", "a b")], feeds, {"b": scaled(40, 20, depth=40)}), feeds, 1e-4)
+
+
 @slow
 @on_one_device
 @pytest.mark.parametrize("chosen", [each for each in blocking.LEAN_SCALAR_BLOCKS if each not in blocking.SCALAR_BLOCKS])
