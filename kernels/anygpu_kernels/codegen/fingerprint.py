@@ -23,7 +23,7 @@ from anygpu_kernels.context import Origin
 from anygpu_kernels.schedule.footprints import Footprint
 from anygpu_kernels.schedule.groups import FusionGroup, Stage
 from anygpu_kernels.tensor.layout import Layout
-from anygpu_kernels.tensor.lazy import Expression, LazyTensor
+from anygpu_kernels.tensor.lazy import Expression, LazyTensor, Width
 from anygpu_kernels.tensor.steps import TemplateKernel
 from anygpu_kernels.tensor.storage import Storage
 from anygpu_shaders.language import Scalar
@@ -33,13 +33,13 @@ HIDDEN: dict[type, tuple[str, ...]] = {
     FusionGroup: ("position", "has_readers", "kept"),  # Each storage's description says whether it is kept.
     Stage: ("depth",),
     Footprint: ("origins",),
-    LazyTensor: ("known", "made_as", "origin", "_copies"),
-    Expression: ("leaves", "depth", "cost", "move", "store"),
+    LazyTensor: ("known", "made_as", "origin", "shape", "leaves", "_copies"),
+    Expression: ("operands", "leaves", "depth", "cost", "move", "store"),
     TemplateKernel: ("choice",),  # It only names a choice: what was chosen is in the body.
     Storage: ("weight", "writers", "is_output", "gemm_operands", "age"),
 }
-LITERALS = frozenset({int, str, bytes, types.NoneType})  # They stand for themselves. Any other token is a tuple.
-SINGLETONS = (Scalar, enum.Enum, type, types.ModuleType, np.dtype, np.ufunc)  # Equal only if they are the same.
+LITERALS = frozenset({int, bool, str, bytes, types.NoneType, Scalar, Width})  # Each is its own token.
+SINGLETONS = (enum.Enum, type, types.ModuleType, np.dtype, np.ufunc)  # Equal only if they are the same.
 
 
 Token = tuple[Any, ...]
@@ -76,13 +76,14 @@ class _Walk:
 
     def run(self) -> Fingerprint:
         tokens = [item if type(item) in LITERALS else _describers[type(item)](self, item) for item in self.queue]
-        return Fingerprint(tuple(tokens), self.storages, list(self.origins))
+        kinds = tuple(map(type, self.queue))  # They tell True from 1, and a literal from any other token.
+        return Fingerprint((kinds, tuple(tokens)), self.storages, list(self.origins))
 
     def earlier(self, item: object) -> Token | None:
         """A reference to the object, if it has been visited. That keeps sharing in the key, and ends cycles."""
         count = len(self.seen)
         number = self.seen.setdefault(id(item), count)
-        return ("seen", number) if number < count else None
+        return (None, number) if number < count else None
 
     def sequence(self, item: Sequence[Any]) -> Token:
         self.queue += item
@@ -117,11 +118,11 @@ class _Walk:
     def instance(self, item: object) -> Token:
         if reference := self.earlier(item):
             return reference
-        fields = vars(item).copy()
-        for name in HIDDEN.get(type(item), ()):
-            del fields[name]
-        self.queue += fields.values()
-        return type(item), tuple(fields)
+        fields = vars(item)
+        kind: Any = type(item)
+        names = _visible(kind, *fields)
+        self.queue += map(fields.__getitem__, names)
+        return names
 
     def storage(self, item: Storage) -> Token:
         if id(item) in self.seen:
@@ -139,6 +140,11 @@ class _Walk:
 
     def opaque(self, item: object) -> Token:
         raise _Opaque
+
+
+@functools.cache
+def _visible(kind: Any, *names: str) -> tuple[str, ...]:
+    return tuple(name for name in names if name not in HIDDEN.get(kind, ()))
 
 
 Describer = Callable[[_Walk, Any], Token]
@@ -165,7 +171,6 @@ def _describer(kind: type) -> Describer:
 
 _describers = _Describers(
     {
-        bool: lambda _, item: (bool, item),
         float: lambda _, item: (float, repr(item)),  # repr tells -0.0 from 0.0, and makes NaN equal itself.
         range: lambda _, item: (range, item.start, item.stop, item.step),
         list: _Walk.mutable_sequence,

@@ -26,9 +26,10 @@ LARGEST_HALF = 65_504
 
 def scalar_type(dtype: Any) -> Scalar:
     """The kernel type for a numpy dtype."""
-    if np.dtype(dtype) not in SCALARS:
+    found = SCALARS.get(np.dtype(dtype))
+    if found is None:
         raise Unsupported(f"tensors of type {'string' if np.dtype(dtype).kind in 'OSU' else dtype} have no kernels")
-    return SCALARS[np.dtype(dtype)]
+    return found
 
 
 def from_known(known: Known) -> LazyTensor:

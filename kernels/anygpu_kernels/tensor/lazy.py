@@ -75,7 +75,7 @@ class Expression:
     store: Callable[[Sequence[int] | None], View | None] | None = None  # A better way than one Fill.
 
     def __post_init__(self) -> None:
-        self.depth: int = max([operand.depth + 1 for operand in self.operands], default=0)
+        self.depth: int = max([0, *[operand.depth + 1 for operand in self.operands]])
         self.leaves: frozenset[Storage] = frozenset().union(*[operand.leaves for operand in self.operands])
 
 
@@ -94,6 +94,9 @@ class LazyTensor:
     origin: Origin = field(default_factory=lambda: context().origin)
 
     def __post_init__(self) -> None:
+        self.shape: Shape = self.layout.shape
+        # The storages that it reads, as they were when it was made or stored.
+        self.leaves = self.expression.leaves if self.expression else frozenset([self.storage] if self.storage else [])
         self.may_halve = context().halves
         self._copies: dict[Hashable, LazyTensor] = {}
 
@@ -113,17 +116,6 @@ class LazyTensor:
     def depth(self) -> int:
         """The longest chain of expressions beneath it."""
         return self.expression.depth if self.expression else 0
-
-    @property
-    def leaves(self) -> frozenset[Storage]:
-        """The storages that it read when it was made."""
-        if self.expression:
-            return self.expression.leaves
-        return frozenset([self.storage] if self.storage else [])
-
-    @property
-    def shape(self) -> Shape:
-        return self.layout.shape
 
     @property
     def rank(self) -> int:
@@ -237,6 +229,7 @@ class LazyTensor:
             view = View(Storage(self.storage_type, self.count), layout)
             copy.copy(self).write_to(view)
         self.storage, self.layout, self.expression = view.storage, view.layout, None
+        self.shape, self.leaves = view.layout.shape, frozenset([view.storage])
 
     def cheap(self) -> LazyTensor:
         """This tensor, fit to have each element read many times."""
@@ -279,7 +272,8 @@ def view_of(view: View, dtype: Scalar, width: Width = Width.EITHER) -> LazyTenso
 
 def width_of(operands: Sequence[LazyTensor]) -> Width:
     """The width of a result that is computed from these operands."""
-    return max((operand.width for operand in operands if operand.dtype is F32), default=Width.EITHER)
+    widths = [operand.width for operand in operands if operand.dtype is F32]
+    return max(widths) if widths else Width.EITHER
 
 
 def fit(operands: Sequence[LazyTensor], outputs: int = 1) -> None:
@@ -315,7 +309,7 @@ def computed(
     """
     operands = [tensor for tensor in reads if tensor is not None]
     fit(operands)
-    cost += sum(operand.cost for operand in dict.fromkeys(operands))
+    cost += sum([operand.cost for operand in set(operands)])
     expression = Expression(element, operands, cost, **fields)
     width = width_of(operands) if width is None else width
     return LazyTensor(dtype, Layout.dense(tuple(shape), order), expression=expression, width=width)

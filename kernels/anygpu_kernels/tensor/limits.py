@@ -18,9 +18,10 @@ def refuse_if_too_large(tensor: LazyTensor) -> None:
     """Check an operator's result. With symbolic sizes, this records a guard."""
     if tensor.rank > MOST_AXES:
         raise TooLarge(f"a tensor of {tensor.rank} axes is too large: numpy takes at most {MOST_AXES}")
-    now = list(map(value_of, tensor.shape))
-    if 0 in now and math.prod(filter(None, now)) > LARGEST_EMPTY:
-        raise TooLarge(f"the shape {now} is too large, even for an empty tensor")
+    if value_of(tensor.count) == 0:
+        now = list(map(value_of, tensor.shape))
+        if math.prod(filter(None, now)) > LARGEST_EMPTY:
+            raise TooLarge(f"the shape {now} is too large, even for an empty tensor")
     if not _may_be_scores(tensor):
         refuse_count(tensor.count)
 
@@ -37,12 +38,12 @@ def _may_be_scores(tensor: LazyTensor) -> bool:
     Fused attention indexes such a tensor by batch, row and column, and never as a whole. Any other reader needs the
     GEMM to run, and its result is just as large.
     """
-    return any(
-        leaf.gemm_operands
-        and same_shape([operand.shape[-2] for operand in leaf.gemm_operands], tensor.shape[-2:])
-        and same(leaf.count, tensor.count)
-        for leaf in tensor.leaves
-    )
+    for leaf in tensor.leaves:
+        if leaf.gemm_operands and same(leaf.count, tensor.count):
+            sides = [operand.shape[-2] for operand in leaf.gemm_operands]
+            if same_shape(sides, tensor.shape[-2:]):
+                return True
+    return False
 
 
 def refuse_count(count: Dim, prefix: str = "") -> None:

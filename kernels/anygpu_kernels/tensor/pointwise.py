@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 from anygpu_graph.symbolic import shapes
 from anygpu_graph.symbolic.sizes import typical
+from anygpu_kernels.context import once
 from anygpu_shaders.language import Scalar, Value, cast
 from anygpu_shaders.language.conversions import wrap
 
@@ -21,19 +22,21 @@ def pointwise(
 ) -> LazyTensor:
     """Apply a function of values to broadcast tensors. By default the result has the first one's type."""
     type = dtype or inputs[0].dtype
-    shape = shapes.broadcast(*(tensor.shape for tensor in inputs))
+    layouts = [tensor.layout for tensor in inputs]
+    shape = once(("broadcast", *layouts), lambda: shapes.broadcast(*(layout.shape for layout in layouts)))
     operands = [broadcast_to(tensor, shape) for tensor in inputs]
     whole = [operand for operand in operands if not operand.layout.is_broadcast]
     # Of two layouts, the one that is not row-major was chosen for a reason.
     row_major = (len(shape) - 1,)
-    leader = min(whole, default=None, key=lambda each: (each.layout.order[-1:] == row_major, -_largest_read(each)))
+    if len({each.layout.order for each in whole}) > 1:
+        whole.sort(key=lambda each: (each.layout.order[-1:] == row_major, -_largest_read(each)))
     return computed(
         shape,
         type,
         lambda *indices: wrap(function(*(operand[indices] for operand in operands)), type),
         operands,
         cost=cost,
-        order=leader.layout.order if leader else None,
+        order=whole[0].layout.order if whole else None,
         move=lambda layout: layout,
         tilings=next((operand.tilings for operand in operands if operand.tilings), ()),
     )

@@ -56,8 +56,10 @@ class Storage:
         return count
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class View:
+    """A storage, seen through a layout."""
+
     storage: Storage
     layout: Layout
 
