@@ -57,7 +57,7 @@ def generate(one_step, past, tokens):
 
 
 def report(label, one_step, past, tokens, expected=None):
-    first, _ = generate(one_step, past, tokens)  # This pass meets each size class, and each shape, for the first time.
+    first, _ = generate(one_step, past, tokens)  # This pass meets each bucket, and each shape, for the first time.
     again, logits = generate(one_step, past, tokens)
     error = 0 if expected is None else np.abs(logits - expected).max() / np.abs(expected).max()
     print(

@@ -13,7 +13,7 @@ import anygpu
 from anygpu.device.discovery import find_device
 
 SIZES = [1, 1, 2, 2, 3, 3, 4, 4, 5, 6, 8, 8, 12, 16, 17, 32, 64, 100]
-SIZE_CLASSES = [(2, 6), (2, 16), (2, 16), (17, 64), (65, 200)]
+SIZE_RANGES = [(2, 6), (2, 16), (2, 16), (17, 64), (65, 200)]
 
 
 class RandomGraph(Draft):
@@ -59,8 +59,8 @@ class RandomGraph(Draft):
         return (size,) * self.runs
 
     def _symbol(self):
-        """Most runs stay in one size class, so that they reuse a plan if its guards let them."""
-        low, high = self.pick(SIZE_CLASSES)
+        """Most runs stay in one range of sizes, so that they reuse a plan if its guards let them."""
+        low, high = self.pick(SIZE_RANGES)
         sizes = [self.random.randint(low, high) for _ in range(self.runs)]
         if self.chance(0.4):
             sizes[0] = self.pick([size for size in SIZES if low <= size <= high])

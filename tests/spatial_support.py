@@ -23,7 +23,7 @@ def with_constants(op_type, x, *constants, outputs="y", opset=21, dynamic=None, 
 
 
 def check_one_plan_serves(device, model, first, *others, tolerance=None, reference=on_onnxruntime):
-    """The feeds are in one size class, so only the first may need kernels."""
+    """The feeds are in one bucket, so only the first may need kernels."""
     session = check(device, model, first, tolerance, reference)
     plans = len(plans_of(session))
     for feeds in others:

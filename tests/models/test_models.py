@@ -153,7 +153,7 @@ def test_a_new_sentence_length_compiles_nothing(device):
     assert_compiles_nothing_after(device, path, [sentences(12)], map(sentences, (2, 3, 7, 13, 16)))
 
 
-def test_one_sentence_of_each_size_class_covers_every_length(device):
+def test_one_sentence_of_each_bucket_covers_every_length(device):
     path, _ = fetch("minilm", device, quick=False)
     warm_up, later = (9, 20, 70, 260), (16, 17, 64, 65, 255, 257, 512)
     assert_compiles_nothing_after(device, path, map(sentences, warm_up), map(sentences, later))
