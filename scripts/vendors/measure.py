@@ -21,6 +21,7 @@ from anygpu.compile import segments
 from anygpu.compile.spills import MOST_SPILLS
 from anygpu.device.discovery import open_device
 from anygpu.device.interface import DeviceInfo
+from anygpu.device.transfers import DeferredError
 from anygpu_models import zoo
 from anygpu_shaders.ir.opcodes import Opcode
 
@@ -146,6 +147,7 @@ def main(name, precisions, *cases):
         return code
 
     segments.emit = emit_and_note
+    DeferredError.fault = lambda _: None  # No kernel runs, so their status words hold anything.
     spills, failures = {}, 0
     for precision in precisions.split(","):
         for case in cases:
