@@ -83,9 +83,9 @@ def norm(g, x, width):
     return g.LayerNormalization(x, values(width), values(width))
 
 
-def quantized(g, rows, size=2048):
+def quantized(g, rows, size=2048, **more):
     codes, scales = values(size, size // 32, 16, dtype=np.uint8), values(size * size // 32)
-    g.MatMulNBits(g.input(rows, size), codes, scales, K=size, N=size, bits=4, block_size=32, domain=MICROSOFT)
+    g.MatMulNBits(g.input(rows, size), codes, scales, K=size, N=size, bits=4, block_size=32, domain=MICROSOFT, **more)
 
 
 def resnet50(g, batch):
@@ -155,6 +155,8 @@ OPERATORS = {
     "gridsample": lambda g: g.GridSample(g.input(2, 64, 256, 256), g.input(2, 256, 256, 2), align_corners=1),
     "int8": lambda g: g.MatMulInteger(g.input(512, 768, dtype=np.uint8), values(768, 768, dtype=np.int8)),
     "nbits_m1": lambda g: quantized(g, 1),
+    "nbits_m8": lambda g: quantized(g, 8),
+    "nbits_m8_integers": lambda g: quantized(g, 8, accuracy_level=4),
     "nbits_m256": lambda g: quantized(g, 256),
     "lstm": lambda g: g.LSTM(g.input(50, 1, 128), values(1, 1024, 128), values(1, 1024, 256), hidden_size=256),
     "div": lambda g: g.Div(g.input(4096), g.input(4096)),
