@@ -1,4 +1,4 @@
-"""A mark for files of large kernels, each of which takes PoCL seconds to compile."""
+"""Marks for files of large kernels, each of which takes PoCL seconds to compile."""
 
 import os
 
@@ -6,8 +6,8 @@ import pytest
 from random_graphs import compiles_slowly
 
 DEVICES = os.environ.get("ANYGPU_TEST_DEVICES", "vulkan,opencl").split(",")
+QUICK = [each for each in DEVICES if not compiles_slowly(each)]
 
-# It stands in for the `device` fixture, and leaves PoCL to ANYGPU_TEST_ALL=1.
-on_quick_drivers = pytest.mark.parametrize(
-    "device", [each for each in DEVICES if os.environ.get("ANYGPU_TEST_ALL") or not compiles_slowly(each)]
-)
+# These stand in for the `device` fixture. The first leaves PoCL to ANYGPU_TEST_ALL=1, and the second leaves it out.
+on_quick_drivers = pytest.mark.parametrize("device", DEVICES if os.environ.get("ANYGPU_TEST_ALL") else QUICK)
+only_on_quick_drivers = pytest.mark.parametrize("device", QUICK)

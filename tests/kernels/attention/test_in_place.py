@@ -3,14 +3,14 @@
 import numpy as np
 import pytest
 from plugin_support import on_device, plugin_session
-from quick_drivers import on_quick_drivers
+from quick_drivers import only_on_quick_drivers
 from support import assert_same, build, node, normal, on_onnxruntime, on_reference, plans_of
 
 import anygpu
 from anygpu.device.discovery import open_device
 from anygpu.plugin import contents
 
-pytestmark = [on_quick_drivers, pytest.mark.usefixtures("guarded_memory")]
+pytestmark = [only_on_quick_drivers, pytest.mark.usefixtures("guarded_memory")]
 
 MICROSOFT = {"domain": "com.microsoft"}
 PASTS = ["pk", "pv"]

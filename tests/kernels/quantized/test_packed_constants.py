@@ -3,8 +3,9 @@
 import ml_dtypes
 import numpy as np
 import pytest
+from plugin_support import newest_partitions, plugin_session
 from quick_drivers import on_quick_drivers
-from support import build, check, kernels_of, node, normal, on_reference, plans_of
+from support import assert_same, build, check, kernels_of, node, normal, on_reference, plans_of
 
 pytestmark = on_quick_drivers
 
@@ -65,6 +66,16 @@ def test_a_dequantised_convolution(device, dtype):
     feeds = {"x": normal(1, 16, 5, 5)}
     session = check(device, build([dequantize, node("Conv", "x w")], feeds, constants), feeds, 1e-4, on_reference)
     assert weight_bytes(session) == size
+
+
+def test_a_dequantised_matrix_in_the_plugin(device):
+    dequantize, constants, size = dequantized(INT4, (128, 64), (4, 64), False, axis=0, block_size=32)
+    feeds = {"x": normal(1, 128)}
+    model = build([dequantize, node("MatMul", "x w")], feeds, constants)
+    session = plugin_session(model, device)
+    assert_same(session.run(None, feeds), on_reference(model, feeds), 1e-4)
+    (partition,) = newest_partitions()
+    assert sum(weight.nbytes for plan in partition.model.plans for weight in plan.executable.weights) == size
 
 
 def test_integer_weights_with_zero_points(device):
