@@ -19,15 +19,17 @@ MOVEMENTS = ("Identity", "Transpose")
 
 def stays_packed(node: ir.Node) -> bool:
     """Whether the node dequantises a large constant, for nothing but layers that can do so as they read it."""
-    if node.op_type != "DequantizeLinear" or node.domain or not all(map(is_constant, filter(None, node.inputs))):
+    if node.op_type != "DequantizeLinear" or node.domain not in ("", "com.microsoft"):
+        return False
+    if not all(map(is_constant, filter(None, node.inputs))):
         return False
     codes, scale, *zero = (value.const_value for value in node.inputs if value)
     assert codes is not None and scale is not None
     has_kernel = (
         codes.dtype in CODES and scale.dtype in REALS and all(each and each.dtype == codes.dtype for each in zero)
     )
-    is_large = codes.size >= FEWEST_CODES and len(codes.shape) > 1
-    return has_kernel and is_large and _feeds_layers(node.outputs[0])
+    would_fold = codes.size < FEWEST_CODES and not node.domain  # onnxruntime's own operator is never folded.
+    return has_kernel and not would_fold and len(codes.shape) > 1 and _feeds_layers(node.outputs[0])
 
 
 def _feeds_layers(value: ir.Value) -> bool:

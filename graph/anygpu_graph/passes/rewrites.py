@@ -24,7 +24,7 @@ def rewrite(graph: ir.Graph, falls_back: Callable[[ir.Node], bool]) -> None:
             if not falls_back(node):
                 rewrite(subgraph, falls_back)
         for apply in REWRITES.get(node.op_type, ()):
-            if not node.domain:
+            if not node.domain or (node.domain, node.op_type) == ("com.microsoft", "DequantizeLinear"):
                 apply(node)
 
 

@@ -1,9 +1,10 @@
 """onnxruntime's QOperator format. The integers must be the same as onnxruntime's, ties included."""
 
+import ml_dtypes
 import numpy as np
 import pytest
 from quantized_support import contrib, integers, small_weights
-from support import check, normal, on_onnxruntime
+from support import build, check, node, normal, on_onnxruntime
 
 import anygpu
 
@@ -117,6 +118,14 @@ def test_the_domains_own_quantize_and_dequantize(device):
     scales, zeros = f32([0.001, 0.5, 0.02]), np.uint16([30_000, 1, 65_000])
     check(device, *contrib("QuantizeLinear", normal(3, 4) * 20, scales, zeros, axis=0))
     check(device, *contrib("DequantizeLinear", integers(2, 3, dtype=np.uint16), scales, zeros))
+
+
+def test_the_domains_own_dequantize_of_4_bit_weights(device):
+    """The quantiser writes it for a model whose opset is too old for them."""
+    constants = {"codes": (small_weights(8, 6) // 8).astype(ml_dtypes.int4), "scales": abs(normal(6))}
+    nodes = [node("DequantizeLinear", "codes scales", "w", domain="com.microsoft", axis=1), node("MatMul", "x w")]
+    feeds = {"x": normal(3, 8)}
+    check(device, build(nodes, feeds, constants, opset=17), feeds)
 
 
 @pytest.mark.parametrize(
