@@ -7,8 +7,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from built_decoders import built
 from conftest import DEVICES
+from tiny_decoders import END, byte_tokenizer, expected_tokens, write_folder
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 pytestmark = pytest.mark.skipif(os.environ.get("ANYGPU_TEST_ALL") != "1", reason="slow: set ANYGPU_TEST_ALL=1")
@@ -28,9 +28,13 @@ def test_a_cat_is_classified_as_one(tmp_path):
     assert "cat" in output_of("classify_photo.py", "cat.png", "--device", DEVICES[0], folder=tmp_path).splitlines()[0]
 
 
-def test_the_chat_example_answers_a_question_that_needs_the_turn_before(tmp_path):
-    found = output_of("generate_text.py", built("smollm2"), "--tokens", "6", "--device", DEVICES[0], folder=tmp_path)
-    assert found.splitlines()[1::2] == ["The capital of France is Paris", "The capital of Italy is Rome"]
+def test_the_chat_example_gives_the_replies_of_onnxruntime(tmp_path):
+    model, tokenizer = write_folder(tmp_path, "growing", template="{{ messages[-1].content }}"), byte_tokenizer()
+    expected = ""
+    for question in ["What is the capital of France?", "And of Italy?"]:
+        reply = expected_tokens(model, tokenizer.encode(question).ids, 3, [END])
+        expected += f"> {question}\n{tokenizer.decode(reply)}\n"
+    assert output_of("generate_text.py", ".", "--tokens", "3", "--device", DEVICES[0], folder=tmp_path) == expected
 
 
 def test_ray_workers_embed_each_line_on_their_own_devices(tmp_path):

@@ -17,7 +17,6 @@ pytestmark = [
     pytest.mark.usefixtures("unguarded_memory"),
 ]
 TOKENS = np.random.default_rng(0).integers(0, 256, 9).tolist()
-SAMPLE = ("qwen3_5-webgpu", "gpt_oss-cpu")  # For PoCL. Between them they have nearly every operator.
 
 
 def reference_logits(folder, generator, tokens):
@@ -42,8 +41,8 @@ def updates_in_place(generator):
 
 @pytest.fixture(params=TINY)
 def tiny(request, device):
-    if request.param not in SAMPLE and compiles_slowly(device):
-        pytest.skip("PoCL compiles slowly, so it takes a sample")
+    if compiles_slowly(device):
+        pytest.skip("PoCL compiles too slowly; it runs the tests of these operators")
     return built(request.param)
 
 
@@ -56,7 +55,7 @@ def test_a_prompt_and_then_single_tokens(tiny, device):
     np.testing.assert_allclose(found, expected, atol=tolerance * abs(expected).max(), rtol=0)
 
 
-@pytest.mark.parametrize("tiny", ["gemma3-cpu", *SAMPLE[:1]], indirect=True)
+@pytest.mark.parametrize("tiny", ["gpt_oss-cpu", "qwen3-webgpu"], indirect=True)
 def test_compare_needs_no_sizes(tiny, device, capsys):
     with pytest.raises(SystemExit) as ended:
         main(["compare", str(tiny / "model.onnx"), "--device", device, "--no-fallback", "--json"])

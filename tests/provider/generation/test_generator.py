@@ -3,6 +3,7 @@ import json
 import numpy as np
 import onnx
 import pytest
+from conftest import DEVICES
 from support import assert_same, normal, plans_of, single
 from tiny_decoders import (
     END,
@@ -21,6 +22,12 @@ from anygpu.generation import cache
 
 TOKENS = np.random.default_rng(0).integers(0, VOCABULARY, 64).tolist()
 each_kind = pytest.mark.parametrize("kind", KINDS)
+
+
+@pytest.fixture(scope="module")
+def device():
+    """Generator knows nothing of the APIs, so one will do."""
+    return DEVICES[0]
 
 
 @pytest.fixture(scope="module")
