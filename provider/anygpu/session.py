@@ -132,8 +132,9 @@ class InferenceSession:
             ports = dict(zip([port.name for port in model.module.interface.inputs], model.main.inputs))
             frame.donated = check_donations(names_in(donate, "donate"), ports, frame.values)
             donated = [frame.values[value] for value in frame.donated]
-        fed = {each._allocation for each in tensors_in(frame.values.values())} if model.has_steps else ()
+        given = list(tensors_in(frame.values.values())) if model.has_steps else ()
         model.main.run(frame, wanted[:prefetch])
+        fed = {each._allocation for each in given if type(each) is Tensor}  # Not those that were updated in place.
         if frame.deferred_errors:
             self._pending.watch(frame.deferred_errors)
         results = [self._handed_over(frame[value], fed) for value in wanted]

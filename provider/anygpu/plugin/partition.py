@@ -40,8 +40,9 @@ class Partition:
         fetched: set[int] = set()
         downloads, self._fetched = self._fetched, fetched
         self._shared.donate(context, frame)
-        fed = [each._allocation for each in values.values() if type(each) is Tensor] if self.model.has_steps else ()
+        given = list(values.values()) if self.model.has_steps else ()
         outputs = self._run(context, frame, downloads)
+        fed = [each._allocation for each in given if type(each) is Tensor]  # Not those that were updated in place.
         bound: dict[int, Port] = {}
         fetches: list[contents.Fetch] = []
         for position, value in outputs:

@@ -4,7 +4,8 @@ import numpy as np
 import onnx
 import pytest
 from conftest import DEVICES
-from support import assert_same, normal, plans_of, single
+from onnx import helper
+from support import assert_same, node, normal, plans_of, single
 from tiny_decoders import (
     END,
     KINDS,
@@ -210,3 +211,23 @@ def test_without_a_device_it_runs_on_onnxruntime(tmp_path, monkeypatch):
     with pytest.warns(UserWarning, match="running on the CPU"):
         generator = anygpu.Generator(tmp_path, "gpu")
     assert list(generator.generate(TOKENS[:3], max_new_tokens=4)) == expected_tokens(model, TOKENS[:3], 4)
+
+
+def test_a_cache_stays_in_place_in_a_model_with_a_branch(device, tmp_path):
+    """Phi-4 chooses its rotary tables by the sequence's length."""
+    model = write_folder(tmp_path)
+    attention = next(each for each in model.graph.node if each.op_type == "GroupQueryAttention")
+    attention.input[7] = "chosen"
+    branches = {
+        f"{name}_branch": helper.make_graph([node(op_type, "cos", name)], name, [], [onnx.ValueInfoProto(name=name)])
+        for name, op_type in [("then", "Neg"), ("else", "Identity")]
+    }
+    position = list(model.graph.node).index(attention)
+    model.graph.node.insert(position, node("If", "is_long", "chosen", **branches))
+    model.graph.node.insert(position, node("Greater", "total64 second", "is_long"))
+    onnx.save(model, tmp_path / "model.onnx")
+    generator = anygpu.Generator(tmp_path, device, 16, fallback=False)
+    generator.feed(TOKENS[:2])
+    before = [each._allocation for each in generator._cache._contents.tensors.values()]
+    assert_same([generator.feed(TOKENS[2:4])], [expected_logits(model, TOKENS[:4])])
+    assert [each._allocation for each in generator._cache._contents.tensors.values()] == before
