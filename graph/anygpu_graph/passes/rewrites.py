@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from anygpu_graph.nodes import INTERNAL, MERGED, MOVEMENTS, is_constant, names_of, number_in, subgraphs_of
 
-from .quantized import in_bytes, stays_packed
+from .quantized import gathers_narrow_table, in_bytes, stays_packed
 
 Rewrite = Callable[[ir.Node], None]
 REWRITES: dict[str, list[Rewrite]] = {}
@@ -23,6 +23,8 @@ def rewrite(graph: ir.Graph, falls_back: Callable[[ir.Node], bool]) -> None:
         for subgraph in subgraphs_of(node):
             if not falls_back(node):
                 rewrite(subgraph, falls_back)
+        if gathers_narrow_table(node):
+            _take_bytes(node)
         for apply in REWRITES.get(node.op_type, ()):
             if not node.domain or (node.domain, node.op_type) == ("com.microsoft", "DequantizeLinear"):
                 apply(node)
@@ -83,8 +85,12 @@ def _is_single(value: ir.Value) -> bool:
 @_rewrites("DequantizeLinear")
 def _packed_weight(node: ir.Node) -> None:
     if stays_packed(node):
-        inputs, attributes = in_bytes(node)
-        _become(node, "DequantizeLinear", inputs, **attributes)
+        _take_bytes(node)
+
+
+def _take_bytes(node: ir.Node) -> None:
+    inputs, attributes = in_bytes(node)
+    _become(node, node.op_type, inputs, **attributes)
 
 
 @_rewrites("Reciprocal")

@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import dataclasses
 import operator as python
+from collections.abc import Sequence
 
 import numpy as np
 
 from anygpu_graph.errors import Error
+from anygpu_graph.nodes import INTERNAL
 from anygpu_graph.symbolic import shapes
 from anygpu_graph.symbolic.sizes import ceil_div
 from anygpu_kernels.gemm.operands import swapped
 from anygpu_kernels.matmul import matmul
+from anygpu_kernels.quantized.linear import LinearCodes
 from anygpu_kernels.quantized.selection import quantized_matmul
 from anygpu_kernels.quantized.weight import QuantizedWeight, mapped, unpacked_fields
 from anygpu_kernels.tensor.constants import from_array
@@ -129,19 +132,52 @@ def gather_block_quantized(
     if scales.shape != wanted or (zeros and zeros.shape != replaced(wanted, -1, ceil_div(wanted[-1] * bits, 8))):
         raise Error(f"its scales or zero points do not fit {list(codes.shape)} in blocks of {block_size}")
     points = unpacked_fields(zeros, bits, wanted[-1]) if zeros else None
-    size, end, indices = codes.shape[axis], axis + indices.rank, indices.cheap()
 
     def element(*place: Index) -> Value:
-        """An index that is out of range gives zeros."""
+        block = replaced(place, blocked, place[blocked] // block_size)
+        centred = codes[place].to(I32) - (points[block].to(I32) if points else 1 << bits - 1)
+        return centred.to(F32) * scales[block]
+
+    table = computed(codes.shape, scales.dtype, element, [codes, scales, points], width=Width.EITHER)
+    table.stays_lazy = True
+    return _gather_or_zero(table, indices, axis)
+
+
+@operator("GatherBlockQuantized", domain=INTERNAL)
+def gather_narrow_table(
+    codes: LazyTensor,
+    indices: LazyTensor,
+    scales: LazyTensor,
+    zeros: LazyTensor | None = None,
+    *,
+    shape: Sequence[int],
+    bits: int,
+    signed: int,
+    block_size: int = 128,
+    gather_axis: int = 0,
+    quantize_axis: int = 1,
+) -> LazyTensor:
+    """A table of int4 or uint4. Its codes and zero points come as bytes."""
+    _check_blocks(codes, block_size)
+    axis, blocked = (shapes.axis_of(each, len(shape)) for each in (gather_axis, quantize_axis))
+    wanted = replaced(shape, blocked, ceil_div(shape[blocked], block_size))
+    if scales.shape != wanted or (zeros and zeros.count != ceil_div(scales.count * bits, 8)):
+        raise Error(f"its scales or zero points do not fit {list(shape)} in blocks of {block_size}")
+    table = LinearCodes(codes, scales, zeros, tuple(shape), bits, bool(signed), blocked, block_size)
+    return _gather_or_zero(table.dequantized(scales.dtype), indices, axis)
+
+
+def _gather_or_zero(table: LazyTensor, indices: LazyTensor, axis: int) -> LazyTensor:
+    """Gather, except that an index that is out of range gives zeros."""
+    size, end, indices = table.shape[axis], axis + indices.rank, indices.cheap()
+
+    def element(*place: Index) -> Value:
         index = indices[place[axis:end]]
         length = Value(as_index(size).op).to(index.type)
         position = where(index < 0, index + length, index)
         valid = (position >= 0) & (position < length)
         row = Index.of(where(valid, position, 0), 0, max(as_index(size).bounds[1] - 1, 0))
-        source = (*place[:axis], row, *place[end:])
-        block = replaced(source, blocked, source[blocked] // block_size)
-        centred = codes[source].to(I32) - (points[block].to(I32) if points else 1 << bits - 1)
-        return where(valid, centred.to(F32) * scales[block], 0)
+        return where(valid, table[(*place[:axis], row, *place[end:])], 0)
 
-    shape = (*codes.shape[:axis], *indices.shape, *codes.shape[axis + 1 :])
-    return computed(shape, scales.dtype, element, [codes, indices, scales, points], cost=6, width=Width.EITHER)
+    shape = (*table.shape[:axis], *indices.shape, *table.shape[axis + 1 :])
+    return computed(shape, table.dtype, element, [table, indices], cost=4)

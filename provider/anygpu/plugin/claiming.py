@@ -13,7 +13,7 @@ from anygpu.execute.fallbacks import CpuNode
 from anygpu_graph.errors import Error, reported_as
 from anygpu_graph.importing.validation import check_node
 from anygpu_graph.nodes import name_of, opset_of, subgraphs_of, values_read
-from anygpu_graph.passes.quantized import stays_packed
+from anygpu_graph.passes.quantized import gathers_narrow_table, stays_packed
 from anygpu_graph.passes.simplify import simplify
 from anygpu_graph.weights.buffers import Buffers
 from anygpu_shaders.language import Capabilities
@@ -83,7 +83,8 @@ def _nodes_at(value: ir.Value, graph: ir.Graph | None) -> Iterator[ir.Node]:
 
 def refusals(node: ir.Node, opsets: dict[str, int], capabilities: Capabilities) -> Iterator[CpuNode]:
     """What keeps a node from running wholly on the device: itself, or nodes inside its subgraphs."""
-    reason = None if stays_packed(node) else unsupported_reason(node, capabilities)
+    takes_bytes = stays_packed(node) or gathers_narrow_table(node)
+    reason = None if takes_bytes else unsupported_reason(node, capabilities)
     if reason and not _definition_runs(node, opsets, capabilities):
         yield _left(node, reason)
     elif objection := _objection(node):

@@ -78,6 +78,16 @@ def test_a_dequantised_matrix_in_the_plugin(device):
     assert sum(weight.nbytes for plan in partition.model.plans for weight in plan.executable.weights) == size
 
 
+@pytest.mark.parametrize(("dtype", "has_zeros"), [(INT4, False), (UINT4, True), (UINT4, False)])
+def test_a_table_whose_type_has_four_bits(device, dtype, has_zeros):
+    """As onnxruntime's quantiser writes for Gather."""
+    _, constants, size = dequantized(dtype, (10, 41), (10, 3), has_zeros)
+    table, *others = constants
+    lookup = node("GatherBlockQuantized", [table, "ids", *others], block_size=16, **MICROSOFT)
+    feeds = {"ids": np.int64([[1, 9, -3]])}
+    assert weight_bytes(check(device, build([lookup], feeds, constants), feeds)) == size
+
+
 def test_integer_weights_with_zero_points(device):
     feeds = {"x": codes(np.uint8, 9, 64)}
     constants = {"w": codes(np.uint8, 64, 48), "x_zero": np.uint8(3), "zeros": codes(np.uint8, 48, seed=1)}
