@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from quick_drivers import on_quick_drivers
+from quick_drivers import on_quick_drivers, sampled
 from support import IS_SHRUNK, assert_same, build, check, kernels_of, node, normal, on_onnxruntime, on_reference
 
 import anygpu
@@ -42,7 +42,7 @@ def test_a_step_is_two_kernels_after_those_that_all_layers_share(device):
 
 
 @pytest.mark.parametrize(
-    ("width", "geometry"), [(24, split_kv.Geometry(8, 4, 2, 4, 4)), (272, split_kv.Geometry(2, 32, 1, 1, 2))]
+    ("width", "geometry"), sampled([(24, split_kv.Geometry(8, 4, 2, 4, 4)), (272, split_kv.Geometry(2, 32, 1, 1, 2))])
 )
 def test_a_gpus_geometry_with_heads_that_leave_lanes_idle(device, monkeypatch, width, geometry):
     monkeypatch.setattr(split_kv, "candidates", lambda *_: [geometry])
@@ -73,7 +73,7 @@ def test_options(device, tokens, more, attributes):
     check(device, *grouped(tokens, [6], 8, more, **attributes))
 
 
-@pytest.mark.parametrize("stage", [1, 2])
+@pytest.mark.parametrize("stage", sampled([1, 2]))
 def test_scores_as_an_output(device, stage):
     more = {"bias": normal(1, 1, 3, 5), "sinks": normal(4)}
     check(device, *grouped(3, [5], 8, more, "y key value scores", qk_output=stage, local_window_size=2, softcap=0.5))
@@ -93,7 +93,7 @@ def test_queries_and_keys_are_normalised_before_they_turn(device):
     assert_same(run(device, model, feeds), expected)
 
 
-@pytest.mark.parametrize(("tokens", "lengths", "kept"), [(1, [24, 9], [4, 4]), (11, [17], [7])])
+@pytest.mark.parametrize(("tokens", "lengths", "kept"), sampled([(1, [24, 9], [4, 4]), (11, [17], [7])]))
 def test_a_sliding_window_cache(device, tokens, lengths, kept):
     more = {"bias": normal(1, 4, tokens, max(lengths))}
     model, feeds = grouped(tokens, lengths, 8, more, local_window_size=4, sliding_window_cache=1, do_rotary=1)
@@ -124,7 +124,7 @@ def test_a_step_with_one_head(device):
     check(device, build([attention], feeds), feeds)
 
 
-@pytest.mark.parametrize(("bits", "kind", "tokens"), [(8, "PER_CHANNEL", 1), (4, "PER_TENSOR", 9)])
+@pytest.mark.parametrize(("bits", "kind", "tokens"), sampled([(8, "PER_CHANNEL", 1), (4, "PER_TENSOR", 9)]))
 def test_a_quantised_cache(device, bits, kind, tokens):
     scale = 0.02 + abs(normal(1, 2, 1, 16)) / 50 if kind == "PER_CHANNEL" else np.float32([0.3])
     past = np.random.default_rng(0).integers(0, 256, (1, 2, 14, 2 * bits)).astype(np.int8 if bits == 8 else np.uint8)
@@ -134,7 +134,7 @@ def test_a_quantised_cache(device, bits, kind, tokens):
 
 
 @pytest.mark.parametrize("op_type", ["MultiHeadAttention", "Attention"])
-@pytest.mark.parametrize("tokens", [5, 12])
+@pytest.mark.parametrize("tokens", sampled([5, 12]))
 def test_left_padding_masked_by_minus_infinity(device, op_type, tokens):
     """A padded row sees no key. It must stay finite, or the next layer turns every row into NaN."""
     bias = np.broadcast_to(np.float32([-np.inf] * 2 + [0] * (tokens - 2)), (1, 1, tokens, tokens)).copy()

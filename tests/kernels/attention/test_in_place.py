@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from plugin_support import on_device, plugin_session
-from quick_drivers import only_on_quick_drivers
+from quick_drivers import only_on_quick_drivers, sampled
 from support import assert_same, build, node, normal, on_onnxruntime, on_reference, plans_of
 
 import anygpu
@@ -70,13 +70,13 @@ def test_a_cache_of_fixed_size(device, attributes):
 
 OPERATORS = {
     "GroupQueryAttention": [grouped()],
+    "Concat": spelled_out(),
     "MultiHeadAttention": [node("MultiHeadAttention", "q k v _ _ _ pk pv", "y key value", num_heads=2, **MICROSOFT)],
     "Attention": [node("Attention", "q k v _ pk pv", "y key value", q_num_heads=2, kv_num_heads=2)],
-    "Concat": spelled_out(),
 }
 
 
-@pytest.mark.parametrize("name", OPERATORS)
+@pytest.mark.parametrize("name", sampled(OPERATORS, 2))
 def test_a_growing_cache_moves_only_when_it_has_no_room(device, name):
     def feeds_at(length):
         return step_feeds(length, length - 1) | (lengths(length) if name == "GroupQueryAttention" else {})

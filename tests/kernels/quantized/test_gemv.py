@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from quick_drivers import on_quick_drivers
+from quick_drivers import on_quick_drivers, sampled
 from random_graphs import compiles_slowly
 from support import build, check, kernels_of, node, normal, on_onnxruntime
 
@@ -60,12 +60,12 @@ def check_linear(device, rows, k, n, bits=4, block=32, zeros=None, dtype=np.floa
 FORMATS = [(1, 4, 32, None), (3, 8, 16, "packed"), (2, 2, 16, "floats"), (5, 4, 128, "packed")]
 
 
-@pytest.mark.parametrize(("rows", "bits", "block", "zeros"), FORMATS)
+@pytest.mark.parametrize(("rows", "bits", "block", "zeros"), sampled(FORMATS, 2))
 def test_each_format_in_one_kernel(device, rows, bits, block, zeros):
     assert kernels_of(check_linear(device, rows, 300, 19, bits, block, zeros)) == ["gemv"]
 
 
-@pytest.mark.parametrize(("rows", "bits", "block", "zeros"), FORMATS[:3])
+@pytest.mark.parametrize(("rows", "bits", "block", "zeros"), sampled(FORMATS[:3]))
 def test_integer_dot_products_where_the_model_allows_them(
     device, monkeypatch, written_kernels, rows, bits, block, zeros
 ):
@@ -112,13 +112,15 @@ def tensor_cores(device, monkeypatch):
         monkeypatch.setattr(mma, "Accumulators", EmulatedAccumulators)
 
 
-@pytest.mark.parametrize(("bits", "blocking"), [(8, gemm.Blocking(32, 1)), (4, gemm.Blocking(16, 2, split_k=2))])
+@pytest.mark.parametrize(
+    ("bits", "blocking"), sampled([(8, gemm.Blocking(32, 1)), (4, gemm.Blocking(16, 2, split_k=2))])
+)
 def test_a_prompt_on_tensor_cores(device, tensor_cores, monkeypatch, bits, blocking):
     monkeypatch.setattr(gemm, "candidates", lambda *_: [blocking])
     check_linear(device, 37, 300, 70, bits, 32, "packed", np.float16, 4e-3)
 
 
-@pytest.mark.parametrize(("rows", "bits", "block", "zeros"), FORMATS)
+@pytest.mark.parametrize(("rows", "bits", "block", "zeros"), sampled(FORMATS))
 def test_each_format_on_tensor_cores(device, tensor_cores, rows, bits, block, zeros):
     check_linear(device, rows, 300, 19, bits, block, zeros, np.float16)
 
@@ -146,7 +148,7 @@ def gated_block(norm, dtype):
 
 @pytest.mark.parametrize(
     ("norm", "dtype", "rows"),
-    [("SkipSimplifiedLayerNormalization", np.float16, 1), ("SkipLayerNormalization", np.float32, 2)],
+    sampled([("SkipSimplifiedLayerNormalization", np.float16, 1), ("SkipLayerNormalization", np.float32, 2)]),
 )
 def test_norms_gates_and_residuals_need_no_kernels(device, tensor_cores, norm, dtype, rows):
     feeds = {"x": normal(1, rows, 64, dtype=dtype)}
