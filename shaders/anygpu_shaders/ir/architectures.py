@@ -148,6 +148,7 @@ class Architecture:
     integer_dot: bool = False  # One instruction sums four products of 8-bit integers.
     unified_memory: bool = False  # The GPU works in the host's memory. It depends on the device, not on its family.
     matrix: MatrixInstruction | None = None  # The one that is worth using, if the driver offers it.
+    workgroup_size: int = 1024  # The largest that leaves its threads enough registers.
 
 
 def _modern(
@@ -164,7 +165,7 @@ NVIDIA = _modern("NVIDIA", 32, 255, (65_536, 128, 24), TENSOR_CORE)
 APPLE = Architecture("Apple", 32, 128, 53_248, 128, fused_fma=True)
 
 # A wave can have 256 registers, but then few waves are left to hide its waits: on GCN, none.
-GCN = Architecture("AMD GCN", 64, 128, 65_536, 64, 4)
+GCN = Architecture("AMD GCN", 64, 128, 65_536, 64, 4, workgroup_size=512)
 RDNA1 = Architecture("AMD RDNA1", 32, 168, 65_536, 64, 6, packed_halves=True)
 RDNA2 = _modern("AMD RDNA2", 32, 168, (65_536, 64, 6))  # Windows' driver lists cooperative matrices, but emulates them.
 RDNA3 = _modern("AMD RDNA3", 32, 192, (65_536, 128, 6), WMMA_GFX11)

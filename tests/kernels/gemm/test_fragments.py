@@ -47,7 +47,7 @@ def test_a_weight_in_fragments(device, in_fragments, patience, monkeypatch, dept
     monkeypatch.setattr(main_loop, "candidates", lambda *_: [blocking.Blocking(32, 64, 64, 2, 2, split_k=split_k)])
     feeds, weights = {"a": normal(45, depth)}, {"b": scaled(depth, 70, depth=depth), "bias": normal(70)}
     model = build([node("Gemm", "a b bias")], feeds, weights)
-    assert weight_forms(check(device, model, feeds, TOLERANCE, precision="fp16")) == ["fragments"]
+    assert sorted(weight_forms(check(device, model, feeds, TOLERANCE, precision="fp16"))) == ["fragments", "other"]
 
 
 @pytest.mark.parametrize(("turn_a", "turn_b"), [(0, 0), (1, 1)])

@@ -79,7 +79,7 @@ def _capabilities(info: DeviceInfo, device: Any) -> Capabilities:
         is_gpu=info.is_gpu,
         architecture=architecture,
         compute_units=_compute_units(info, device, architecture),
-        workgroup_size=_workgroup_size(device),
+        workgroup_size=min(_workgroup_size(device), architecture.workgroup_size),
         launch_cycles=12_000,  # Each kernel is enqueued on its own, in every run.
         workgroup_count=2**31 - 1,
         shared_bytes=min(

@@ -247,7 +247,7 @@ def _capabilities(adapter: _Adapter, info: DeviceInfo) -> Capabilities:
         is_gpu=info.is_gpu,
         architecture=architecture,
         compute_units=adapter.compute_units(info),
-        workgroup_size=workgroup_size,
+        workgroup_size=min(workgroup_size, architecture.workgroup_size),
         workgroup_count=min(limits.maxComputeWorkGroupCount[0], 2**31 - 1),
         shared_bytes=limits.maxComputeSharedMemorySize,
         bindings=min(limits.maxPerStageDescriptorStorageBuffers, addresses, MOST_BINDINGS),
