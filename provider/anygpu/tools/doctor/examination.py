@@ -19,7 +19,8 @@ SPEEDS = ("bandwidth", "fp32", "fp16")
 FAULTS = ("wrong", "failed", "crashed")
 # Loaders say why they skip a driver only when asked.
 ASK_LOADERS = {"VK_LOADER_DEBUG": "error,warn", "OCL_ICD_DEBUG": "1", "OCL_ICD_ENABLE_TRACE": "1"}
-COMPLAINT = re.compile("error|fail|warning|left out", re.IGNORECASE)
+# Khronos' OpenCL loader also traces, as a failure, each place where it looks and finds nothing.
+COMPLAINT = re.compile("failed to load (library|driver)|^(?!.*KHR ICD trace).*(error|fail|warn|left out)", re.I)
 MOST_COMPLAINTS = 12
 
 Data = dict[str, Any]
