@@ -3,15 +3,20 @@
 They need the `applications` extra, so they run with ANYGPU_TEST_ALL=1. Inputs are tiny, for software drivers' sake.
 """
 
+import importlib.metadata
 import json
 import os
 import subprocess
 import sys
+import sysconfig
+import venv
+from pathlib import Path
 
 import numpy as np
 import onnx
 import pytest
 from conftest import DEVICES
+from packaging.requirements import Requirement
 from support import build, node, normal
 
 pytestmark = pytest.mark.skipif(os.environ.get("ANYGPU_TEST_ALL") != "1", reason="slow: set ANYGPU_TEST_ALL=1")
@@ -84,12 +89,34 @@ print("compiled" if "anygpu_kernels" in sys.modules else "cached")
 """
 
 
+def link_with_requirements(name, folder):
+    distribution = importlib.metadata.distribution(name)
+    for top in {path.parts[0] for path in distribution.files} - {"..", "__pycache__"}:
+        if not (folder / top).is_symlink():
+            (folder / top).symlink_to(distribution.locate_file(top))
+    for requirement in map(Requirement, distribution.requires or ()):
+        if not requirement.marker or requirement.marker.evaluate({"extra": ""}):
+            link_with_requirements(requirement.name, folder)
+
+
+def users_python(folder):
+    """An environment with no test tools, which PyInstaller would take minutes to analyse. torch is only a stand-in."""
+    venv.create(folder, symlinks=True)
+    packages = Path(sysconfig.get_path("purelib", "venv", {"base": str(folder)}))
+    for name in ("anygpu", "pyinstaller"):
+        link_with_requirements(name, packages)
+    (packages / "torch.py").touch()
+    (packages / "huggingface_hub.py").write_text("import torch")
+    return Path(sysconfig.get_path("scripts", "venv", {"base": str(folder)}), "python")
+
+
 def test_pyinstaller_needs_no_flags_and_the_cache_outlives_the_process(tmp_path):
     model = build([node("MatMul", "x w", "a"), node("Softmax", "a")], {"x": normal(2, 4)}, {"w": normal(4, 1) * 3})
     onnx.save(model, tmp_path / "model.onnx")
     (tmp_path / "app.py").write_text(FROZEN)
-    run([sys.executable, "-m", "PyInstaller", "app.py"], tmp_path)
-    assert not (tmp_path / "dist/app/_internal/torch").exists()
+    run([users_python(tmp_path / "venv"), "-m", "PyInstaller", "app.py"], tmp_path)
+    bundled = (tmp_path / "build/app/PYZ-00.toc").read_text()
+    assert "'onnx_ir'" in bundled and "'torch'" not in bundled
     for state in ("compiled", "cached"):
         assert run([tmp_path / "dist/app/app", *DEVICES], tmp_path).stdout.split() == ["2.0"] * 2 * len(DEVICES) + [
             state
