@@ -48,16 +48,21 @@ def opened(tmp_path_factory):
 
 def watch_steps(generator, monkeypatch, fail_at=None):
     """Gives the list of each step's number of tokens. Step `fail_at` runs, but is interrupted before it returns."""
-    steps, run = [], generator._cache._run
+    steps, watched = [], generator._cache
+    step, run = watched._step, watched._run
 
-    def watched(feeds):
-        steps.append(feeds["input_ids"].size)
+    def counted(sequence):
+        steps.append(len(sequence) - len(watched._contents.tokens))
+        return step(sequence)
+
+    def interrupted(feeds):
         results = run(feeds)
         if len(steps) == fail_at:
             raise KeyboardInterrupt
         return results
 
-    monkeypatch.setattr(generator._cache, "_run", watched)
+    monkeypatch.setattr(watched, "_step", counted)
+    monkeypatch.setattr(watched, "_run", interrupted)
     return steps
 
 
