@@ -38,7 +38,7 @@ def test_whole_quotients_and_roots_without_a_fused_fma(device, unfused):
 
 def uncontracted(compute, stored=F32, slow_precise_maths=True):
     """How many of a kernel's instructions are decorated with NoContraction."""
-    with building(Builder("test", 1, Capabilities(slow_precise_maths=slow_precise_maths))) as builder:
+    with building(Builder("test", 1, Capabilities(float16=True, slow_precise_maths=slow_precise_maths))) as builder:
         x = Memory(F32, [Region("buffer")])
         Memory(stored, [Region("buffer")])[0] = compute(x[0] * x[1] + x[2])
     words = np.frombuffer(spirv.emit(builder.finish()), np.uint32)

@@ -57,7 +57,9 @@ def _write_graph(proto: onnx.GraphProto, graph: ir.Graph) -> None:
     for node in graph:
         inputs = [value.name if value else "" for value in node.inputs]
         outputs = [value.name for value in node.outputs]
-        written = proto.node.add(op_type=node.op_type, domain=node.domain, input=inputs, output=outputs)
+        # onnx 1.23 crashes on such a node if an input has no type, as a map has here. `_by_onnx` takes it instead.
+        op_type = "Unknown" if node.domain == "ai.onnx.ml" else node.op_type
+        written = proto.node.add(op_type=op_type, domain=node.domain, input=inputs, output=outputs)
         for name, attribute in node.attributes.data.items():
             if attribute.type == ir.AttributeType.GRAPH:
                 _write_graph(written.attribute.add(name=name, type=onnx.AttributeProto.GRAPH).g, attribute.value)

@@ -199,8 +199,8 @@ class Provider:
             if not self.is_idle and self.options.memory_limit:
                 self._session_allocator.bounded = self.engine.memory
             out[0] = self._session_allocator.address
-        else:
-            out[0] = 0 if self.is_idle else self.allocators.for_results
+        else:  # Never null, which crashes onnxruntime 1.30. An idle provider must not replace the CPU's allocator.
+            out[0] = self.allocators.for_pinned if self.is_idle else self.allocators.for_results
 
     def default_memory(self, out: Any) -> None:
         out[0] = api.MemoryInfo_GetMemoryDevice(self.allocators.device_info) if self.allocators else 0

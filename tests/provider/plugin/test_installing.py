@@ -24,6 +24,7 @@ SOURCE, ANSWER = MODEL.SerializeToString(), [-FEEDS["x0"]]
 
 @pytest.fixture(autouse=True)
 def uninstalled_afterwards(monkeypatch):
+    anygpu.register()  # install() alone would list one API's devices, for every later test in this process.
     monkeypatch.setattr(installing, "_installed", {})
     for method in ("_create_inference_session", "run"):
         monkeypatch.setattr(InferenceSession, method, getattr(InferenceSession, method))
