@@ -125,14 +125,31 @@ def upper_bound(size: Dim) -> int:
     """A guarded bound: the least of 16, 64, 256, 512, 1,024, 4,096 and so on that holds. Buckets end at these too."""
     if not isinstance(size, Size):
         return size
-    limits = [size.scope.limits.get(atom, 0) for atom in atoms_in([size.terms])]
-    if all(limits) and size <= max(limits):
-        return max(limits)
+    if (limit := _limit_of(size)) and size <= limit:
+        return limit
     exponent = max((value_of(size) - 1).bit_length(), 4)
-    while exponent % 2 and exponent % 3:
+    while not _ends_a_range(exponent):
         exponent += 1
-    below = max(each for each in range(exponent) if each % 2 == 0 or each % 3 == 0)
+    below = max(each for each in range(exponent) if _ends_a_range(each))
     size.scope.require("at_least", 1 << exponent, size.terms)
     if exponent > 4:
         size.scope.require("at_least", size.terms, (1 << below) + 1)
     return 1 << exponent
+
+
+def capped_bound(size: Dim, cap: int) -> int:
+    """The lesser of `upper_bound` and `cap`. All the sizes that reach the cap share one guard, and so a plan."""
+    if not isinstance(size, Size) or _limit_of(size):
+        return min(upper_bound(size), cap)
+    ends = [1 << each for each in range(4, (cap - 1).bit_length()) if _ends_a_range(each)]
+    return cap if size > max(ends, default=0) else min(upper_bound(size), cap)
+
+
+def _limit_of(size: Size) -> int:
+    """The largest limit of its dimensions, or 0 if one has none."""
+    limits = [size.scope.limits.get(atom, 0) for atom in atoms_in([size.terms])]
+    return max(limits) if all(limits) else 0
+
+
+def _ends_a_range(exponent: int) -> bool:
+    return exponent % 2 == 0 or exponent % 3 == 0

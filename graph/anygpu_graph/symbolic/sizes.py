@@ -12,13 +12,13 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import Any, TypeAlias
 
-from .buckets import typical, upper_bound
+from .buckets import capped_bound, typical, upper_bound
 from .scope import Scope
 from .symbols import Dim, Size, derive, is_symbolic, same, terms_of, value_of
 
 __all__ = [
-    "Dim", "Scope", "Shape", "Size", "ceil_div", "derive", "divides", "is_symbolic", "key_of", "power_of_two_above",
-    "product", "same", "same_shape", "typical", "upper_bound", "value_of",
+    "Dim", "Scope", "Shape", "Size", "capped_bound", "ceil_div", "derive", "divides", "is_symbolic", "key_of",
+    "power_of_two_above", "product", "same", "same_shape", "typical", "upper_bound", "value_of",
 ]  # fmt: skip
 
 Shape: TypeAlias = "tuple[Dim, ...]"

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
-from anygpu_graph.symbolic.sizes import ceil_div, upper_bound
+from anygpu_graph.symbolic.sizes import capped_bound, ceil_div
 from anygpu_kernels.context import tuned
 from anygpu_kernels.schedule.fusion import schedule
 from anygpu_kernels.schedule.geometry import MOST_IN_REGISTERS, Geometry, Space
@@ -124,7 +124,7 @@ def _row_elements(
     """Yield, for each iteration of a loop, this thread's elements of each of its rows."""
     lanes, sizes = geometry.row_lanes, [space.shape[axis] for axis in space.reduced]
     stride = geometry.row_threads * lanes
-    steps = -(-upper_bound(space.length) // stride)
+    steps = -(-capped_bound(space.length, MOST_IN_REGISTERS // (lanes * len(rows)) * stride + 1) // stride)
     if steps * lanes * len(rows) <= MOST_IN_REGISTERS:
         iterations: Iterator[Index] = iter([Index()])
     else:

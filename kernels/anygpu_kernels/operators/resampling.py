@@ -17,7 +17,7 @@ from anygpu_graph.symbolic.resize import (
     line_word,
     shrink,
 )
-from anygpu_graph.symbolic.sizes import Dim, ceil_div, derive, is_symbolic, upper_bound
+from anygpu_graph.symbolic.sizes import Dim, ceil_div, derive, is_symbolic
 from anygpu_kernels.tensor.constants import number
 from anygpu_kernels.tensor.lazy import LazyTensor, computed
 from anygpu_kernels.tensor.movement import replaced
@@ -54,7 +54,7 @@ class Axis:
         self.denominator = derive(line_word, 2, *line, least=1)
         self.estimate: list[Any] = []
         exact = None if any(map(is_symbolic, line)) else line_of(*line)
-        if not exact or abs(exact[0]) * upper_bound(self.outputs) + abs(exact[1]) >= 1 << 30:
+        if not exact or abs(exact[0]) * self.outputs + abs(exact[1]) >= 1 << 30:
             self.estimate = [derive(line_real, part, *line) for part in (0, 1)]
 
     def locate(self, output: Index, nudge: Any = 0) -> tuple[Index, Index]:

@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from anygpu_graph.symbolic.sizes import (
     Dim,
     Shape,
+    capped_bound,
     ceil_div,
     divides,
     key_of,
@@ -17,7 +18,6 @@ from anygpu_graph.symbolic.sizes import (
     product,
     same,
     typical,
-    upper_bound,
 )
 from anygpu_kernels.context import capabilities
 from anygpu_kernels.tensor.layout import Indices, Layout
@@ -28,6 +28,7 @@ from anygpu_shaders.language import Index, Value, unravel
 from .groups import FusionGroup
 
 MOST_IN_REGISTERS = 64  # Elements that a thread keeps between the passes over a row.
+LONG_ROW = 1 << 15  # From this length on, every geometry gives a row the largest workgroup.
 THREADS_PER_UNIT = 512  # With fewer threads than this on each compute unit, latency shows.
 Counts = tuple[tuple[int, int], ...]
 
@@ -118,7 +119,9 @@ class Space:
                 block[axis] *= 2
         while math.prod(block.values()) > wanted:
             block[max(block, key=block.__getitem__)] //= 2
-        if math.prod(block.values()) < 64 or (self.reduced and upper_bound(self.length) > MOST_IN_REGISTERS):
+        if math.prod(block.values()) < 64 or (
+            self.reduced and capped_bound(self.length, MOST_IN_REGISTERS + 1) > MOST_IN_REGISTERS
+        ):
             return Geometry(threads, cell=tuple(cell.items()))
         return Geometry(math.prod(block.values()), cell=tuple(cell.items()), block=tuple(block.items()))
 
@@ -138,7 +141,7 @@ class Space:
     def _along_memory(self, threads: int) -> list[Geometry]:
         """Geometries for contiguous rows: a reduction group reads each with coalesced vectors."""
         lanes = _widest(self.length, self.vector)
-        vectors = upper_bound(self.length) / lanes
+        vectors = capped_bound(self.length, LONG_ROW) / lanes
         row_threads = _power_above(vectors * lanes / 16)
         while row_threads < min(vectors, 8) or (row_threads < vectors / 2 and self._leaves_idle(row_threads)):
             row_threads *= 2

@@ -38,6 +38,16 @@ def traces(monkeypatch):
     return seen
 
 
+def test_long_rows_and_resized_images_need_one_plan_for_a_bucket(traces):
+    body = "{ m = GlobalAveragePool(x) scaled = Mul(x, m) y = Resize(scaled, , scales) }"
+    model = parsed(f"g (float[1,1,H,W] x) => (float[?,?,?,?] y) {body}", scales=np.float32([1, 1, 2, 2]))
+    session = anygpu.InferenceSession(model, DEVICE, fallback=False)
+    for height, width in (200, 200), (20, 2000), (900, 60), (250, 250):
+        feeds = {"x": normal(1, 1, height, width) + 1}
+        assert_same(session.run(None, feeds), on_onnxruntime(model, feeds), 1e-4)
+    assert len(traces) == 1
+
+
 def test_sizes_that_decide_nothing_have_no_bucket(traces):
     model = parsed("g (float[N,3] x) => (int64[1] y) { s = Shape <end = 1> (x) y = Mul(s, s) }")
     session = anygpu.InferenceSession(model, DEVICE, fallback=False)
