@@ -134,10 +134,14 @@ class InferenceSession:
             donated = [frame.values[value] for value in frame.donated]
         given = list(tensors_in(frame.values.values())) if model.has_steps else ()
         model.main.run(frame, wanted[:prefetch])
-        fed = {each._allocation for each in given if type(each) is Tensor}  # Not those that were updated in place.
+        # Those that were updated in place have given up their memory.
+        fed = {each._allocation for each in given if type(each) is Tensor} if given else ()
         if frame.deferred_errors:
             self._pending.watch(frame.deferred_errors)
-        results = [self._handed_over(frame[value], fed) for value in wanted]
+        results = []
+        for value in wanted:
+            result = frame.values.get(value)
+            results.append(result if type(result) is Tensor and not fed else self._handed_over(frame[value], fed))
         for tensor in donated:
             give_up(tensor)
         return results

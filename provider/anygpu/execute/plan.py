@@ -130,7 +130,7 @@ class Plan:
 
     def _bind_inputs(self, frame: Frame, sizes: Sizes, batch: Batch) -> list[Allocation]:
         """Each input's memory on the device. Those from the host are added to the batch."""
-        inputs = [frame.values[value] for value in self.executable.inputs]
+        inputs = list(map(frame.values.__getitem__, self.executable.inputs))
         if self._staged and self._staged[0] is sizes and self._staged[1].refill(inputs, batch):
             return self._staged[1].allocations.copy()
         self._staged, allocations = None, []

@@ -69,10 +69,12 @@ class Variant:
 
     def match(self, frame: Frame, run_number: int, random_seed: int) -> Sizes | Deferral | None:
         """What to run for this frame's values, or None if a guard fails."""
-        values = frame.values
+        values, parts = frame.values, [frame.donated]
         try:
-            rooms = tuple([getattr(values[v], "_room", None) for v, _ in self._probes])
-            key = frame.donated, rooms, *[frame.items_of(v) if items else values[v].shape for v, items in self._probes]
+            for value, reads_items in self._probes:
+                given = values[value]
+                parts += frame.items_of(value) if reads_items else given.shape, getattr(given, "_room", ())
+            key = tuple(parts)
         except (KeyError, AttributeError):
             key = None
         if sizes := self._shapes.get(key):
