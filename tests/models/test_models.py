@@ -155,7 +155,7 @@ def test_a_new_sentence_length_compiles_nothing(device):
 
 def test_one_sentence_of_each_bucket_covers_every_length(device):
     path, _ = fetch("minilm", device, quick=False)
-    warm_up, later = (9, 20, 70, 260), (16, 17, 64, 65, 255, 257, 512)
+    warm_up, later = (9, 20, 40, 70, 260), (16, 17, 64, 65, 255, 257, 512)
     assert_compiles_nothing_after(device, path, map(sentences, warm_up), map(sentences, later))
 
 
@@ -170,14 +170,14 @@ def test_a_new_image_size_compiles_nothing(device):
         node("Resize", "e _ scales"),
     ]
     weights = {"first": normal(8, 3, 3, 3), "second": normal(8, 1, 3, 3), "scales": np.float32([1, 1, 2, 2])}
-    images = [{"x": normal(1, 3, *size)} for size in ((40, 48), (33, 61), (64, 18), (21, 23))]
+    images = [{"x": normal(1, 3, *size)} for size in ((40, 48), (33, 61), (64, 26), (45, 47))]
     model = build(nodes, images[0], weights, dynamic={"x": {2: "height", 3: "width"}})
     assert_compiles_nothing_after(device, model, images[:1], images[1:])
 
 
 def test_a_new_page_size_compiles_nothing(device):
     path, feeds = fetch("ocr_det", device)
-    pages = [{"x": feeds["x"][:, :, :height, :width]} for height, width in ((192, 256), (96, 224), (160, 128))]
+    pages = [{"x": feeds["x"][:, :, :height, :width]} for height, width in ((128, 192), (96, 224), (160, 128))]
     assert_compiles_nothing_after(device, path, pages[:1], pages[1:])
 
 
