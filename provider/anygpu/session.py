@@ -7,7 +7,7 @@ import logging
 import sys
 import threading
 import warnings
-from collections.abc import Container, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -130,28 +130,37 @@ class InferenceSession:
         donated = []
         if donate:
             ports = dict(zip([port.name for port in model.module.interface.inputs], model.main.inputs))
-            frame.donated = check_donations(names_in(donate, "donate"), ports, frame.values)
-            donated = [frame.values[value] for value in frame.donated]
-        given = list(tensors_in(frame.values.values())) if model.has_steps else ()
+            values = check_donations(names_in(donate, "donate"), ports, frame.values)
+            donated = [frame.values[value] for value in values]
+            frame.donated = tuple(value for value in values if value not in model.passed_through)
+        may_alias = model.has_steps or model.passed_through
+        given = list(tensors_in(frame.values.values())) if may_alias else ()
         model.main.run(frame, wanted[:prefetch])
         # Those that were updated in place have given up their memory.
-        fed = {each._allocation for each in given if type(each) is Tensor} if given else ()
+        taken = {each._allocation for each in given if type(each) is Tensor}
         if frame.deferred_errors:
             self._pending.watch(frame.deferred_errors)
         results = []
         for value in wanted:
             result = frame.values.get(value)
-            results.append(result if type(result) is Tensor and not fed else self._handed_over(frame[value], fed))
+            is_own = type(result) is Tensor and not may_alias
+            results.append(result if is_own else self._handed_over(frame[value], taken))
         for tensor in donated:
             give_up(tensor)
         return results
 
-    def _handed_over(self, result: Any, fed: Container[Any]) -> Any:
-        """An output on the device. A host step may hand on an input's memory, which a donation would overwrite."""
+    def _handed_over(self, result: Any, taken: set[Any]) -> Any:
+        """An output in device memory of its own, so that it can be donated.
+
+        The graph may hand on the memory of an input, or of another output. `taken` gathers those.
+        """
         if type(result) is Tensor:
-            return self.upload(result.numpy()) if result._allocation in fed else result
+            if result._allocation in taken:
+                return self.upload(result.numpy())
+            taken.add(result._allocation)
+            return result
         if isinstance(result, list):
-            return [self._handed_over(item, fed) for item in result]
+            return [self._handed_over(item, taken) for item in result]
         return self.upload(result.array if isinstance(result, Known) else result)
 
     def upload(self, array: np.ndarray) -> Tensor:

@@ -24,6 +24,7 @@ class LoadedModel:
             self.programs.append(Program(number, loader, self.programs))
         self.main = self.programs[-1]
         self.has_steps = any(graph.host_steps for graph in self.module.graphs)
+        self.passed_through = frozenset(self.main.inputs).intersection(self.main.outputs)  # Inputs that are outputs.
         with reported_as(lambda: "the model's constants cannot be read"):
             self._constants = {value: _array(each, loader.buffers) for value, each in self.module.constants.items()}
 

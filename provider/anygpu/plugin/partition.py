@@ -42,7 +42,7 @@ class Partition:
         self._shared.donate(context, frame)
         given = list(values.values()) if self.model.has_steps else ()
         outputs = self._run(context, frame, downloads)
-        fed = [each._allocation for each in given if type(each) is Tensor]  # Not those that were updated in place.
+        taken = {each._allocation for each in given if type(each) is Tensor}  # Not those that were updated in place.
         bound: dict[int, Port] = {}
         fetches: list[contents.Fetch] = []
         for position, value in outputs:
@@ -55,8 +55,9 @@ class Partition:
             address, size = abi.output_address(context, position, result.shape), result.nbytes
             if contents.is_bound_on_device(address):
                 bound[address] = position, value
-            if result._allocation in fed:  # A host step has handed on an input.
+            if result._allocation in taken:  # A host step has handed on an input, or another output.
                 contents.share(result)
+            taken.add(result._allocation)
             # A fault travels with the tensor to whoever reads it, unless that would be after the run has returned.
             if frame.deferred_errors and (
                 result._deferred_errors is not frame.deferred_errors or contents.is_bound(address)
