@@ -31,7 +31,7 @@ USUAL_NAMES = [
     for folder in ("", "onnx/")
 ]
 HUB_NAME = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?:/(.+))?")
-NEEDS_EXTRA = "needs the chat extra: pip install 'anygpu[chat]'"
+NEEDS_EXTRA = "needs the chat extra: in anygpu's folder, pip install '.[chat]'"
 
 
 @dataclass(frozen=True)
