@@ -140,7 +140,7 @@ class InferenceSession:
         taken = {each._allocation for each in given if type(each) is Tensor}
         if frame.deferred_errors:
             self._pending.watch(frame.deferred_errors)
-        results = []
+        results: list[Any] = []
         for value in wanted:
             result = frame.values.get(value)
             is_own = type(result) is Tensor and not may_alias
