@@ -1,0 +1,1 @@
+"""Hooks that run before PyInstaller looks for each of our packages."""
