@@ -116,7 +116,7 @@ def test_a_character_that_spans_tokens_is_streamed_whole(tmp_path):
 def test_text_needs_a_tokenizer_and_the_extra(tmp_path, monkeypatch):
     write_folder(tmp_path)
     monkeypatch.setitem(sys.modules, "tokenizers", None)
-    with pytest.raises(anygpu.Error, match=r"anygpu\[chat\]"):
+    with pytest.raises(anygpu.Error, match="needs the chat extra"):
         ChatFormat(locate(tmp_path))
     (tmp_path / "tokenizer.json").unlink()
     with pytest.raises(anygpu.Error, match="takes only token ids"):
