@@ -308,6 +308,11 @@ def describe_tensor(value: int) -> tuple[int, tuple[int, ...], int]:
     return element, tuple(sizes[0][0:rank]) if rank else (), address
 
 
+def describe_input(context: int, number: int) -> tuple[int, tuple[int, ...], int]:
+    """The element type, shape and address of a kernel's input."""
+    return describe_tensor(get(api.KernelContext_GetInput, context, number))
+
+
 def describe_copy(source: int, target: int) -> Any:
     """The addresses of two OrtValues, and the second's size in bytes."""
     out = ffi.new(_THREE_WORDS)

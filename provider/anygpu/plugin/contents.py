@@ -19,7 +19,6 @@ from anygpu.device.transfers import SMALLEST_LENT, SMALLEST_SPLIT, Batch, Device
 from anygpu_graph.errors import Error
 
 from . import abi
-from .abi import api
 from .allocators import BLOCK_BITS, FIRST_ADDRESS, blocks, host_blocks
 
 # By the numbers of ONNX's element types.
@@ -102,7 +101,7 @@ def is_shared(tensor: Tensor) -> bool:
 
 def read(context: int, position: int, memory: DeviceMemory) -> tuple[Tensor | None, np.ndarray | None]:
     """A kernel's input as a tensor in this memory, as an array that is valid during this call, or as both."""
-    element, shape, address = abi.describe_tensor(abi.get(api.KernelContext_GetInput, context, position))
+    element, shape, address = abi.describe_input(context, position)
     dtype = _dtype(element)
     size = math.prod(shape) * dtype.itemsize
     if address < FIRST_ADDRESS:

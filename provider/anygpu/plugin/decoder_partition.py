@@ -17,7 +17,6 @@ from anygpu.execute.frames import Frame
 from anygpu.execute.model import LoadedModel
 
 from . import abi, lending
-from .abi import api
 from .allocators import FIRST_ADDRESS
 from .in_place import Port
 from .kv_caches import KvCache
@@ -90,7 +89,7 @@ class DecoderPartition(Partition):
         new_rows = {each: each.new_rows(lambda name: frame.values[self._ports[name][1]]) for each in formulas}
         for cache in self._caches:
             position, value = self._ports[cache.past]
-            feed = run.deferred.get(abi.describe_tensor(abi.get(api.KernelContext_GetInput, context, position))[2])
+            feed = run.deferred.get(abi.describe_input(context, position)[2])
             past, rows = frame.values[value], new_rows[cache.lengths]
             is_borrowed = isinstance(feed, lending.Feed) and isinstance(past, np.ndarray) and past.ndim == 4
             if is_borrowed and rows and len(rows) == len(past) and max(rows)[0] <= past.shape[2]:

@@ -10,7 +10,6 @@ from anygpu.execute.frames import Frame
 from anygpu.execute.program import Program
 
 from . import abi, contents
-from .abi import api
 
 Port = tuple[int, int]  # A position of onnxruntime's, and the model's value.
 
@@ -55,4 +54,4 @@ class SharedBindings:
 
 
 def _address(context: int, position: int) -> int:
-    return abi.describe_tensor(abi.get(api.KernelContext_GetInput, context, position))[2]
+    return abi.describe_input(context, position)[2]
