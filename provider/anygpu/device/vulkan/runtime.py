@@ -123,7 +123,7 @@ class VulkanDevice(Device):
         families = vk.vkGetPhysicalDeviceQueueFamilyProperties(physical)  # An element does not keep its array alive.
         self._tick_bits = families[family].timestampValidBits
         most, is_discrete = limits.maxMemoryAllocationCount, info.kind == "discrete"
-        self.has_unified_memory = info.kind in ("integrated", "software")
+        self.has_unified_memory = capabilities.architecture.unified_memory
         self._allocator = Allocator(self.handle, physical, most, is_discrete, capabilities.buffer_addresses)
         self.largest_buffer, self._create = self._allocator.largest, functools.partial(create, self.handle)
         self._pipelines = Pipelines(self.handle, options)
