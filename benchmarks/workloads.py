@@ -3,6 +3,7 @@
 import tempfile
 from pathlib import Path
 
+import networks
 import numpy as np
 import torch
 import torch.nn.functional as F
@@ -46,6 +47,36 @@ def vit(batch):
     return model, images(batch)
 
 
+def whisper_encoder():
+    from transformers import WhisperConfig
+    from transformers.models.whisper.modeling_whisper import WhisperEncoder
+
+    config = WhisperConfig(d_model=512, encoder_layers=6, encoder_attention_heads=8, encoder_ffn_dim=2048)
+    config._attn_implementation = "sdpa"
+    return Call(lambda net, x: net(x).last_hidden_state, WhisperEncoder(config)), (torch.randn(1, 80, 3000),)
+
+
+def segformer(batch, size):
+    from transformers import SegformerConfig, SegformerForSemanticSegmentation
+
+    model = SegformerForSemanticSegmentation(SegformerConfig(num_labels=150))
+    return Call(lambda net, x: net(x).logits, model), images(batch, size)
+
+
+def deeplab(batch, size):
+    model = tv.segmentation.deeplabv3_resnet50(weights_backbone=None)
+    return Call(lambda net, x: net(x)["out"], model), images(batch, size)
+
+
+def unet(batch, size):
+    return networks.UNet(), (torch.randn(batch, 4, size, size), torch.randn(batch, 320), torch.randn(batch, 77, 768))
+
+
+def lstm(steps, batch, width):
+    model = torch.nn.LSTM(width, width, num_layers=2, bidirectional=True)
+    return Call(lambda net, x: net(x)[0], model), (torch.randn(steps, batch, width),)
+
+
 def raft():
     model = Call(lambda net, a, b: net(a, b, num_flow_updates=12)[-1], tv.optical_flow.raft_small())
     return model, tuple(torch.rand(1, 3, 368, 496) * 2 - 1 for _ in range(2))
@@ -86,27 +117,41 @@ OPERATORS = {
     "small": lambda: (Call(lambda x: torch.tanh(x) * 2), (torch.randn(4, 16),)),
 }
 MODELS = {
-    "resnet50_b1": lambda: (tv.resnet50(), images(1)),
-    "resnet50_b32": lambda: (tv.resnet50(), images(32)),
-    "mobilenet_v2_b32": lambda: (tv.mobilenet_v2(), images(32)),
-    "vit_b16_b8": lambda: vit(8),
+    "unet_b1": lambda: unet(1, 64),
+    "bert_base_b4": lambda: bert(768, 12, 4, 200),
     "minilm_b1": lambda: bert(384, 6, 1, 128),
     "minilm_b32": lambda: bert(384, 6, 32, 128),
-    "raft_small": raft,
+    "upscaler": lambda: (networks.Upscaler(), images(1, 160)),
+    "vit_b16_b8": lambda: vit(8),
+    "whisper_encoder": whisper_encoder,
+    "detector_b1": lambda: (networks.Detector(), images(1, 640)),
+    "deeplab_b1": lambda: deeplab(1, 512),
+    "resnet50_b1": lambda: (tv.resnet50(), images(1)),
+    "resnet50_b32": lambda: (tv.resnet50(), images(32)),
+    "swin_t_b8": lambda: (tv.swin_t(), images(8)),
+    "segformer_b1": lambda: segformer(1, 512),
+    "convnext_tiny_b4": lambda: (tv.convnext_tiny(), images(4)),
+    "mobilenet_v2_b32": lambda: (tv.mobilenet_v2(), images(32)),
 }
-# Models and sizes to which the cost model for matrix products was not fitted.
+# Models and sizes to which the cost models were not fitted.
 OTHER_MODELS = {
     "resnet18_b8": lambda: (tv.resnet18(), images(8, 288)),
     "efficientnet_b0_b16": lambda: (tv.efficientnet_b0(), images(16)),
-    "convnext_tiny_b4": lambda: (tv.convnext_tiny(), images(4)),
-    "bert_base_b4": lambda: bert(768, 12, 4, 200),
+    "raft_small": raft,
 }
+RECURRENT = {"lstm_b4": lambda: lstm(200, 4, 256)}
 MATMUL = {
     "matmul_4096": lambda: (Call(torch.matmul), (square(), square())),
     "matmul_4096_half": lambda: (Call(torch.matmul), (square().half(), square().half())),
     "linear_4096_half": lambda: (torch.nn.Linear(4096, 4096, bias=False).half(), (square().half(),)),
 }
-GROUPS = {"operators": OPERATORS, "models": MODELS, "other_models": OTHER_MODELS, "matmul": MATMUL}
+GROUPS = {
+    "operators": OPERATORS,
+    "models": MODELS,
+    "other_models": OTHER_MODELS,
+    "recurrent": RECURRENT,
+    "matmul": MATMUL,
+}
 WORKLOADS = {name: make for group in GROUPS.values() for name, make in group.items()}
 
 
@@ -135,8 +180,9 @@ def export(name):
         feeds = {f"in{number}": tensor.numpy() for number, tensor in enumerate(inputs)}
         np.savez(path.with_suffix(".npz"), **feeds)
         torch.save(model.state_dict(), path.with_suffix(".pt"))
-        program = torch.onnx.export(model, inputs, input_names=list(feeds), opset_version=18, verbose=False)
-        program.save(path, external_data=False)
+        options = {"input_names": list(feeds), "opset_version": 18, "external_data": False, "verbose": False}
+        # The newer exporter unrolls a recurrent layer into its steps.
+        torch.onnx.export(model, inputs, path, dynamo=name not in RECURRENT, **options)
     return path
 
 
