@@ -43,7 +43,7 @@ class Blocks:
         total = sum(max(shared_tile_bytes(heads.type, *side, k_major) for k_major in (True, False)) for side in sides)
         if device.subgroup_size < THREADS_ACROSS:  # Rows are reduced through shared memory.
             total += 32 * self.threads(heads.type, device)
-        return total + exchange_bytes(heads.type, self.down * self.across, device)
+        return total + exchange_bytes(device.matrix if heads.type is F16 else None, self.down * self.across)
 
     def registers(self, heads: Heads, device: Capabilities) -> int:
         """An estimate for one thread. Sums count twice, as the compilers keep them both before and after scaling."""

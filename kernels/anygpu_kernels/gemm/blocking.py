@@ -7,9 +7,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from anygpu_shaders.language import F16, Capabilities, Scalar
+from anygpu_shaders.language import Capabilities
 
 from . import registers
+from .arithmetic import Arithmetic
 from .shared_tiles import exchange_bytes, shared_tile_bytes
 
 MOST_CANDIDATES = 8
@@ -22,13 +23,13 @@ def padded_k(k: int) -> int:
 
 
 class Problem(NamedTuple):
-    """Typical sizes, and the type in which the operands sit in shared memory: float16 is for MMAs."""
+    """Typical sizes, and how they are multiplied."""
 
     batch: int
     rows: int
     columns: int
     k: int
-    type: Scalar
+    arithmetic: Arithmetic
     has_fragments: bool = False  # The right operand skips shared memory.
 
 
@@ -42,22 +43,22 @@ class Blocking:
     transposes: bool = True  # Whether the left shared tile is turned to lie along its rows, for plain registers.
     split_k: int = 1  # Workgroups that share K, and whose partial sums are added by a second kernel.
 
-    def threads(self, type: Scalar, capabilities: Capabilities) -> int:
-        return self.down * self.across * (capabilities.subgroup_size if type is F16 else 1)
+    def threads(self, arithmetic: Arithmetic) -> int:
+        return self.down * self.across * arithmetic.lanes
 
-    def shared_bytes(self, problem: Problem, capabilities: Capabilities) -> int:
-        type = problem.type
+    def shared_bytes(self, problem: Problem) -> int:
+        type = problem.arithmetic.operand
         sides, k = ([self.rows], 2 * self.k) if problem.has_fragments else ([self.rows, self.columns], self.k)
         tiles = sum(max(shared_tile_bytes(type, side, k, along) for along in (True, False)) for side in sides)
-        return tiles + exchange_bytes(type, self.down * self.across, capabilities)
+        return tiles + exchange_bytes(problem.arithmetic.matrix, self.down * self.across)
 
-    def registers(self, type: Scalar, capabilities: Capabilities) -> int:
+    def registers(self, arithmetic: Arithmetic) -> int:
         """An estimate for one thread, where both operands pass through shared memory."""
-        threads, rows, columns = self.threads(type, capabilities), self.rows // self.down, self.columns // self.across
+        threads, rows, columns = self.threads(arithmetic), self.rows // self.down, self.columns // self.across
         return (
-            registers.accumulators(type, self.rows * self.columns, threads)
-            + registers.staged(type, (self.rows + self.columns) * self.k, threads)
-            + registers.operands(type, rows, columns, self.k, capabilities, k_major=not self.transposes)
+            registers.accumulators(arithmetic.sum, self.rows * self.columns, threads)
+            + registers.staged(arithmetic.operand, (self.rows + self.columns) * self.k, threads)
+            + registers.operands(arithmetic, rows, columns, self.k, k_major=not self.transposes)
             + registers.ADDRESSES
         )
 
@@ -134,9 +135,9 @@ LOAD_LATENCY, FRAGMENT_LATENCY, WORKGROUP_LATENCY, SUM_LATENCY = 550, 700, 2500,
 
 def _cycles(problem: Problem, blocking: Blocking, efficiency: float, capabilities: Capabilities) -> float:
     """A unit is either busy, or waiting with too few workgroups to hide latency; the result blends the two."""
-    type, units, architecture = problem.type, capabilities.compute_units, capabilities.architecture
-    peak = capabilities.matrix.multiply_adds if type is F16 and capabilities.matrix else architecture.unit_lanes
-    threads, area = blocking.threads(type, capabilities), blocking.rows * blocking.columns
+    arithmetic, units, architecture = problem.arithmetic, capabilities.compute_units, capabilities.architecture
+    peak = arithmetic.matrix.multiply_adds if arithmetic.matrix else architecture.unit_lanes
+    threads, area = blocking.threads(arithmetic), blocking.rows * blocking.columns
     blocks = problem.batch * math.ceil(problem.rows / blocking.rows) * math.ceil(problem.columns / blocking.columns)
     queued = math.ceil(blocks * blocking.split_k / units)
     in_flight = (blocking.rows + blocking.columns * blocking.down) * blocking.k // 2
@@ -144,7 +145,7 @@ def _cycles(problem: Problem, blocking: Blocking, efficiency: float, capabilitie
     resident = max(1, min(queued, architecture.unit_registers // held))
     iterations = math.ceil(problem.k / blocking.k / blocking.split_k)
     iteration = area * blocking.k / (peak * efficiency)
-    output = area * (4 if blocking.split_k > 1 else type.bytes) / architecture.unit_bytes
+    output = area * (4 if blocking.split_k > 1 else arithmetic.operand.bytes) / architecture.unit_bytes
     # Fragments are loaded only half an iteration ahead, so less of the wait is hidden.
     lone_iteration = FRAGMENT_LATENCY + iteration / 2 if problem.has_fragments else LOAD_LATENCY + iteration / 4
     alone = iterations * lone_iteration + WORKGROUP_LATENCY + SUM_LATENCY * area / threads
@@ -158,22 +159,22 @@ def _cycles(problem: Problem, blocking: Blocking, efficiency: float, capabilitie
 def _fits(problem: Problem, blocking: Blocking, capabilities: Capabilities) -> bool:
     padded = padded_k(problem.k)
     return (
-        blocking.threads(problem.type, capabilities) <= capabilities.workgroup_size
-        and blocking.shared_bytes(problem, capabilities) <= capabilities.shared_bytes
+        blocking.threads(problem.arithmetic) <= capabilities.workgroup_size
+        and blocking.shared_bytes(problem) <= capabilities.shared_bytes
         and not (problem.has_fragments and padded % blocking.k)  # Fragments are loaded with no mask.
     )
 
 
 def _table(problem: Problem, capabilities: Capabilities) -> dict[Blocking, float]:
     """The blockings that fit the device's limits, and its registers if any does."""
-    type, is_scarce = problem.type, registers.is_scarce(capabilities) and not problem.has_fragments
+    arithmetic, is_scarce = problem.arithmetic, registers.is_scarce(capabilities) and not problem.has_fragments
     if is_scarce:
-        table = LEAN_MMA_BLOCKS if type is F16 else LEAN_SCALAR_BLOCKS
+        table = LEAN_MMA_BLOCKS if arithmetic.matrix else LEAN_SCALAR_BLOCKS
     else:
-        table = FRAGMENT_BLOCKS if problem.has_fragments else MMA_BLOCKS if type is F16 else SCALAR_BLOCKS
+        table = FRAGMENT_BLOCKS if problem.has_fragments else MMA_BLOCKS if arithmetic.matrix else SCALAR_BLOCKS
     fitting = [blocking for blocking in table if _fits(problem, blocking, capabilities)]
     if is_scarce:
-        fitting = registers.within_budget(fitting, lambda each: each.registers(type, capabilities), capabilities)
+        fitting = registers.within_budget(fitting, lambda each: each.registers(arithmetic), capabilities)
     return {blocking: table[blocking] for blocking in fitting}
 
 
@@ -189,7 +190,7 @@ def _with_split_k(problem: Problem, blocking: Blocking) -> Iterator[Blocking]:
 def _in_software(problem: Problem) -> Blocking:
     """Software drivers load a lane at a time and compile slowly, so the main loop is kept short."""
     split_k = -(-problem.k // LONGEST_IN_SOFTWARE)
-    if problem.type is F16:
+    if problem.arithmetic.matrix:
         return Blocking(32, 32, K_PADDING if problem.has_fragments else 16, 2, 1, split_k=split_k)
     is_large = min(problem.rows, problem.columns) >= 32 and problem.rows * problem.columns * problem.k > 1 << 20
     side = 32 if is_large else 16
@@ -208,5 +209,5 @@ def candidates(problem: Problem, capabilities: Capabilities) -> list[Blocking]:
     ranked = sorted(costs, key=costs.__getitem__)
     best = ranked[:MOST_CANDIDATES]
     if registers.is_scarce(capabilities):  # The last resort, if the driver says that all the others spill.
-        best.append(min(ranked, key=lambda each: each.registers(problem.type, capabilities)))
+        best.append(min(ranked, key=lambda each: each.registers(problem.arithmetic)))
     return best

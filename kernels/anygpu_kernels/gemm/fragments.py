@@ -36,7 +36,7 @@ from anygpu_shaders.language.conversions import pack, unpack
 
 from .accumulators import MmaAccumulator, permuted
 from .blocking import K_PADDING, Blocking, padded_k
-from .operands import compute_type, is_huge
+from .operands import arithmetic_of, is_huge
 from .shared_tiles import Fetched, Operand, SharedTile
 
 STRIP = 32  # Columns that four lanes hold between them as runs of 8.
@@ -82,7 +82,7 @@ def fragments_of(x: LazyTensor, rows: Dim) -> Fragments | None:
     For a weight the answer does not depend on the rows, so that a session keeps just one form of it.
     """
     *batch, outer, k = x.shape
-    if not (compute_type(x) is F16 and can_take_fragments() and same(product(batch), 1)) or x.stays_lazy:
+    if not (arithmetic_of(x).matrix and can_take_fragments() and same(product(batch), 1)) or x.stays_lazy:
         return None
     if not (isinstance(outer, int) and isinstance(k, int)) or outer < FEWEST_COLUMNS or k < K_PADDING:
         return None

@@ -11,9 +11,10 @@ from anygpu_kernels.tensor.movement import reshape
 from anygpu_kernels.tensor.reduction import SUM, reduce
 from anygpu_kernels.tensor.storage import Writer
 from anygpu_kernels.tensor.templates import blank, launch
-from anygpu_shaders.language import F16, Index, Scalar, unravel
+from anygpu_shaders.language import Index, Scalar, unravel
 
 from .accumulators import Accumulator, Row, ScalarAccumulator, SharedMmaAccumulator
+from .arithmetic import Arithmetic
 from .blocking import Blocking, Problem, candidates
 from .fragments import Fragments, accumulate
 from .shared_tiles import Fetched, Operand, SharedTile, mma_k_major, prefetching
@@ -22,12 +23,12 @@ BAND = 8  # Workgroups go down this many blocks before they go across, so that t
 
 
 def multiply(
-    a: Operand, b: Operand | Fragments, type: Scalar, dtype: Scalar, width: Width, order: Sequence[int] | None
+    a: Operand, b: Operand | Fragments, arithmetic: Arithmetic, dtype: Scalar, width: Width, order: Sequence[int] | None
 ) -> LazyTensor:
-    """Sum a[..., m, k] * b[..., n, k] over k. The operands are multiplied as `type`."""
+    """Sum a[..., m, k] * b[..., n, k] over k."""
     shape = (*a.tensor.shape[:-1], b.outer)
     batch, rows, columns, k = map(typical, (product(shape[:-2]), a.outer, b.outer, _k_extent(a, b)))
-    problem = Problem(batch, rows, columns, k, type, has_fragments=isinstance(b, Fragments))
+    problem = Problem(batch, rows, columns, k, arithmetic, has_fragments=isinstance(b, Fragments))
     key = f"matrix {tuple(problem)} {a.k_major} {b.k_major} {a.tensor.cost} {b.tensor.cost}"
     options = once(("blockings", problem), lambda: candidates(problem, capabilities()))
     with tuned(key, options) as blocking:
@@ -36,7 +37,7 @@ def multiply(
         else:
             inner = [axis + 1 for axis in order or range(len(shape))]
             result = blank((blocking.split_k, *shape), dtype.register, [0, *inner])
-        _launch(a, b, type, blocking, result)
+        _launch(a, b, arithmetic, blocking, result)
         if blocking.split_k > 1:
             result = reshape(reduce(result, [0], SUM, dtype), shape)
             result.width = width
@@ -54,7 +55,7 @@ def write_rows(write: Writer, batch: Sequence[Index], rows: list[Row], top: Inde
     write(elements, [(indices[-2] < size[0]) & (indices[-1] < size[1]) for indices, _ in elements])
 
 
-def _launch(a: Operand, b: Operand | Fragments, type: Scalar, blocking: Blocking, result: LazyTensor) -> None:
+def _launch(a: Operand, b: Operand | Fragments, arithmetic: Arithmetic, blocking: Blocking, result: LazyTensor) -> None:
     batches, down, across = result.shape[:-2], ceil_div(a.outer, blocking.rows), ceil_div(b.outer, blocking.columns)
     band = BAND if isinstance(down, int) and down % BAND == 0 and typical(across) > BAND else 1
     iterations = ceil_div(_k_extent(a, b), blocking.k * blocking.split_k)
@@ -66,11 +67,11 @@ def _launch(a: Operand, b: Operand | Fragments, type: Scalar, blocking: Blocking
         if isinstance(b, Fragments):
             sums: Accumulator = accumulate(a, b, blocking, top, left, first, int(iterations))
         else:
-            sums = _accumulate(a, b, type, blocking, batch, top, left, first, iterations)
+            sums = _accumulate(a, b, arithmetic, blocking, batch, top, left, first, iterations)
         for rows in sums.batches():
             write_rows(write, unravel(place, batches), rows, top, left, result.shape[-2:])
 
-    workgroups, threads = product(batches) * down * across, blocking.threads(type, capabilities())
+    workgroups, threads = product(batches) * down * across, blocking.threads(arithmetic)
     flops = 2 * a.tensor.count * b.outer
     launch("matrix", [a.tensor, b.tensor], [result], workgroups, threads, body, takes_epilogue=True, flops=flops)
 
@@ -78,7 +79,7 @@ def _launch(a: Operand, b: Operand | Fragments, type: Scalar, blocking: Blocking
 def _accumulate(
     a: Operand,
     b: Operand,
-    type: Scalar,
+    arithmetic: Arithmetic,
     blocking: Blocking,
     batch: Index,
     top: Index,
@@ -87,10 +88,11 @@ def _accumulate(
     iterations: Dim,
 ) -> Accumulator:
     """The main loop where both operands pass through shared memory."""
-    k_major = (mma_k_major(a), mma_k_major(b)) if type is F16 else (a.k_major and not blocking.transposes, False)
+    type, matrix = arithmetic.operand, arithmetic.matrix
+    k_major = (mma_k_major(a), mma_k_major(b)) if matrix else (a.k_major and not blocking.transposes, False)
     tiles = [SharedTile(type, side, blocking.k, each) for side, each in zip((blocking.rows, blocking.columns), k_major)]
     sums: SharedMmaAccumulator | ScalarAccumulator
-    if type is F16:
+    if matrix:
         sums = SharedMmaAccumulator(tiles[0], tiles[1], blocking.down, blocking.across, may_permute=b.k_major)
     else:
         sums = ScalarAccumulator(tiles[0], tiles[1], blocking.down, blocking.across)

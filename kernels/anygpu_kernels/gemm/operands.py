@@ -12,14 +12,23 @@ from anygpu_kernels.tensor.lazy import LazyTensor, Width
 from anygpu_kernels.tensor.movement import narrow, permute
 from anygpu_shaders.language import F16, F32, Scalar
 
+from .arithmetic import Arithmetic
+
 
 def kept_type(x: LazyTensor) -> Scalar:
     """The type in which an operand is kept in memory."""
     return F16 if x.dtype is F32 and context().halves else x.dtype
 
 
+def arithmetic_of(x: LazyTensor) -> Arithmetic:
+    """How a GEMM multiplies this operand."""
+    if kept_type(x) is F16 and (matrix := matrix_instruction()):
+        return Arithmetic(F16, F32, matrix)
+    return Arithmetic(x.dtype.register, x.dtype.register)
+
+
 def compute_type(x: LazyTensor) -> Scalar:
-    """The type in which it is multiplied: float16 by a matrix instruction, or else a register's."""
+    """The type in which attention multiplies it: float16 by a matrix instruction, or else a register's."""
     return F16 if kept_type(x) is F16 and matrix_instruction() else x.dtype.register
 
 
@@ -39,7 +48,7 @@ def prepared(x: LazyTensor, is_right: bool) -> LazyTensor:
     if x.is_weight and not x.layout.is_broadcast:
         if is_huge(x):
             return x
-        k_major = not is_right or compute_type(x) is F16
+        k_major = not is_right or arithmetic_of(x).matrix
         return _packed_weight(x, type) if k_major else swapped(_packed_weight(swapped(x), type))
     inner = [axis for axis in x.layout.order if not same(x.shape[axis], 1)][-1:]
     is_good = x.layout.is_broadcast or inner in ([x.rank - 1], [x.rank - 2])

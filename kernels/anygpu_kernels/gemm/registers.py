@@ -6,7 +6,9 @@ from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 from anygpu_shaders.ir.architectures import NVIDIA
-from anygpu_shaders.language import F16, Capabilities, Scalar
+from anygpu_shaders.language import Capabilities, Scalar
+
+from .arithmetic import Arithmetic
 
 T = TypeVar("T")
 
@@ -35,12 +37,11 @@ def staged(type: Scalar, elements: int, threads: int) -> int:
     return -(-elements * type.bytes // 4 // threads)
 
 
-def operands(type: Scalar, rows: int, columns: int, k: int, device: Capabilities, k_major: bool = False) -> int:
+def operands(arithmetic: Arithmetic, rows: int, columns: int, k: int, k_major: bool = False) -> int:
     """For what a thread, or with MMAs a subgroup, reads from shared tiles for its own rows and columns."""
-    if type is F16:
-        matrix = device.matrix
-        assert matrix
-        halves = rows // matrix.m * matrix.a.length + columns // matrix.n * matrix.b.length
-        return halves // 2 * min(k // matrix.k, STEPS_IN_FLIGHT)
-    words = 4 if k_major else type.bytes // 4  # Along K, a thread loads a whole vector of each line.
+    type, matrix = arithmetic.operand, arithmetic.matrix
+    if matrix:
+        elements = rows // matrix.m * matrix.a.length + columns // matrix.n * matrix.b.length
+        return elements * type.bytes // 4 * min(k // matrix.k, STEPS_IN_FLIGHT)
+    words = 4 if k_major else max(type.bytes // 4, 1)  # Along K, a thread loads a whole vector of each line.
     return (rows + columns) * words * STEPS_IN_FLIGHT

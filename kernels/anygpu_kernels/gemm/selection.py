@@ -10,9 +10,10 @@ from anygpu_kernels.tensor.movement import broadcast_to, reshape
 from anygpu_kernels.tensor.reduction import SUM, reduce
 from anygpu_shaders.language import I32, Index, Scalar, Value, ravel, unravel
 
+from .arithmetic import Arithmetic
 from .fragments import Fragments, fragments_of
 from .main_loop import multiply
-from .operands import compute_type, prepared, result_width
+from .operands import arithmetic_of, prepared, result_width
 from .shared_tiles import Operand
 
 GEMV_SIDE = 4  # With no more rows or columns than this, it is a GEMV: limited by memory, and done as a reduction.
@@ -33,7 +34,8 @@ def contract(a: Operand, b: Operand | Fragments, order: Sequence[int] | None = N
     if min(typical(a.outer), typical(b.outer)) <= GEMV_SIDE:
         result = _gemv(a, b, dtype, order)
     else:
-        result = multiply(a, b, compute_type(a.tensor) if dtype.is_float else dtype, dtype, width, order)
+        arithmetic = arithmetic_of(a.tensor) if dtype.is_float else Arithmetic(dtype, dtype)
+        result = multiply(a, b, arithmetic, dtype, width, order)
     result.width = result_width()
     return result
 

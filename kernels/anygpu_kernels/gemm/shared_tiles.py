@@ -8,11 +8,10 @@ from typing import Any
 
 from anygpu_graph.symbolic.sizes import Dim, same
 from anygpu_kernels.tensor.lazy import LazyTensor
-from anygpu_shaders.ir.architectures import Use
+from anygpu_shaders.ir.architectures import MatrixInstruction, Use
 from anygpu_shaders.ir.tree import Op, current
 from anygpu_shaders.language import (
     F16,
-    Capabilities,
     Index,
     Scalar,
     Value,
@@ -75,10 +74,9 @@ def shared_tile_bytes(type: Scalar, outer: int, k: int, k_major: bool) -> int:
     return lines * (length * type.bytes + 16)
 
 
-def exchange_bytes(type: Scalar, subgroups: int, device: Capabilities) -> int:
+def exchange_bytes(matrix: MatrixInstruction | None, subgroups: int) -> int:
     """The shared memory through which cooperative matrices reach their lanes, if they must."""
-    is_needed = type is F16 and device.matrix and device.matrix.needs_exchange
-    return subgroups * cooperative.EXCHANGE_BYTES if is_needed else 0
+    return subgroups * cooperative.EXCHANGE_BYTES if matrix and matrix.needs_exchange else 0
 
 
 class SharedTile:

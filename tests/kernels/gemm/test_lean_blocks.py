@@ -13,6 +13,7 @@ from anygpu.device.discovery import open_device
 from anygpu_kernels.attention import blocks, selection
 from anygpu_kernels.attention.blocks import Blocks, Heads
 from anygpu_kernels.gemm import blocking, main_loop
+from anygpu_kernels.gemm.arithmetic import Arithmetic
 from anygpu_shaders.ir import architectures
 from anygpu_shaders.language import F16, F32, F64, Capabilities
 
@@ -37,9 +38,10 @@ def gpu(family):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_gemm_blocks_are_large_and_within_the_registers(family):
     device = gpu(family)
-    for type in (F32, F16) if device.matrix else (F32,):
-        found = blocking.candidates(blocking.Problem(1, 4096, 4096, 4096, type), device)
-        assert all(each.registers(type, device) <= device.architecture.registers for each in found)
+    scalar = Arithmetic(F32, F32)
+    for arithmetic in (scalar, Arithmetic(F16, F32, device.matrix)) if device.matrix else (scalar,):
+        found = blocking.candidates(blocking.Problem(1, 4096, 4096, 4096, arithmetic), device)
+        assert all(each.registers(arithmetic) <= device.architecture.registers for each in found)
         assert found[0].rows * found[0].columns >= 128 * 64
 
 
@@ -47,7 +49,8 @@ def test_gemm_blocks_are_large_and_within_the_registers(family):
 def test_the_least_limits_leave_a_gemm(family):
     least = Capabilities(architecture=getattr(architectures, family))
     for device in (least, dataclasses.replace(least, workgroup_size=64)):
-        assert all(blocking.candidates(blocking.Problem(1, 500, 500, 500, type), device) for type in (F32, F64))
+        for type in (F32, F64):
+            assert blocking.candidates(blocking.Problem(1, 500, 500, 500, Arithmetic(type, type)), device)
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -1,0 +1,25 @@
+"""The arithmetic of a GEMM's main loop: what it multiplies, what it sums, and with which instruction."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from anygpu_shaders.ir.architectures import MatrixInstruction
+from anygpu_shaders.language import Scalar
+
+
+@dataclass(frozen=True)
+class Arithmetic:
+    """With no matrix instruction, each thread multiplies on its own."""
+
+    operand: Scalar  # The type of the shared tiles.
+    sum: Scalar  # The type of the accumulators that reach the epilogue.
+    matrix: MatrixInstruction | None = None
+
+    def __repr__(self) -> str:
+        return f"{self.operand} into {self.sum}" + (" by MMA" if self.matrix else "")
+
+    @property
+    def lanes(self) -> int:
+        """The threads that multiply as one."""
+        return self.matrix.subgroup_size if self.matrix else 1
