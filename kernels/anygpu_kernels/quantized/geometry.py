@@ -5,11 +5,12 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import NamedTuple
 
+from anygpu_kernels.gemm import registers
 from anygpu_shaders.language import Capabilities
 
 from .gemv import Geometry
 from .mma import LINES, QUAD, WARP
-from .multipliers import MmaMultiplier, Multiplier
+from .multipliers import IntegerMultiplier, MmaMultiplier, Multiplier
 
 MOST_ROWS_TOGETHER = 4  # More rows go to other workgroups, which find the weights in the cache.
 
@@ -65,4 +66,8 @@ def candidates(problem: Problem, device: Capabilities) -> list[Geometry]:
     shapes = [deep, short, wide, (2, 4, columns, 1)]
     if workgroups >= 4 * device.compute_units:  # With plenty, each can do more work for the activations that it stages.
         shapes.insert(0, wide if problem.rows > 2 else short if problem.k <= 2048 else deep)
+    if registers.is_scarce(device) and problem.multiplier is not MmaMultiplier:
+        # Integer dot products hold a whole chunk of each row's activations, which leaves room for only one column.
+        is_crowded = problem.multiplier is IntegerMultiplier and problem.rows > 2
+        shapes.insert(0 if is_crowded else len(shapes), (2, 4, 1, 1))
     return [fitted(problem, device, *shape) for shape in shapes]
