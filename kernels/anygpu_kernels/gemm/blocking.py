@@ -42,9 +42,13 @@ class Blocking:
     across: int
     transposes: bool = True  # Whether the left shared tile is turned to lie along its rows, for plain registers.
     split_k: int = 1  # Workgroups that share K, and whose partial sums are added by a second kernel.
+    # The rest are for a main loop over fragments.
+    slices: int = 1  # Subgroups that share K.
+    depth: int = 1  # Iterations whose operands are in registers, or on their way there.
+    steps: int = 2  # B is loaded in this many parts for each iteration.
 
     def threads(self, arithmetic: Arithmetic) -> int:
-        return self.down * self.across * arithmetic.lanes
+        return self.down * self.across * self.slices * arithmetic.lanes
 
     def shared_bytes(self, problem: Problem) -> int:
         type = problem.arithmetic.operand

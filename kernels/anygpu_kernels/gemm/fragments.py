@@ -5,39 +5,29 @@ Shared memory's bandwidth, not arithmetic, limits a GEMM whose two operands both
 
 from __future__ import annotations
 
-import itertools
 from dataclasses import dataclass
 
 import numpy as np
 
 from anygpu_graph.symbolic.sizes import Dim, product, same, typical
 from anygpu_graph.weights.recipe import Weight
-from anygpu_kernels.context import capabilities, matrix_instruction
+from anygpu_kernels.context import matrix_instruction
 from anygpu_kernels.tensor.constants import packed
 from anygpu_kernels.tensor.lazy import LazyTensor, Tiling, computed
 from anygpu_kernels.tensor.movement import reshape
 from anygpu_shaders.ir.architectures import TENSOR_CORE
 from anygpu_shaders.language import (
     F16,
-    U32,
-    Array,
     Index,
     Value,
-    barrier,
-    cooperative,
-    loop,
-    paced,
     ravel,
-    thread_id,
     unravel,
-    where,
 )
-from anygpu_shaders.language.conversions import pack, unpack
 
-from .accumulators import MmaAccumulator, permuted
-from .blocking import K_PADDING, Blocking, padded_k
+from .accumulators import permuted
+from .blocking import K_PADDING, padded_k
 from .operands import arithmetic_of, is_huge
-from .shared_tiles import Fetched, Operand, SharedTile
+from .shared_tiles import Operand
 
 STRIP = 32  # Columns that four lanes hold between them as runs of 8.
 SLICE = 32  # Of K: one vector for each of the four lanes that share a column.
@@ -109,80 +99,3 @@ def _copied(x: LazyTensor, shape: tuple[int, ...]) -> LazyTensor:
 
     cells = computed((strips, slices, 4, 4, 2, 4, 8), x.dtype, element, [x], tilings=[Tiling({2: 4, 4: 2, 6: 8})])
     return reshape(cells.copied(range(cells.rank), F16), shape)
-
-
-def accumulate(
-    a: Operand, b: Fragments, blocking: Blocking, top: Index, left: Index, first: Index, iterations: int
-) -> MmaAccumulator:
-    """Sum a block over `iterations` from the `first`, or as many of them as K has."""
-    total, rest = divmod(int(b.terms), blocking.k)
-    assert not rest and (blocking.split_k - 1) * iterations < total, "fragments are loaded with no mask"
-    sums = MmaAccumulator(blocking.rows, blocking.columns, blocking.down, blocking.across, may_permute=True)
-    sums.clear()
-    tile = SharedTile(F16, blocking.rows, blocking.k, a.k_major, stages=2)
-    _Loop(a, b, sums, tile, top, left).run(first, (total - first).clamp(1, iterations))
-    return sums
-
-
-class _Loop:
-    """The main loop. A alternates between the two stages of a shared tile, and each lane loads its own part of B."""
-
-    def __init__(
-        self, a: Operand, b: Fragments, sums: MmaAccumulator, tile: SharedTile, top: Index, left: Index
-    ) -> None:
-        self.a, self.b, self.sums, self.tile, self.top = a, b, sums, tile, top
-        first, count = (left + sums.left) // STRIP, b.tensor.shape[0]
-        # Columns beyond the last are never stored, so any strip will do for them.
-        self.strips = [(first + number).clamp(0, count - 1) for number in range(sums.width * sums.n // STRIP)]
-        line, self.lane = divmod(thread_id() % capabilities().subgroup_size, 4)
-        self.spacing = capabilities().subgroup_size // 4
-        self.lines = [line + start for start in range(0, STRIP, self.spacing)]
-        self.slices = tile.k // 2 // SLICE  # In half an iteration.
-
-    def run(self, first: Index, iterations: Index) -> None:
-        """Each half iteration loads what the next will multiply. Barriers keep compilers from moving those loads."""
-        words = self._load(2 * first)
-        held = Array(U32, len(words))
-        held.assign(words)
-        self.tile.put(self._fetch(first))
-        barrier()
-        for iteration in loop(iterations):
-            stage, following = (
-                iteration % 2,
-                first + Index.of(where(iteration + 1 < iterations, iteration + 1, iteration), 0, iteration.bounds[1]),
-            )
-            fetched = [] if iterations.number == 1 else self._fetch(following)
-            second = self._load(2 * (first + iteration) + 1)
-            self._multiply([held[number] for number in range(len(words))], 2 * stage)
-            if fetched:
-                barrier()
-                held.assign(self._load(2 * following))
-            self._multiply(second, 2 * stage + 1)
-            if fetched:
-                self.tile.put(fetched, 1 - stage)
-                barrier()
-
-    def _fetch(self, iteration: Index) -> Fetched:
-        with paced():
-            return self.tile.fetch(self.a, Index(), self.top, iteration * self.tile.k)
-
-    def _load(self, half: Index) -> list[Value]:
-        """This lane's words for half an iteration: four for each strip, line and slice, in that order."""
-        places = itertools.product(self.strips, self.lines, range(self.slices))
-        with paced():
-            vectors = [self.b.vector(strip, half * self.slices + n, line, self.lane) for strip, line, n in places]
-        return [word for vector in vectors for word in pack(vector, F16)]
-
-    def _multiply(self, words: list[Value], half_of_tile: Index) -> None:
-        sums, k = self.sums, self.slices * SLICE
-        places = [(line.offset, place.offset) for line, place in cooperative.positions("b")]
-
-        def element(line: int, place: int) -> Value:
-            return unpack([words[(line // self.spacing * k + place) // 8]], Index((), place % 2), F16)
-
-        for step in range(0, k, sums.k):
-            starts = range(0, sums.width * sums.n, sums.n)
-            right = [
-                cooperative.matrix_of("b", [element(start + n, step + at) for n, at in places]) for start in starts
-            ]
-            sums.add(self.tile.matrices("a", sums.top, sums.height, half_of_tile * k + step), right)

@@ -16,7 +16,8 @@ from anygpu_shaders.language import Index, Scalar, unravel
 from .accumulators import Accumulator, Row, ScalarAccumulator, SharedMmaAccumulator
 from .arithmetic import Arithmetic
 from .blocking import Blocking, Problem, candidates
-from .fragments import Fragments, accumulate
+from .fragment_loop import accumulate
+from .fragments import Fragments
 from .shared_tiles import Fetched, Operand, SharedTile, mma_k_major, prefetching
 
 BAND = 8  # Workgroups go down this many blocks before they go across, so that those in flight share their inputs.

@@ -42,9 +42,19 @@ def weight_forms(session):
     return ["fragments" if "uint32" in {step.dtype for step in weight.steps} else "other" for weight in distinct]
 
 
-@pytest.mark.parametrize(("depth", "split_k"), [(64, 1), (300, 2)])
-def test_a_weight_in_fragments(device, in_fragments, patience, monkeypatch, depth, split_k):
-    monkeypatch.setattr(main_loop, "candidates", lambda *_: [blocking.Blocking(32, 64, 64, 2, 2, split_k=split_k)])
+@pytest.mark.parametrize(
+    ("depth", "blocks"),
+    [
+        (64, blocking.Blocking(32, 64, 64, 2, 2)),
+        (300, blocking.Blocking(32, 64, 64, 2, 2, split_k=2)),
+        (300, blocking.Blocking(16, 32, 64, 1, 1, depth=2, steps=1)),
+        (100, blocking.Blocking(16, 32, 64, 1, 1, depth=3, steps=1)),
+        (450, blocking.Blocking(16, 32, 32, 1, 1, depth=3, steps=1, split_k=3)),
+        (300, blocking.Blocking(48, 32, 128, 1, 1, slices=4, depth=2, steps=1)),
+    ],
+)
+def test_a_weight_in_fragments(device, in_fragments, patience, monkeypatch, depth, blocks):
+    monkeypatch.setattr(main_loop, "candidates", lambda *_: [blocks])
     feeds, weights = {"a": normal(45, depth)}, {"b": scaled(depth, 70, depth=depth), "bias": normal(70)}
     model = build([node("Gemm", "a b bias")], feeds, weights)
     assert sorted(weight_forms(check(device, model, feeds, TOLERANCE, precision="fp16"))) == ["fragments", "other"]

@@ -1,0 +1,184 @@
+"""The main loop over fragments. A passes through a double-buffered shared tile, and each lane loads its own part of B.
+
+Neither API has asynchronous copies, so the pipeline is a ring of registers: the loop is unrolled once round the ring.
+"""
+
+from __future__ import annotations
+
+import itertools
+
+from anygpu_kernels.context import capabilities
+from anygpu_shaders.language import (
+    F16,
+    U32,
+    Array,
+    Index,
+    Value,
+    as_index,
+    barrier,
+    break_if,
+    cooperative,
+    loop,
+    masked,
+    paced,
+    thread_id,
+    where,
+)
+from anygpu_shaders.language.conversions import pack, unpack
+
+from .accumulators import MmaAccumulator
+from .blocking import Blocking
+from .fragments import SLICE, STRIP, Fragments
+from .shared_tiles import Fetched, Operand, SharedTile
+from .sliced_k import SlicedAccumulator
+
+
+def accumulate(
+    a: Operand, b: Fragments, blocking: Blocking, top: Index, left: Index, first: Index, iterations: int
+) -> MmaAccumulator:
+    """Sum a block over `iterations` from the `first`, or as many of them as K has."""
+    total = -(-int(b.terms) // blocking.k)
+    assert (blocking.split_k - 1) * iterations < total, "every workgroup must have some of K"
+    tile = SharedTile(F16, blocking.rows, blocking.k, a.k_major, stages=2)
+    if blocking.slices > 1:
+        sums: MmaAccumulator = SlicedAccumulator(blocking, tile.memory)
+    else:
+        sums = MmaAccumulator(blocking.rows, blocking.columns, blocking.down, blocking.across, may_permute=True)
+    sums.clear()
+    count = as_index(iterations) if total == iterations * blocking.split_k else (total - first).clamp(1, iterations)
+    _Pipeline(_Left(a, tile, top), _Right(b, blocking, sums, left), blocking, first, count).run(sums)
+    return sums
+
+
+class _Left:
+    """Blocks of A, which wait in registers until the shared tile has room."""
+
+    def __init__(self, operand: Operand, tile: SharedTile, top: Index) -> None:
+        self.operand, self.tile, self.top = operand, tile, top
+        self.places: Fetched = []
+
+    def load(self, iteration: Index) -> list[Value]:
+        with paced():
+            fetched = self.tile.fetch(self.operand, Index(), self.top, iteration * self.tile.k)
+        self.places = self.places or fetched
+        return pack([value for _, values in fetched for *_, value in values], self.tile.type)
+
+    def put(self, words: list[Value], stage: Index) -> None:
+        type = self.tile.type
+        values = (unpack([word], Index((), part), type) for word in words for part in range(4 // type.bytes))
+        fetched = [(exists, [(row, k, next(values)) for row, k, _ in places]) for exists, places in self.places]
+        self.tile.put(fetched, stage)
+
+
+class _Right:
+    """This lane's words of B, one step along K at a time."""
+
+    def __init__(self, operand: Fragments, blocking: Blocking, sums: MmaAccumulator, left: Index) -> None:
+        self.operand, self.blocking = operand, blocking
+        subgroup, lane = divmod(thread_id(), capabilities().subgroup_size)
+        first, count = (left + sums.left) // STRIP, operand.tensor.shape[0]
+        # Columns beyond the last are never stored, so any strip will do for them.
+        self.strips = [(first + number).clamp(0, count - 1) for number in range(sums.width * sums.n // STRIP)]
+        line, self.lane = divmod(lane, 4)
+        self.spacing = capabilities().subgroup_size // 4
+        self.lines = [line + start for start in range(0, STRIP, self.spacing)]
+        self.k = blocking.k // (blocking.steps * blocking.slices)  # Of one subgroup, in one step.
+        self.slice = subgroup % blocking.slices
+
+    def start(self, step: int) -> Index:
+        """Where this subgroup's part of a step begins in its iteration's block of K."""
+        return (self.slice + step * self.blocking.slices) * self.k
+
+    def load(self, iteration: Index, step: int) -> list[Value]:
+        """Four words for each strip, line and slice, in that order."""
+        operand, words = self.operand, []
+        first = (iteration * self.blocking.k + self.start(step)) // SLICE
+        is_whole = int(operand.terms) % self.blocking.k == 0
+        for strip, line, number in itertools.product(self.strips, self.lines, range(self.k // SLICE)):
+            with paced(), masked(is_whole or first + number < operand.tensor.shape[1]):
+                words += pack(operand.vector(strip, first + number, line, self.lane), F16)
+        return words
+
+    def multiply(self, words: list[Value], sums: MmaAccumulator, tile: SharedTile, first_k: Index) -> None:
+        places = [(line.offset, place.offset) for line, place in cooperative.positions("b")]
+
+        def element(line: int, place: int) -> Value:
+            return unpack([words[(line // self.spacing * self.k + place) // 8]], Index((), place % 2), F16)
+
+        for k in range(0, self.k, sums.k):
+            starts = range(0, sums.width * sums.n, sums.n)
+            right = [cooperative.matrix_of("b", [element(start + n, k + at) for n, at in places]) for start in starts]
+            sums.add(tile.matrices("a", sums.top, sums.height, first_k + k), right)
+
+
+class _Ring:
+    """Sets of registers that take turns to hold loads in flight."""
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self.slots: dict[int, Array] = {}
+
+    def __setitem__(self, number: int, words: list[Value]) -> None:
+        self.slots.setdefault(number % self.size, Array(U32, len(words))).assign(words)
+
+    def __getitem__(self, number: int) -> list[Value]:
+        slot = self.slots[number % self.size]
+        return [slot[index] for index in range(slot.region.length)]
+
+
+class _Pipeline:
+    """Each step refills the registers that the step before emptied. Barriers keep compilers from moving those loads."""
+
+    def __init__(self, a: _Left, b: _Right, blocking: Blocking, first: Index, iterations: Index) -> None:
+        self.a, self.b, self.first, self.iterations = a, b, first, iterations
+        self.steps, self.depth = blocking.steps, blocking.depth
+        self.lefts, self.rights = _Ring(self.depth), _Ring(self.depth * self.steps)
+
+    def run(self, sums: MmaAccumulator) -> None:
+        for iteration in range(self.depth):
+            self._load_left(Index(), iteration)
+        for step in range(self.rights.size - 1):
+            self._load_right(Index(), step)
+        self.a.put(self.lefts[0], Index())
+        barrier()
+        for number in loop((self.iterations + self.depth - 1) // self.depth):
+            start = number * self.depth
+            for iteration in range(self.depth):
+                self._iterate(sums, start, iteration)
+                if not self._exists(start + iteration + 1):
+                    break
+                self.a.put(self.lefts[iteration + 1], (start + iteration + 1) % 2)
+                barrier()
+                if iteration + 1 < self.depth and self._may_end_after(iteration + 1):
+                    break_if(start + iteration + 1 >= self.iterations)
+
+    def _iterate(self, sums: MmaAccumulator, start: Index, iteration: int) -> None:
+        tile = self.a.tile
+        self._load_left(start, iteration + self.depth)
+        for step in range(self.steps):
+            if step:
+                barrier()
+            number = iteration * self.steps + step
+            self._load_right(start, number + self.rights.size - 1)
+            self.b.multiply(self.rights[number], sums, tile, (start + iteration) % 2 * tile.k + self.b.start(step))
+
+    def _exists(self, iteration: Index) -> bool:
+        """Whether some workgroup may get that far."""
+        return iteration.bounds[0] < self.iterations.bounds[1]
+
+    def _may_end_after(self, count: int) -> bool:
+        known = self.iterations.number
+        return known is None or (known > self.depth and known % self.depth == count)
+
+    def _clamped(self, iteration: Index) -> Index:
+        """Loads past the end repeat the last ones, which is cheaper than masking them."""
+        within = where(iteration < self.iterations, iteration, self.iterations - 1)
+        return self.first + Index.of(within, 0, self.iterations.bounds[1] - 1)
+
+    def _load_left(self, start: Index, iteration: int) -> None:
+        if self._exists(start + iteration):
+            self.lefts[iteration] = self.a.load(self._clamped(start + iteration))
+
+    def _load_right(self, start: Index, step: int) -> None:
+        if self._exists(iteration := start + step // self.steps):
+            self.rights[step] = self.b.load(self._clamped(iteration), step % self.steps)
