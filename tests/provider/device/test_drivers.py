@@ -65,10 +65,11 @@ def test_drivers_are_never_given_freed_memory(device):
 @on_vulkan
 def test_vulkan_1_1_gets_its_features_from_extensions(device, monkeypatch):
     """The validation layer complains of a module whose extensions were not enabled."""
-    from anygpu.device.vulkan import setup as vulkan_setup
+    from anygpu.device.vulkan import adapter, setup
 
     newest = discovery.open_device(device).capabilities
-    monkeypatch.setattr(vulkan_setup, "NEWEST", vulkan_setup.VULKAN_1_1)
+    for module in (adapter, setup):
+        monkeypatch.setattr(module, "NEWEST", adapter.VULKAN_1_1)
     discovery._opened.clear()
     discovery._discover.cache_clear()
     assert discovery.open_device(device).capabilities == newest
@@ -79,9 +80,9 @@ def test_vulkan_1_1_gets_its_features_from_extensions(device, monkeypatch):
 @on_vulkan
 def test_kernels_may_reach_their_buffers_by_address(device, monkeypatch):
     """With every width of access, atomics, a status word, parameters, and a tensor in several bindings."""
-    from anygpu.device.vulkan import setup as vulkan_setup
+    from anygpu.device.vulkan import features
 
-    monkeypatch.setattr(vulkan_setup, "FASTER_BY_ADDRESS", {discovery.find_device(device).vendor_id})
+    monkeypatch.setattr(features, "FASTER_BY_ADDRESS", {discovery.find_device(device).vendor_id})
     monkeypatch.setenv("ANYGPU_LIMITS", "binding_bytes=4096")
     if not discovery.open_device(device).capabilities.buffer_addresses:
         pytest.skip("the device has no buffer addresses")
@@ -120,10 +121,10 @@ def test_a_portability_driver_is_listed_and_opened_as_one(device, change):
         "vulkan.setup",
         "vk",
         vkEnumerateInstanceExtensionProperties=lambda _: [Fake(extensionName=listing)],
-        vkEnumerateDeviceExtensionProperties=device_extensions,
         VkInstanceCreateInfo=instance_request,
         VkDeviceCreateInfo=device_request,
     )
+    change("vulkan.adapter", "vk", vkEnumerateDeviceExtensionProperties=device_extensions)
     negation(device)
     assert requests["flags"] == vk.VK_INSTANCE_CREATE_ENUMERATE_PORTABILITY_BIT_KHR
     assert requests["instance"] == [listing] and subset in requests["device"]
