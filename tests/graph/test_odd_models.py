@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from conftest import DEVICES
 from onnx import TensorProto, helper, numpy_helper
+from plugin_support import plugin_session
 from support import assert_same, check, i64, normal, on_onnxruntime
 from text_models import check_both_ways, function, parsed
 
@@ -132,6 +133,16 @@ def test_concat_passes_over_the_other_sizes_of_an_empty_part(device):
         y = Concat<axis = 0>(e, x, e) z = Concat<axis = 0>(e, e) }"""
     for shape in (0, 0), (0, 7):
         check_both_ways(device, parsed(text), {"x": X, "e": np.zeros(shape, np.float32)})
+
+
+def test_concat_ends_in_zeros_for_an_empty_part_that_has_a_length(device):
+    """onnxruntime gives this shape, and never writes the last rows."""
+    model = parsed("g (float[?,?] x, float[?,?] e) => (float[?,?] y) { y = Concat<axis = 0>(x, e, x) }")
+    feeds = {"x": X, "e": np.zeros((4, 0), np.float32)}
+    (expected,) = on_onnxruntime(model, feeds)
+    expected[-4:] = 0
+    for session in anygpu.InferenceSession(model, device, fallback=False), plugin_session(model, device):
+        np.testing.assert_array_equal(session.run(None, feeds)[0], expected)
 
 
 @pytest.mark.parametrize(("given", "scale"), [("float16", "float"), ("float", "float16")])

@@ -102,6 +102,7 @@ def concatenate(*parts: LazyTensor, axis: int) -> LazyTensor:
     """Concat.
 
     As in onnxruntime, an empty part's other sizes do not count: a Loop that made no iteration cannot know them.
+    Its length along the axis counts even so. onnxruntime leaves that much unwritten at the end, and here it is zero.
     """
     model = next((part for part in of_one_type(*parts) if not part.is_empty), parts[0])
     axis = shapes.axis_of(axis, model.rank)
@@ -110,9 +111,10 @@ def concatenate(*parts: LazyTensor, axis: int) -> LazyTensor:
         if not part.is_empty or axis >= part.rank:
             return part
         shape = replaced(model.shape, axis, part.shape[axis])
-        return empty(shape, part) if 0 in shape else part
+        return empty(shape, part) if 0 in shape else broadcast_to(from_array(0, part.dtype), shape)
 
-    return appended(parts, axis) or concat(list(map(conformed, parts)), axis)
+    in_order = sorted(parts, key=lambda part: bool(part.is_empty))
+    return appended(parts, axis) or concat(list(map(conformed, in_order)), axis)
 
 
 @operator("Split")
