@@ -6,6 +6,7 @@ They need the `applications` extra, so they run with ANYGPU_TEST_ALL=1. Inputs a
 import importlib.metadata
 import json
 import os
+import socket
 import subprocess
 import sys
 import sysconfig
@@ -75,6 +76,63 @@ def test_a_library_gives_its_usual_answer_wholly_on_the_device(program, words, s
     np.testing.assert_allclose(our_numbers, usual_numbers, atol=1e-4)
     lines = [line for line in ours.stderr.splitlines() if "anygpu: " in line]
     assert len(lines) >= sessions and all(f"({DEVICES[0]}" in line for line in lines), lines
+
+
+SERVER = """
+import json, os, numpy as np, onnxruntime
+def opened():
+    return onnxruntime.InferenceSession("model.onnx", providers=["CPUExecutionProvider"])
+session = opened() if os.environ.get("OPEN_AT_IMPORT") else None
+def app(environ, start_response):
+    global session
+    session = session or opened()
+    y = session.run(None, {"x": np.ones((2, 4), np.float32)})[0]
+    start_response("200 OK", [])
+    return [json.dumps([os.getpid(), y.tolist()]).encode()]
+"""
+
+
+def ask(path):
+    with socket.socket(socket.AF_UNIX) as client:
+        client.settimeout(300)
+        client.connect(path)
+        client.sendall(b"GET / HTTP/1.0\r\n\r\n")
+        return json.loads(client.makefile("rb").read().partition(b"\r\n\r\n")[2])
+
+
+@pytest.mark.parametrize("opens_at_import", [False, True])
+def test_gunicorn_preloads_and_forks(device, opens_at_import, tmp_path, monkeypatch):
+    """Each worker serves one request. One that inherits its session cannot use the driver, and says so."""
+    weight = normal(4, 3)
+    onnx.save(build([node("MatMul", "x w")], {"x": normal(2, 4)}, {"w": weight}), tmp_path / "model.onnx")
+    (tmp_path / "server.py").write_text(SERVER)
+    monkeypatch.chdir(tmp_path)  # A socket's path must be short.
+    monkeypatch.setenv("OPEN_AT_IMPORT", "1" if opens_at_import else "")
+    with socket.create_server("socket", family=socket.AF_UNIX) as listener, open("log", "w") as log:
+        command = [
+            sys.executable,
+            "-m",
+            "anygpu.cli",
+            "exec",
+            "--device",
+            device,
+            "--",
+            sys.executable,
+            "-m",
+            "gunicorn",
+        ]
+        command += ["--preload", "--workers=2", "--max-requests=1", "--timeout=300", f"--bind=fd://{listener.fileno()}"]
+        command += ["--no-control-socket", "server:app"]
+        with subprocess.Popen(command, stderr=log, pass_fds=[listener.fileno()]) as server:
+            try:
+                workers, answers = zip(*(ask("socket") for _ in range(3)))
+            finally:
+                server.terminate()
+    assert server.returncode == 0 and len({server.pid, *workers}) == 4
+    np.testing.assert_allclose(answers, np.broadcast_to(weight.sum(0), (3, 2, 3)), atol=1e-5)
+    text = Path("log").read_text()
+    counts = text.count(f"({device}"), text.count("FallbackWarning: "), text.count("runs on CPUExecutionProvider")
+    assert counts == ((1, 3, 3) if opens_at_import else (3, 0, 0)), text
 
 
 FROZEN = """
