@@ -4,10 +4,12 @@ import numpy as np
 import pytest
 from conftest import DEVICES
 from matrix_emulation import pretend
+from plugin_support import plugin_session
 from support import check, i64, kernels_of, normal
 from text_models import check_both_ways, function, parsed
 
 import anygpu
+from anygpu.compile import partitioner
 from anygpu_graph.importing.loading import load
 from anygpu_graph.nodes import name_of
 from anygpu_graph.passes.precision import float32_nodes
@@ -105,6 +107,39 @@ def test_keep_fp32_follows_a_matmul_that_onnxruntime_fuses_with_its_bias(device)
     text = "g (float[8,8] x) => (float[8,8] y) { [large] p = MatMul(x, w) y = Add(p, b) }"
     model = parsed(text, w=np.abs(normal(8, 8)) * 1e5, b=normal(8))
     check_both_ways(device, model, {"x": np.abs(normal(8, 8))}, precision="fp16", keep_fp32=["large"])
+
+
+FUSED_BY_ONNXRUNTIME = """g (float[1,2,4,4] x) => (float[1,2,4,4] y) {
+    [conv] a = Conv(x, k) [norm] b = BatchNormalization(a, ones, ones, ones, ones) [copy] c = Identity(b)
+    [first] d = Abs(c) [twin] e = Abs(c) [one] f = Exp(d) [other] g = Tanh(e) [join] h = Sub(f, g)
+    [folded] v = Neg(w) [product] p = MatMul(h, v) [bias] q = Add(p, shift) [call] y = local.f(q) }"""
+
+
+@pytest.mark.parametrize(
+    ("name", "needed", "spared"),
+    [
+        ("norm", "Conv", "Abs"),
+        ("copy", "Abs", "Gemm"),
+        ("first", "Abs", "Conv"),
+        ("twin", "Abs", "Conv"),
+        ("product", "Gemm", "Conv"),
+        ("bias", "Gemm", "Conv"),
+        ("folded", None, "Conv"),
+        ("inner", "Sigmoid", "Gemm"),
+    ],
+)
+def test_the_plugin_keeps_what_onnxruntime_makes_of_a_named_node(monkeypatch, name, needed, spared):
+    def note(graph, keep_fp32):
+        nodes = float32_nodes(graph, keep_fp32)
+        kept.update(each.op_type for each in nodes)
+        return nodes
+
+    kept, weights = set(), {"k": normal(2, 2, 1, 1), "ones": np.ones(2, np.float32), "w": normal(4, 4)}
+    monkeypatch.setattr(partitioner, "float32_nodes", note)
+    text = FUSED_BY_ONNXRUNTIME + function("f (u) => (z) { [inner] z = Sigmoid(u) }")
+    plugin_session(parsed(text, shift=normal(4), **weights), DEVICES[0], precision="fp16", keep_fp32=[name])
+    assert spared not in kept
+    assert needed is None or needed in kept
 
 
 def test_fused_attention_does_not_round_the_operands_of_a_kept_node(monkeypatch):

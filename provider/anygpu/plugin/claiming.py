@@ -12,7 +12,7 @@ from anygpu.compile.partitioner import should_expand, unsupported_reason
 from anygpu.execute.fallbacks import CpuNode
 from anygpu_graph.errors import Error, reported_as
 from anygpu_graph.importing.validation import check_node
-from anygpu_graph.nodes import name_of, opset_of, subgraphs_of, values_read
+from anygpu_graph.nodes import all_nodes, describe, name_of, opset_of, subgraphs_of, values_read
 from anygpu_graph.passes.quantized import gathers_narrow_table, stays_packed
 from anygpu_graph.passes.simplify import simplify
 from anygpu_graph.weights.buffers import Buffers
@@ -38,7 +38,9 @@ def decide(
     has_all_kernels = len(ours) == len(nodes)
     while stranded := dict(_stranded(groups := groups_of(nodes, ours), has_copies)):
         ours -= stranded.keys()
-        left += [_left(node, reason) for node, reason in stranded.items()]
+        for node, reason in stranded.items():
+            left.append(_left(node, reason))
+            left += [_left(inner, f"it is inside {describe(node)}") for inner in all_nodes([node])[1:]]
     positions = {node: position for position, node in enumerate(nodes)}
     return tuple(tuple(positions[node] for node in group) for group in groups), tuple(left), has_all_kernels
 

@@ -54,6 +54,9 @@ class Graph(NamedTuple):
                 if isinstance(attribute.content, Graph):
                     yield from attribute.content.walk()
 
+    def node_names(self) -> set[str]:
+        return {node.name for graph in self.walk() for node in graph.nodes}
+
     def part(self, nodes: Sequence[Node], inputs: Sequence[str], outputs: Sequence[str]) -> Graph:
         """Some of its nodes, with only the values that they use. An input is no constant, whatever it was here."""
         names = [*inputs, *(name for node in nodes for name in (*node.inputs, *node.captured, *node.outputs) if name)]

@@ -53,15 +53,16 @@ class Provider:
         self.problem: BaseException | None = None
         self.allocators = allocators
         self.is_idle = True  # Until it has a device. An idle provider takes no nodes.
-        self.left: tuple[CpuNode, ...] = ()
+        self._left: dict[str, tuple[CpuNode, ...]] = {}  # For each graph. The main one is "".
         self.partitions: list[Partition] = []
         self.weight_bytes = 0
         self._notice = ""
-        self._names: set[str] = set()
+        self._names: set[str] = set()  # Those of `keep_fp32` that the model proves to have.
         self._session_allocator: SessionAllocator | None = None
-        # These two last only while the session is being made.
+        # These three last only while the session is being made.
         self._constants: Constants | None = Constants(session_options)
         self._claimed: tuple[Model, dict[int, Node]] | None = None  # The latest graph, and its nodes by id.
+        self._users_model: Any = None
         self._struct = _provider_struct().copy()
         self.address = abi.address_of(self._struct)
         _providers[self.address] = self
@@ -90,6 +91,15 @@ class Provider:
             logging.getLogger("anygpu").warning("anygpu is using a software driver, not a GPU: %s", info.name)
 
     @property
+    def left(self) -> list[CpuNode]:
+        """A body's nodes that have no kernel are found twice: in the body, and with the node that holds it."""
+        left = list(self._left.get("", ()))
+        for nodes in self._left.values():
+            listed = set(left)
+            left += [node for node in nodes if node not in listed]
+        return left
+
+    @property
     def cpu_nodes(self) -> list[CpuNode]:
         """Those that are left to onnxruntime, and those that have fallen back inside a group."""
         return [*self.left, *(node for each in self.partitions for node in each.model.loader.fallbacks.cpu_nodes)]
@@ -108,6 +118,8 @@ class Provider:
     def _groups(self, graph: int) -> list[list[int]]:
         assert self._constants
         parent = get(api.Graph_GetParentNode, graph)
+        key = f"{get_text(api.Node_GetName, parent)} {get_text(api.Graph_GetName, graph)}" if parent else ""
+        earlier = self._left.pop(key, ())
         if parent and self._leaves_body_alone(graph, parent):
             return []
         # For a .ort file, onnxruntime inserts no copies between providers. Its one mark is a graph with no name.
@@ -116,8 +128,7 @@ class Provider:
         model = read_graph(graph, handles, self._constants)
         claim = claim_for(model, self.engine.device, has_copies)
         self._claimed = model, {get(api.Node_GetId, each): node for each, node in zip(handles, model.graph.nodes)}
-        if not parent:
-            self.left = (*_still_left(self.left, model.graph), *claim.left)
+        self._left[key] = (*_still_left(earlier, model.graph), *claim.left)
         if not has_copies and self._session_allocator and sum(map(len, claim.groups)) < len(handles):
             self._session_allocator.is_on_host = True
         return [[handles[position] for position in group] for group in claim.groups]
@@ -138,12 +149,13 @@ class Provider:
             raise self.problem
         assert self._claimed
         whole, by_id = self._claimed
+        kept = self._kept_in(whole.graph)
         for number in range(count):
             nodes = [by_id[get(api.Node_GetId, handle)] for handle in get_all("Graph", "Nodes", graphs[number])]
             inputs = names_of(get_all("Node", "Inputs", fused_nodes[number]))
             outputs = names_of(get_all("Node", "Outputs", fused_nodes[number]))
             group = whole._replace(graph=whole.graph.part(nodes, sorted(inputs), sorted(outputs)))
-            arguments = self._load(group), inputs, outputs, _compute_struct().copy()
+            arguments = self._load(group, kept), inputs, outputs, _compute_struct().copy()
             is_everything = len(nodes) == len(whole.graph.nodes) and not get(api.Graph_GetParentNode, graphs[number])
             if is_everything and (caches := list(kv_caches_of(group.graph))):
                 partition: Partition = DecoderPartition(*arguments, caches, self._keeps_cache)
@@ -154,14 +166,24 @@ class Provider:
             _partitions[partition.address] = partition
             infos[number] = partition.address
 
-    def _load(self, group: Model) -> LoadedModel:
-        names = {node.name for graph in group.graph.walk() for node in graph.nodes}
-        self._names.update(names, map(_name_before_fusion, names))
+    def _kept_in(self, graph: Graph) -> frozenset[str]:
+        """The names of the optimised nodes that stay float32."""
+        kept = self.options.keep_fp32 & graph.node_names()
+        self._names.update(kept)
+        if missing := self.options.keep_fp32 - kept:
+            from .fused_names import model_being_opened, successors
+
+            self._users_model = self._users_model or model_being_opened()
+            found = successors(missing, self._users_model, graph) if self._users_model else {}
+            self._names.update(found)
+            kept = kept.union(*found.values())
+        return kept
+
+    def _load(self, group: Model, kept: frozenset[str]) -> LoadedModel:
         buffers = group.buffers()
         self.weight_bytes += sum(extent.size for extent in buffers.extents)
         source = Source(group.digest(), buffers, functools.partial(_converted, group.graph, group.opsets, buffers))
-        kept = frozenset(name for name in names if self.options.keep_fp32 & {name, _name_before_fusion(name)})
-        options = dataclasses.replace(self.options, keep_fp32=kept)
+        options = dataclasses.replace(self.options, keep_fp32=kept & group.graph.node_names())
         return open_model(source, self.engine, options)
 
     def finish(self) -> None:
@@ -180,14 +202,12 @@ class Provider:
             message = f"{len(left)} of the model's nodes are left to onnxruntime ({kinds}); {first}: {left[0].reason}"
             warnings.warn(message, FallbackWarning, stacklevel=1)
         if unknown := self.options.keep_fp32 - self._names - {node.name for node in left}:
-            raise Error(
-                f"keep_fp32 names no node that the model runs: {', '.join(map(repr, sorted(unknown)))} "
-                "(onnxruntime folds and fuses nodes away, unless its graph optimizations are off)"
-            )
+            raise Error(f"keep_fp32 names no node that the model runs: {', '.join(map(repr, sorted(unknown)))}")
 
     def _forget_graphs(self) -> None:
         """Each group keeps its own weights alive. onnxruntime may free the others."""
         constants, self._constants, self._claimed = self._constants, None, None
+        self._users_model = None
         if constants:
             constants.close()
 
@@ -220,13 +240,8 @@ class Provider:
 def _still_left(left: tuple[CpuNode, ...], graph: Graph) -> list[CpuNode]:
     """A graph is offered again whenever functions have been inlined. Other providers have taken these nodes since."""
     taken = graph._replace(nodes=tuple(node for node in graph.nodes if node.is_taken))
-    names = {node.name for each in taken.walk() for node in each.nodes}
+    names = taken.node_names()
     return [node for node in left if node.name in names]
-
-
-def _name_before_fusion(name: str) -> str:
-    """onnxruntime makes a Gemm of a MatMul and an Add, and names it after the MatMul."""
-    return name.removesuffix("/MatMulAddFusion")
 
 
 def _converted(graph: Graph, opsets: tuple[tuple[str, int], ...], buffers: Buffers) -> Any:

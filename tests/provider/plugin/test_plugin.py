@@ -13,10 +13,12 @@ from onnx import TensorProto, helper, numpy_helper
 from onnxruntime.capi.onnxruntime_pybind11_state import Fail
 from plugin_support import ON_CPU, newest_partitions, placement, plugin_session, session_options, subgraph, through_cpu
 from support import assert_same, build, i64, node, normal, on_onnxruntime
+from text_models import parsed
 
 import anygpu
 from anygpu.execute.fallbacks import FallbackWarning
 from anygpu.plugin import converting
+from anygpu.plugin.session import PluginSession
 from anygpu_kernels.operators import registry
 
 NAME = "AnyGpuExecutionProvider"
@@ -260,6 +262,22 @@ def test_loop(device, is_mixed):
     session = plugin_session(model, device, ["Loop", *ON_CPU] if is_mixed else ())
     assert len(newest_partitions()) == (2 if is_mixed else 1)
     assert_runs(session, model, feeds)
+
+
+@pytest.mark.parametrize("is_mixed", [False, True])
+def test_what_stays_on_the_cpu_inside_a_loop_is_listed(device, is_mixed):
+    """The sequence is the model's output. In a mixed body, a group takes what does not touch it."""
+    middle = "o = Optional(a) b = OptionalGetElement(o)" if is_mixed else "b = Abs(a)"
+    model = parsed(f"""g (float[3,4] x, int64 count) => (seq(float[3,4]) rows) {{
+        none = SequenceEmpty()
+        rows = Loop(count, "", none) <body = b (int64 n, bool go, seq(float[3,4]) s) => (bool on, seq(float[3,4]) t) {{
+            on = Identity(go) a = Neg(x) {middle} t = SequenceInsert(s, b) }}> }}""")
+    session = PluginSession(model, device)
+    inside = {*ON_CPU} if is_mixed else {"Identity", "Neg", "Abs"}
+    assert sorted(each.op_type for each in session.cpu_nodes) == sorted(
+        {"SequenceEmpty", "SequenceInsert", *([] if is_mixed else ["Loop"]), *inside}
+    )
+    assert len(session.run(None, X | {"count": np.array(2)})[0]) == 2
 
 
 def test_sequence_map(device):
