@@ -12,7 +12,7 @@ from anygpu.device.discovery import open_device
 from anygpu_shaders.ir import architectures
 from anygpu_shaders.ir.opcodes import Opcode
 from anygpu_shaders.ir.tree import Builder, Op, current
-from anygpu_shaders.ir.types import F16, F32, U32, MatrixType
+from anygpu_shaders.ir.types import I8, U32, MatrixType
 from anygpu_shaders.language import Array, Index, Memory, Value, barrier, constant, fma, loop, thread_id
 from anygpu_shaders.language.conversions import unpack
 from anygpu_shaders.language.memory import scratch
@@ -25,10 +25,16 @@ class Hardware(NamedTuple):
     a: Callable
     b: Callable
     c: Callable
+    a_of_bytes: Callable | None = None
+    b_of_bytes: Callable | None = None
 
 
 def _quads(lane):
     return [(lane // 4 + e // 4 * 8, lane % 4 * 2 + e // 2 % 2 * 8 + e % 2) for e in range(8)]
+
+
+def _quads_of_bytes(lane):
+    return [(lane // 4 + e // 8 * 8, lane % 4 * 4 + e // 4 % 2 * 16 + e % 4) for e in range(16)]
 
 
 def _halves(lane):
@@ -40,7 +46,7 @@ def _transposed(layout):
 
 
 HARDWARE = {
-    "NVIDIA": Hardware(32, _quads, _transposed(_quads), _quads),
+    "NVIDIA": Hardware(32, _quads, _transposed(_quads), _quads, _quads_of_bytes, _transposed(_quads_of_bytes)),
     "RDNA3": Hardware(
         32,
         lambda lane: [(lane % 16, e) for e in range(16)],
@@ -64,6 +70,7 @@ def pretend(monkeypatch, device, family, hardware=None, is_probed=False, **chang
     """
     opened, architecture = open_device(device), getattr(architectures, family)
     claims = {"architecture": architecture, "subgroup_size": architecture.subgroup_size, "ptx": 0}
+    claims["integer_matrix"] = architecture.integer_matrix
     claims["matrix"] = dataclasses.replace(architecture.matrix, **changes)
     monkeypatch.setattr(opened, "capabilities", dataclasses.replace(opened.capabilities, is_gpu=False, **claims))
     monkeypatch.setattr(matrix_probe, "_found", {})
@@ -91,22 +98,24 @@ class Emulator:
         self.hardware = hardware
 
     def places(self, type):
-        return getattr(self.hardware, type.use)(thread_id() % self.hardware.lanes)
+        return getattr(self.hardware, type.use + ("_of_bytes" if type.element is I8 else ""))(
+            thread_id() % self.hardware.lanes
+        )
 
     def addresses(self, type, start, stride, column_major=False):
-        each = 4 if type.use == "c" else 8
+        each = 16 // type.element.bytes
         places = [place[::-1] if column_major else place for place in self.places(type)]
         return [(Index.of(Value(start), 0, 4095) + line * stride) * each + place for line, place in places]
 
     def load(self, type, attr, start):
-        memory = Memory(F32 if type.use == "c" else F16, [attr[0]])
+        memory = Memory(type.element, [attr[0]])
         return [memory[address] for address in self.addresses(type, start, *attr[1:])]
 
     def store(self, _, attr, start, matrix):
-        Memory(F32, [attr[0]]).store(zip(self.addresses(matrix.type, start, attr[1]), matrix.attr))
+        Memory(matrix.type.element, [attr[0]]).store(zip(self.addresses(matrix.type, start, attr[1]), matrix.attr))
 
     def zero(self, type, _):
-        return [constant(0, F32) for _ in self.places(type)]
+        return [constant(0, type.element) for _ in self.places(type)]
 
     def element(self, _, number, matrix):
         return matrix.attr[number].op
@@ -116,11 +125,12 @@ class Emulator:
         return list(map(Value, elements))
 
     def pack(self, type, _, *words):
-        assert 2 * len(words) == len(self.places(type))
-        return [unpack([Value(word)], Index((), half), F16) for word in words for half in (0, 1)]
+        count = 4 // type.element.bytes
+        assert count * len(words) == len(self.places(type))
+        return [unpack([Value(word)], Index((), part), type.element) for word in words for part in range(count)]
 
     def array(self, region):
-        return current().lasting.setdefault(region, Array(F32, 8 * region.length))
+        return current().lasting.setdefault(region, Array(region.type.element, 8 * region.length))
 
     def read(self, _, attr, index):
         return [self.array(attr[0])[Value(index) * 8 + number] for number in range(8)]
@@ -130,18 +140,19 @@ class Emulator:
             self.array(attr[0])[Value(index) * 8 + number] = element
 
     def mma(self, type, _, a, b, c):
-        memory = scratch("emulated", F32, current().workgroup_size // self.hardware.lanes * 512)
-        left = thread_id() // self.hardware.lanes * 512
-        right, sums = left + 256, Array(F32, 8)
+        depth = a.type.columns
+        memory = scratch("emulated", type.element, current().workgroup_size // self.hardware.lanes * 32 * depth)
+        left = thread_id() // self.hardware.lanes * 32 * depth
+        right, sums = left + 16 * depth, Array(type.element, 8)
         barrier()
-        for start, matrix in ((left, a), (right, b)):
+        for start, pitch, matrix in ((left, depth, a), (right, 16, b)):
             places = zip(self.places(matrix.type), matrix.attr)
-            memory.store((start + row * 16 + column, element) for (row, column), element in places)
+            memory.store((start + row * pitch + column, element) for (row, column), element in places)
         barrier()
         sums.assign(c.attr)
-        for k in loop(a.type.columns):
+        for k in loop(depth):
             for n, (row, column) in enumerate(self.places(type)):
-                sums[n] = fma(memory[left + row * 16 + k], memory[right + k * 16 + column], sums[n])
+                sums[n] = fma(memory[left + row * depth + k], memory[right + k * 16 + column], sums[n])
         return [sums[n] for n in range(8)]
 
     def shuffle(self, _, distance, word):

@@ -43,6 +43,7 @@ class Context:
     choice: str | None = None  # The key of the choice that new steps are timed for.
     made: dict[Hashable, Any] = field(default_factory=dict)  # What `once` has made.
     probe: Callable[[], MatrixInstruction | None] | None = None  # Tries the matrix instruction, if that is still to do.
+    probe_integers: Callable[[], MatrixInstruction | None] = lambda: None  # Gives the one for bytes, if it works.
 
 
 _context: ContextVar[Context] = ContextVar("context")
@@ -70,6 +71,11 @@ def matrix_instruction() -> MatrixInstruction | None:
         state.capabilities = replace(state.capabilities, matrix=state.probe())
         state.probe = None
     return state.capabilities.matrix
+
+
+def integer_matrix_instruction() -> MatrixInstruction | None:
+    """The same, for operands of signed bytes."""
+    return once(integer_matrix_instruction, context().probe_integers)
 
 
 @contextmanager

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from anygpu_graph.errors import Error
 from anygpu_graph.symbolic import shapes
-from anygpu_graph.symbolic.sizes import product, same
+from anygpu_graph.symbolic.sizes import Shape, product, same
 from anygpu_kernels.attention.selection import attend
 from anygpu_kernels.gemm.operands import prepared, swapped
 from anygpu_kernels.gemm.selection import contract, right_operand, sum_type
@@ -14,17 +14,22 @@ from anygpu_kernels.tensor.movement import broadcast_to, reshape
 from anygpu_shaders.language import constant
 
 
+def as_matrices(a: LazyTensor, b: LazyTensor) -> tuple[LazyTensor, LazyTensor, Shape, Shape]:
+    """Both operands with K last and an outer axis, the shape of their batch, and that of the result."""
+    if min(a.rank, b.rank) == 0 or a.shape[-1] != b.shape[-min(b.rank, 2)]:
+        raise Error(f"cannot multiply matrices of shapes {list(a.shape)} and {list(b.shape)}")
+    batch = shapes.broadcast(a.shape[:-2], b.shape[:-2])
+    left = reshape(a, [1, *a.shape]) if a.rank == 1 else a
+    right = reshape(b, [1, *b.shape]) if b.rank == 1 else swapped(b)
+    return left, right, batch, (*batch, *a.shape[-2:-1], *b.shape[-1:][: b.rank - 1])
+
+
 def matmul(a: LazyTensor, b: LazyTensor, *, wide: bool = False) -> LazyTensor:
     """numpy's matmul. Integers narrower than 32 bits give int32.
 
     `wide` keeps the sums out of 16 bits, where a GEMM that is yet to be scaled may overflow.
     """
-    if min(a.rank, b.rank) == 0 or a.shape[-1] != b.shape[-min(b.rank, 2)]:
-        raise Error(f"cannot multiply matrices of shapes {list(a.shape)} and {list(b.shape)}")
-    batch = shapes.broadcast(a.shape[:-2], b.shape[:-2])
-    shape = (*batch, *a.shape[-2:-1], *b.shape[-1:][: b.rank - 1])
-    left = reshape(a, [1, *a.shape]) if a.rank == 1 else a
-    right = reshape(b, [1, *b.shape]) if b.rank == 1 else swapped(b)
+    left, right, batch, shape = as_matrices(a, b)
     if a.is_empty or b.is_empty:
         return computed(shape, sum_type(a), lambda *_: constant(0, sum_type(a)))
     if b.rank > 1 and (fused := attend(left, right, batch)):

@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from anygpu_graph.importing.lowering import holds_map
 from anygpu_graph.importing.schemas import onnxruntime_schema
-from anygpu_graph.nodes import all_nodes, defined_in, opset_of, subgraphs_of
+from anygpu_graph.nodes import INTERNAL, all_nodes, defined_in, opset_of, subgraphs_of
 
 TENSOR_TYPES = {f"tensor({dtype.name.lower()})": ir.TensorType(dtype) for dtype in ir.DataType}
 REFUSALS = onnx.shape_inference.InferenceError, onnx.checker.ValidationError, onnx.defs.SchemaError
@@ -42,7 +42,7 @@ def infer_types(model: ir.Model) -> None:
 def _infer_graph(model: ir.Model) -> None:
     """onnx-ir's own pass reads the weights of subgraphs, and builds a second copy of the model from the result."""
     proto = onnx.ModelProto(ir_version=onnx.IR_VERSION)
-    proto.opset_import.extend(onnx.helper.make_opsetid(*each) for each in model.opset_imports.items())
+    proto.opset_import.extend(onnx.helper.make_opsetid(*each) for each in {**model.opset_imports, INTERNAL: 1}.items())
     _write_graph(proto.graph, model.graph)
     with contextlib.suppress(*REFUSALS, ValueError, RuntimeError):  # Each node is then tried alone.
         _read_types(onnx.shape_inference.infer_shapes(proto).graph, model.graph, {})

@@ -15,16 +15,21 @@ from .constants import drop_if_unused, fold_constants, lift_constants
 from .inference import infer_types
 from .inlining import Inliner
 from .precision import record_names
+from .qdq import keep_in_bytes
 from .rewrites import rewrite
 from .sequences import remove_sequences
 
 
 def simplify(
-    model: ir.Model, should_expand: Callable[[ir.Node], bool], falls_back: Callable[[ir.Node], bool] = lambda _: False
+    model: ir.Model,
+    should_expand: Callable[[ir.Node], bool],
+    falls_back: Callable[[ir.Node], bool] = lambda _: False,
+    multiplies_bytes: bool = False,
 ) -> None:
     """Inline functions, fold constants, infer types and rewrite patterns, in place.
 
     ONNX defines some operators by functions; those for which `should_expand` holds are inlined too.
+    With `multiplies_bytes`, the layers of a QDQ model become integer ones.
     """
     record_names(model)
     inliner = Inliner(model)
@@ -37,6 +42,8 @@ def simplify(
         for node in all_nodes(model.graph):
             node.version = model.opset_imports.get(node.domain)
         infer_types(model)
+        if any(node.op_type == "DequantizeLinear" for node in all_nodes(model.graph)):
+            keep_in_bytes(model.graph, falls_back, multiplies_bytes)
         fold_constants(model.graph, {})
         expanded = [_expand(inliner, node) for node in all_nodes(model.graph) if should_expand(node)]
         if not any(expanded):

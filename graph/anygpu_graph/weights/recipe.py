@@ -104,6 +104,14 @@ class Weight:
         """The inverse of `unpacked`: the low `bits` of neighbouring bytes, joined."""
         return self._then("pack", [bits], (*self.shape[:-1], self.shape[-1] // (8 // bits)), "uint8")
 
+    def signed(self) -> Weight:
+        """Bytes as int8. Unsigned ones lose 128."""
+        return self if self.dtype == "int8" else self._then("signed", (), self.shape, "int8")
+
+    def summed(self) -> Weight:
+        """The int32 sums along the last axis, which is dropped."""
+        return self._then("sum", (), self.shape[:-1], "int32")
+
     def build(self, source: np.ndarray) -> np.ndarray:
         """Follow the steps, from the bytes of the extent. The result may be a strided view."""
         array = source
@@ -161,4 +169,6 @@ STEPS: dict[str, Callable[[np.ndarray, tuple[int, ...], str], np.ndarray]] = {
     "astype": _astype,
     "unpack": _unpack,
     "pack": _pack,
+    "signed": lambda array, *_: (array.view(np.uint8) ^ 0x80).view(np.int8),
+    "sum": lambda array, *_: np.asarray(array.sum(-1, np.int32)),
 }

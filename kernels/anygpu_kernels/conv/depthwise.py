@@ -16,7 +16,7 @@ from anygpu_kernels.tensor.lazy import LazyTensor
 from anygpu_kernels.tensor.movement import move_axis
 from anygpu_kernels.tensor.storage import Writer
 from anygpu_kernels.tensor.templates import blank, launch
-from anygpu_shaders.language import Array, Index, Scalar, Value, fma, loop, masked, thread_id, unravel, when
+from anygpu_shaders.language import Array, Index, Scalar, Value, fma, loop, masked, thread_id, unravel, when, where
 
 THREADS = 128
 MOST_UNROLLED_TAPS = 9  # Unrolling more keeps too many loads in registers.
@@ -30,20 +30,31 @@ def window_input(
     x: LazyTensor, windows: Sequence[Window], image: Index, channel: Index, place: Sequence[Index], tap: Sequence
 ) -> Value:
     """One input of a window; zero in the padding."""
+    positions, inside = window_position(windows, place, tap)
+    with masked(inside):
+        value = x[(image, channel, *positions)]
+    return value if x.storage else where(inside, value, 0)
+
+
+def window_position(
+    windows: Sequence[Window], place: Sequence[Index], tap: Sequence
+) -> tuple[list[Index], Value | bool]:
+    """Where in the input a window's tap lies, and whether that is not padding."""
     positions = [i * w.stride + t * w.dilation - w.before for w, i, t in zip(windows, place, tap)]
     inside: Value | bool = True
     for window, position in zip(windows, positions):
         inside = inside if window.before <= 0 else (position >= 0) & inside
         inside = inside if window.after <= 0 else (position < window.size) & inside
-    with masked(inside):
-        return x[(image, channel, *positions)]
+    return positions, inside
 
 
 def depthwise(
     x: LazyTensor, weights: LazyTensor, windows: Sequence[Window], shape: Sequence[Dim], dtype: Scalar
 ) -> LazyTensor:
     """A thread takes a vector of channels at a few neighbouring pixels, which share most of their loads."""
-    x, copies = x.stored(None if x.storage else channels_last(x)), int(shape[1]) // int(x.shape[1])
+    if not (x.storage or (x.stays_lazy and x.dtype.is_integer)):  # Bytes lose their zero point as they are read.
+        x = x.stored(channels_last(x))
+    copies = int(shape[1]) // int(x.shape[1])
     weights = move_axis(weights, 0, -1)
     if weights.is_weight:
         type = kept_type(weights)

@@ -5,13 +5,15 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
+from itertools import product
 from typing import Any
 
 from anygpu_shaders.ir.architectures import LaneMap
 from anygpu_shaders.ir.tree import Op, current
-from anygpu_shaders.language import Array, Index, Value, cooperative, fma, loop, thread_id
+from anygpu_shaders.language import I32, Array, Index, Value, cooperative, loop, thread_id
 from anygpu_shaders.language.cooperative import RUN
 
+from .arithmetic import multiply_add
 from .shared_tiles import SharedTile
 
 Row = tuple[Index, list[tuple[Index, Value]]]  # A row of the block, and some of its columns with their sums.
@@ -68,7 +70,7 @@ class ScalarAccumulator(Accumulator):
         """The workgroup's threads form `down` rows of `across`."""
         self.a, self.b, self.down, self.sharers = a, b, down, across
         self.height, self.width = a.outer // down, b.outer // across
-        self.sums = Array(a.type, self.height * self.width)
+        self.sums = Array(I32 if a.type.packing > 1 else a.type, self.height * self.width)
         if across > 8 and down % 4 == 0:  # Patches of 4 x 8 threads read the fewest distinct words.
             patch, lane = divmod(thread_id(), 32)
             self.y, self.x = patch // (across // 8) * 4 + lane // 8, patch % (across // 8) * 8 + lane % 8
@@ -100,7 +102,7 @@ class ScalarAccumulator(Accumulator):
             for step in range(steps):
                 left = [a.memory[a.position(row, iteration * steps + step)] for row in rows]
                 right = [b.memory[b.position(column, iteration * steps + step)] for column in columns]
-                sums = [fma(x, y, sums[i * self.width + j]) for i, x in enumerate(left) for j, y in enumerate(right)]
+                sums = [multiply_add(x, y, total, a.type) for (x, y), total in zip(product(left, right), sums)]
             for number, value in enumerate(sums):
                 self.sums[number] = value
 

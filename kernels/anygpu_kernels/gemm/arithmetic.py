@@ -5,7 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from anygpu_shaders.ir.architectures import MatrixInstruction
-from anygpu_shaders.language import Scalar
+from anygpu_shaders.language import Scalar, Value, fma
+from anygpu_shaders.language.conversions import dot_bytes
 
 
 @dataclass(frozen=True)
@@ -23,3 +24,8 @@ class Arithmetic:
     def lanes(self) -> int:
         """The threads that multiply as one."""
         return self.matrix.subgroup_size if self.matrix else 1
+
+
+def multiply_add(a: Value, b: Value, addend: Value, operand: Scalar) -> Value:
+    """One step of a sum along K. For packs of bytes, that is a dot product."""
+    return dot_bytes(a, b, addend) if operand.packing > 1 else fma(a, b, addend)

@@ -9,7 +9,6 @@ import itertools
 
 from anygpu_kernels.context import capabilities
 from anygpu_shaders.language import (
-    F16,
     U32,
     Array,
     Index,
@@ -39,7 +38,7 @@ def accumulate(
     """Sum a block over `iterations` from the `first`, or as many of them as K has."""
     total = -(-int(b.terms) // blocking.k)
     assert (blocking.split_k - 1) * iterations < total, "every workgroup must have some of K"
-    tile = SharedTile(F16, blocking.rows, blocking.k, a.k_major, stages=2)
+    tile = SharedTile(b.type, blocking.rows, blocking.k, a.k_major, stages=2)
     if blocking.slices > 1:
         sums: MmaAccumulator = SlicedAccumulator(blocking, tile.memory)
     else:
@@ -96,14 +95,14 @@ class _Right:
         is_whole = int(operand.terms) % self.blocking.k == 0
         for strip, line, number in itertools.product(self.strips, self.lines, range(self.k // SLICE)):
             with paced(), masked(is_whole or first + number < operand.tensor.shape[1]):
-                words += pack(operand.vector(strip, first + number, line, self.lane), F16)
+                words += pack(operand.vector(strip, first + number, line, self.lane), operand.type)
         return words
 
     def multiply(self, words: list[Value], sums: MmaAccumulator, tile: SharedTile, first_k: Index) -> None:
         places = [(line.offset, place.offset) for line, place in cooperative.positions("b")]
 
         def element(line: int, place: int) -> Value:
-            return unpack([words[(line // self.spacing * self.k + place) // 8]], Index((), place % 2), F16)
+            return unpack([words[(line // self.spacing * self.k + place) // 8]], Index((), place % 2), tile.type)
 
         for k in range(0, self.k, sums.k):
             starts = range(0, sums.width * sums.n, sums.n)

@@ -15,10 +15,11 @@ from anygpu_kernels.context import matrix_instruction
 from anygpu_kernels.tensor.constants import packed
 from anygpu_kernels.tensor.lazy import LazyTensor, Tiling, computed
 from anygpu_kernels.tensor.movement import reshape
-from anygpu_shaders.ir.architectures import TENSOR_CORE
+from anygpu_shaders.ir.architectures import INTEGER_TENSOR_CORE, TENSOR_CORE
 from anygpu_shaders.language import (
     F16,
     Index,
+    Scalar,
     Value,
     ravel,
     unravel,
@@ -43,6 +44,11 @@ class Fragments:
     outer: int
     k: int
     k_major = True
+
+    @property
+    def type(self) -> Scalar:
+        """Of 16 bits: float16, or a pair of bytes."""
+        return F16 if self.tensor.dtype.is_float else self.tensor.dtype
 
     def vector(self, strip: Index, part: Index, line: Index, lane: Index) -> list[Value]:
         return [self.tensor[strip, part, line, lane, element] for element in range(8)]
@@ -72,22 +78,26 @@ def fragments_of(x: LazyTensor, rows: Dim) -> Fragments | None:
     For a weight the answer does not depend on the rows, so that a session keeps just one form of it.
     """
     *batch, outer, k = x.shape
-    if not (arithmetic_of(x).matrix and can_take_fragments() and same(product(batch), 1)) or x.stays_lazy:
+    arithmetic = arithmetic_of(x)
+    has_lanes = arithmetic.matrix == INTEGER_TENSOR_CORE or (arithmetic.matrix and can_take_fragments())
+    if not (has_lanes and same(product(batch), 1)) or x.stays_lazy:
         return None
     if not (isinstance(outer, int) and isinstance(k, int)) or outer < FEWEST_COLUMNS or k < K_PADDING:
         return None
     x, shape = reshape(x, (outer, k)), (-(-outer // STRIP), padded_k(k) // SLICE, STRIP, 4, 8)
     if x.is_weight and not x.layout.is_broadcast and not is_huge(x):
-        return Fragments(packed(x, lambda weight: _rearranged(weight, shape)), outer, k)
+        return Fragments(
+            packed(x, lambda weight: _rearranged(weight.astype(arithmetic.operand.numpy), shape)), outer, k
+        )
     return Fragments(_copied(x, shape), outer, k) if typical(rows) >= FEWEST_ROWS_TO_COPY else None
 
 
 def _rearranged(weight: Weight, shape: tuple[int, ...]) -> Weight:
     """What `_copied` does, on the host. Neighbours in K stay in pairs, so they move as words."""
     strips, slices = shape[:2]
-    padded = weight.astype(np.float16).resized((strips * STRIP, slices * SLICE))
+    padded = weight.resized((strips * STRIP, slices * SLICE))
     pairs = padded.view(np.uint32).reshape((strips, 4, 4, 2, slices, 4, 4))
-    return pairs.transpose((0, 4, 2, 1, 3, 6, 5)).view(np.float16).reshape(shape)
+    return pairs.transpose((0, 4, 2, 1, 3, 6, 5)).view(weight.dtype).reshape(shape)
 
 
 def _copied(x: LazyTensor, shape: tuple[int, ...]) -> LazyTensor:

@@ -11,7 +11,7 @@ from anygpu_kernels.tensor.movement import reshape
 from anygpu_kernels.tensor.reduction import SUM, reduce
 from anygpu_kernels.tensor.storage import Writer
 from anygpu_kernels.tensor.templates import blank, launch
-from anygpu_shaders.language import Index, Scalar, unravel
+from anygpu_shaders.language import Index, Scalar, cooperative, unravel
 
 from .accumulators import Accumulator, Row, ScalarAccumulator, SharedMmaAccumulator
 from .arithmetic import Arithmetic
@@ -62,6 +62,8 @@ def _launch(a: Operand, b: Operand | Fragments, arithmetic: Arithmetic, blocking
     iterations = ceil_div(_k_extent(a, b), blocking.k * blocking.split_k)
 
     def body(number: Index, write: Writer) -> None:
+        if arithmetic.matrix:
+            cooperative.select(arithmetic.matrix)
         place, band_number, x, y = unravel(number, [product(batches), down // band, across, band])
         split, batch = unravel(place, [blocking.split_k, product(a.tensor.shape[:-2])])
         top, left, first = (band_number * band + y) * blocking.rows, x * blocking.columns, split * iterations

@@ -6,11 +6,11 @@ import itertools
 
 from anygpu_graph.passes.folding import HUGE_WEIGHT
 from anygpu_graph.symbolic.sizes import divides, same, typical
-from anygpu_kernels.context import context, matrix_instruction
+from anygpu_kernels.context import context, integer_matrix_instruction, matrix_instruction
 from anygpu_kernels.tensor.constants import packed
 from anygpu_kernels.tensor.lazy import LazyTensor, Width
 from anygpu_kernels.tensor.movement import narrow, permute
-from anygpu_shaders.language import F16, F32, Scalar
+from anygpu_shaders.language import F16, F32, I8X2, I8X4, I32, Scalar
 
 from .arithmetic import Arithmetic
 
@@ -22,6 +22,8 @@ def kept_type(x: LazyTensor) -> Scalar:
 
 def arithmetic_of(x: LazyTensor) -> Arithmetic:
     """How a GEMM multiplies this operand."""
+    if x.dtype in (I8X2, I8X4):
+        return Arithmetic(x.dtype, I32, integer_matrix_instruction() if x.dtype is I8X2 else None)
     if kept_type(x) is F16 and (matrix := matrix_instruction()):
         return Arithmetic(F16, F32, matrix)
     return Arithmetic(x.dtype.register, x.dtype.register)

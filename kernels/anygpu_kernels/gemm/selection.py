@@ -8,7 +8,8 @@ from anygpu_graph.symbolic.sizes import Dim, typical
 from anygpu_kernels.tensor.lazy import LazyTensor, Width, computed
 from anygpu_kernels.tensor.movement import broadcast_to, reshape
 from anygpu_kernels.tensor.reduction import SUM, reduce
-from anygpu_shaders.language import I32, Index, Scalar, Value, ravel, unravel
+from anygpu_shaders.language import I32, Index, Scalar, Value, constant, ravel, unravel
+from anygpu_shaders.language.conversions import dot_bytes
 
 from .arithmetic import Arithmetic
 from .fragments import Fragments, fragments_of
@@ -25,7 +26,7 @@ def right_operand(x: LazyTensor, batch: Sequence[Dim], rows: Dim) -> Operand | F
 
 
 def sum_type(x: LazyTensor) -> Scalar:
-    return I32 if x.dtype.is_integer and x.dtype.bits < 32 else x.dtype
+    return I32 if x.dtype.packing > 1 or (x.dtype.is_integer and x.dtype.bits < 32) else x.dtype
 
 
 def contract(a: Operand, b: Operand | Fragments, order: Sequence[int] | None = None, wide: bool = False) -> LazyTensor:
@@ -34,7 +35,8 @@ def contract(a: Operand, b: Operand | Fragments, order: Sequence[int] | None = N
     if min(typical(a.outer), typical(b.outer)) <= GEMV_SIDE:
         result = _gemv(a, b, dtype, order)
     else:
-        arithmetic = arithmetic_of(a.tensor) if dtype.is_float else Arithmetic(dtype, dtype)
+        is_widened = dtype.is_integer and a.tensor.dtype.packing == 1
+        arithmetic = Arithmetic(dtype, dtype) if is_widened else arithmetic_of(a.tensor)
         result = multiply(a, b, arithmetic, dtype, width, order)
     result.width = result_width()
     return result
@@ -43,13 +45,16 @@ def contract(a: Operand, b: Operand | Fragments, order: Sequence[int] | None = N
 def _gemv(a: Operand, b: Operand | Fragments, dtype: Scalar, order: Sequence[int] | None) -> LazyTensor:
     shape, rank = (*a.tensor.shape[:-1], b.outer), a.tensor.rank
 
+    def times(x: Value, y: Value) -> Value:
+        return dot_bytes(x, y, constant(0, I32)) if a.tensor.dtype.packing > 1 else x.to(dtype) * y.to(dtype)
+
     def element(*indices: Index) -> Value:
         *batch, row, column, term = indices
         if isinstance(b, Fragments):
             right, k = b.term(column, term)
-            return a.element(Index(), row, k).to(dtype) * right.to(dtype)
+            return times(a.element(Index(), row, k), right)
         right = b.tensor[(*unravel(ravel(batch, shape[:-2]), b.tensor.shape[:-2]), column, term)]
-        return a.tensor[(*batch, row, term)].to(dtype) * right.to(dtype)
+        return times(a.tensor[(*batch, row, term)], right)
 
     # Threads follow the larger operand through memory.
     large, axis = (b, rank - 1) if typical(b.outer) >= typical(a.outer) else (a, rank - 2)

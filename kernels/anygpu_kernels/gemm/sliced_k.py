@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from anygpu_shaders.ir.tree import current
-from anygpu_shaders.language import F32, Memory, barrier, cooperative, thread_id, when
+from anygpu_shaders.language import Memory, barrier, cooperative, thread_id, when
 from anygpu_shaders.language.cooperative import RUN
 
 from .accumulators import MmaAccumulator, Row
@@ -28,7 +28,7 @@ class SlicedAccumulator(MmaAccumulator):
         matrix_row_bytes = 4 * self.slices * self.m * self.pitch
         room = current().capabilities.shared_bytes * 3 // 4
         self.together = min(self.height, max(room // matrix_row_bytes, 1))
-        self.memory = spent.as_type(F32)
+        self.memory = spent.as_type(cooperative.element_type("c"))
         spent.regions[0].length = max(spent.regions[0].length, self.together * matrix_row_bytes // 16)
 
     def batches(self) -> Iterator[list[Row]]:

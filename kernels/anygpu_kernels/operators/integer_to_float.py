@@ -10,10 +10,10 @@ from anygpu_kernels.tensor.pointwise import convert
 
 from .arguments import scalar
 from .forwarding import with_attributes_of
+from .integer_layers import matmul_integer, rescaled
 from .microsoft_attention import attend_projected
 from .microsoft_fused import embed_layer_normalization, summed
-from .qlinear import rescaled
-from .quantizing import dequantize, dynamic_quantize, matmul_integer
+from .quantizing import dequantize, dynamic_quantize
 from .registry import operator
 from .unsupported import MICROSOFT, beyond
 

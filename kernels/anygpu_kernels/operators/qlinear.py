@@ -25,10 +25,11 @@ from .activations import leaky_relu
 from .arguments import of_one_type, scalar
 from .forwarding import in_either_layout
 from .images import spatial_sizes
+from .integer_layers import matmul_integer, qlinear_conv, requantized, rescaled
 from .logic import choose
 from .normalizing import softmax
 from .pooling import average_pool, window_sums
-from .quantizing import dequantize, matmul_integer, qlinear_conv, quantize, requantized, saturated
+from .quantizing import codes_of, dequantize, quantize, saturated
 from .reducing import total
 from .registry import operator
 from .shaping import concatenate, flatten
@@ -69,11 +70,11 @@ def _binary(op_type: str, element: Callable[..., Value]) -> None:
         zero: LazyTensor | None = None,
     ) -> LazyTensor:
         def rounded(*values: Value) -> Value:
-            return _rounded(element(*(value.to(F32) for value in values)), a.dtype)
+            return _rounded(element(*(value.to(F32) for value in values)), dtype)
 
-        of_one_type(a, b)
+        dtype = of_one_type(a, b)[0].dtype
         inputs = a, *_parameters(a, a_scale, a_zero), b, *_parameters(b, b_scale, b_zero), *_parameters(a, scale, zero)
-        return pointwise(rounded, *inputs, cost=6)
+        return codes_of(rounded, *inputs, dtype=dtype)
 
 
 def _add(
@@ -263,10 +264,3 @@ def qgemm(
     if scale or zero:
         raise Error("its result needs both a scale and a zero point, or neither")
     return rescaled(sums, a_scale, b_scale)
-
-
-def rescaled(sums: LazyTensor, left: LazyTensor, right: LazyTensor) -> LazyTensor:
-    """An integer GEMM's sums as floats, given the scales of its operands."""
-    left, right = (reshape(each, []) if each.count == 1 else each for each in of_one_type(left, right))
-    factors = broadcast_to(pointwise(python.mul, left, right, dtype=F32), sums.shape)
-    return pointwise(lambda value, factor: value.to(F32) * factor, sums, factors, dtype=F32)

@@ -18,10 +18,10 @@ from anygpu_kernels.tensor.pointwise import pointwise
 from anygpu_shaders.language import I8, where
 
 from .arguments import scalar
+from .integer_layers import matmul_integer, rescaled
 from .microsoft_fused import bias_gelu, summed
 from .normalizing import layer_norm, softmax
-from .qlinear import rescaled
-from .quantizing import dequantize, matmul_integer, quantize
+from .quantizing import dequantize, quantize
 from .registry import operator
 from .rotary import join_heads, split_heads
 from .unsupported import MICROSOFT, beyond

@@ -1,29 +1,31 @@
-"""Linear quantisation, and GEMMs of quantised tensors. Their sums are exact, in int32."""
+"""Linear quantisation: from floats to integer codes, and back."""
 
 from __future__ import annotations
 
-import operator as python
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from anygpu_graph.errors import Error
 from anygpu_graph.nodes import INTERNAL
 from anygpu_graph.symbolic import shapes
-from anygpu_graph.symbolic.sizes import ceil_div
-from anygpu_graph.symbolic.windows import windows
-from anygpu_kernels.conv.convolution import convolve
-from anygpu_kernels.matmul import matmul
+from anygpu_graph.symbolic.sizes import ceil_div, typical
+from anygpu_kernels.context import capabilities
 from anygpu_kernels.quantized.linear import LinearCodes
-from anygpu_kernels.tensor.constants import from_array, packed
-from anygpu_kernels.tensor.lazy import LazyTensor, computed
-from anygpu_kernels.tensor.movement import broadcast_to, move_axis, narrow, replaced, reshape
+from anygpu_kernels.tensor.constants import from_array
+from anygpu_kernels.tensor.lazy import CHEAP, LazyTensor, computed
+from anygpu_kernels.tensor.movement import broadcast_to, narrow, replaced, reshape
 from anygpu_kernels.tensor.pointwise import pointwise
 from anygpu_kernels.tensor.reduction import MAXIMUM, reduce
 from anygpu_shaders import maths
-from anygpu_shaders.language import F32, I16, I32, U8, Index, Scalar, Value, cast, where
+from anygpu_shaders.ir.opcodes import Opcode
+from anygpu_shaders.ir.precision import precise
+from anygpu_shaders.language import F32, I32, U8, Index, Scalar, Value, cast, fma, where
+from anygpu_shaders.language.values import call
 
 from .arguments import type_of
-from .conv import check_weights
 from .registry import operator
+
+ROUNDER = 1.5 * 2**23  # A float32 this large has no fraction, so adding it rounds. The low bits then hold the integer.
+ROUNDER_BITS = 0x4B40_0000
 
 
 def _spread(parameter: LazyTensor, x: LazyTensor, axis: int, block_size: int = 0) -> LazyTensor:
@@ -41,8 +43,43 @@ def _spread(parameter: LazyTensor, x: LazyTensor, axis: int, block_size: int = 0
 
 def saturated(real: Value, zero: Value, dtype: Scalar) -> Value:
     """Round half to even, then shift."""
+    if real.type is F32 and dtype.bits <= 16:
+        return _rounded(_clamped(real, *_range(zero, dtype)), zero, dtype)
     shifted = maths.round_even(real) + zero.to(real.type)
     return where(shifted > dtype.lowest, maths.minimum(shifted, dtype.highest), dtype.lowest).to(dtype)
+
+
+def _range(zero: Value, dtype: Scalar) -> tuple[Value, Value]:
+    """How far the type reaches on each side of the zero point."""
+    return dtype.lowest - zero.to(F32), dtype.highest - zero.to(F32)
+
+
+def _clamped(real: Value, low: Value, high: Value) -> Value:
+    """NaN becomes `low`."""
+    return call(Opcode.MIN, call(Opcode.MAX, real, low), high)
+
+
+def _rounded(real: Value, zero: Value, dtype: Scalar) -> Value:
+    """For a value within range. GPUs add eight times as fast as they round or convert, which an epilogue feels."""
+    if capabilities().slow_precise_maths:  # There, only a rounding keeps the work before it precise.
+        return (maths.round_even(real).to(I32) + zero.to(I32)).to(dtype)
+    return ((real + ROUNDER).bitcast(I32) + (zero.to(I32) - ROUNDER_BITS)).to(dtype)
+
+
+@precise
+def _quantized_by_constant(value: Value, step: Value, zero: Value, dtype: Scalar) -> Value:
+    """Clamping first leaves the division no special case, so it is a product and one correction."""
+    low, high = _range(zero, dtype)
+    value, reciprocal = _clamped(value, low * step, high * step), 1 / step.number
+    rough = value * reciprocal
+    return _rounded(fma(fma(-rough, step, value), reciprocal, rough), zero, dtype)
+
+
+def codes_of(element: Callable[..., Value], *inputs: LazyTensor, dtype: Scalar) -> LazyTensor:
+    """Pointwise work that gives codes. They are stored at once if that keeps a kernel's wider results out of memory."""
+    codes = pointwise(element, *inputs, dtype=dtype, cost=CHEAP + 1)
+    wider = [leaf for leaf in codes.leaves if leaf.writers and leaf.type.bits > dtype.bits]
+    return codes.stored() if any(typical(leaf.count) >= typical(codes.count) for leaf in wider) else codes
 
 
 @operator("QuantizeLinear")
@@ -61,10 +98,13 @@ def quantize(
     real = type_of(precision) if precision else scale.dtype if scale.dtype.is_float else F32
 
     def element(value: Value, step: Value, shift: Value) -> Value:
+        is_plain = real is F32 and dtype.bits <= 16 and step.type is F32 and 1e-20 < (step.number or 0) < 1e20
+        if is_plain and capabilities().architecture.fused_fma:
+            return _quantized_by_constant(cast(value, real), step, shift, dtype)
         return saturated(cast(maths.divide(cast(value, real), cast(step, real)), real), shift, dtype)
 
     parameters = (_spread(each, x, axis, block_size) for each in (scale, zero or from_array(0, dtype)))
-    return pointwise(element, x, *parameters, dtype=dtype, cost=6)
+    return codes_of(element, x, *parameters, dtype=dtype)
 
 
 @operator("DequantizeLinear")
@@ -83,7 +123,10 @@ def dequantize(
         return (value.to(I32) - shift.to(I32)).to(dtype) * step.to(dtype)
 
     parameters = (_spread(each, x, axis, block_size) for each in (scale, zero or from_array(0, x.dtype)))
-    return pointwise(element, x, *parameters, dtype=dtype, cost=2)
+    result = pointwise(element, x, *parameters, dtype=dtype, cost=2)
+    assert result.expression
+    result.expression.widens = x.dtype.bits < dtype.bits
+    return result
 
 
 @operator("DequantizeLinear", domain=INTERNAL)
@@ -142,119 +185,3 @@ def dynamic_quantize(x: LazyTensor) -> list[LazyTensor]:
     scale = pointwise(_dynamic_scale, below, above)
     zero = pointwise(_dynamic_zero, below, scale, dtype=U8)
     return [quantize(x, scale, zero), scale, zero]
-
-
-def _centred(x: LazyTensor, zero: LazyTensor | None) -> LazyTensor:
-    """x less its zero point, which fits in 16 bits. A weight stays in 8 bits, and is centred as it is read."""
-    if zero is None:
-        return x
-    spread = broadcast_to(zero, x.shape)
-    shift = zero.known().array if zero.known and zero.is_constant and not zero.known().is_symbolic else zero.array
-    if shift is not None and not shift.any():
-        return x
-    result = pointwise(lambda value, shift: value.to(I32) - shift.to(I32), x, spread, dtype=I16)
-    result.stays_lazy = x.is_weight
-    return result
-
-
-def _by_row(parameter: LazyTensor) -> LazyTensor:
-    """A left operand's scales or zero points, shaped so that a vector has one for each row."""
-    return reshape(parameter, [parameter.count, 1]) if parameter.rank == 1 and parameter.count != 1 else parameter
-
-
-def _by_filter(parameter: LazyTensor, trailing: int) -> LazyTensor:
-    return parameter if parameter.count == 1 else reshape(parameter, [parameter.count, *[1] * trailing])
-
-
-def requantized(
-    sums: LazyTensor, left: LazyTensor, right: LazyTensor, scale: LazyTensor, zero: LazyTensor
-) -> LazyTensor:
-    def factor_of(a: Value, b: Value, y: Value) -> Value:
-        return maths.divide(a * b, y)
-
-    def element(value: Value, factor: Value, shift: Value) -> Value:
-        return saturated(value.to(F32) * factor, shift, zero.dtype)
-
-    left, right, scale, zero = (reshape(x, []) if x.count == 1 else x for x in (left, right, scale, zero))
-    factors = broadcast_to(pointwise(factor_of, left, right, scale, dtype=F32), sums.shape)
-    return pointwise(element, sums, factors, broadcast_to(zero, sums.shape), dtype=zero.dtype, cost=4)
-
-
-@operator("MatMulInteger")
-def matmul_integer(
-    a: LazyTensor, b: LazyTensor, a_zero: LazyTensor | None = None, b_zero: LazyTensor | None = None
-) -> LazyTensor:
-    return matmul(_centred(a, a_zero and _by_row(a_zero)), _centred(b, b_zero))
-
-
-@operator("QLinearMatMul")
-def qlinear_matmul(
-    a: LazyTensor,
-    a_scale: LazyTensor,
-    a_zero: LazyTensor,
-    b: LazyTensor,
-    b_scale: LazyTensor,
-    b_zero: LazyTensor,
-    scale: LazyTensor,
-    zero: LazyTensor,
-) -> LazyTensor:
-    sums = matmul_integer(a, b, a_zero, b_zero)
-    return requantized(sums, _by_row(a_scale), b_scale, _by_row(scale), _by_row(zero))
-
-
-@operator("ConvInteger")
-def conv_integer(
-    x: LazyTensor,
-    weights: LazyTensor,
-    x_zero: LazyTensor | None = None,
-    weights_zero: LazyTensor | None = None,
-    *,
-    auto_pad: str = "NOTSET",
-    dilations: Sequence[int] | None = None,
-    group: int = 1,
-    kernel_shape: Sequence[int] | None = None,
-    pads: Sequence[int] | None = None,
-    strides: Sequence[int] | None = None,
-) -> LazyTensor:
-    check_weights(x, weights, group, kernel_shape)
-    axes = windows(x.shape[2:], weights.shape[2:], strides, dilations, pads, auto_pad)
-    if weights_zero and weights.is_weight:  # Channels last, as the GEMM reads them.
-        weights = move_axis(packed(move_axis(weights, 1, -1)), -1, 1)
-    weights = _centred(weights, weights_zero and _by_filter(weights_zero, x.rank - 1))
-    return convolve(_centred(x, x_zero), weights, axes, group)
-
-
-@operator("QLinearConv")
-def qlinear_conv(
-    x: LazyTensor,
-    x_scale: LazyTensor,
-    x_zero: LazyTensor,
-    weights: LazyTensor,
-    weights_scale: LazyTensor,
-    weights_zero: LazyTensor,
-    scale: LazyTensor,
-    zero: LazyTensor,
-    bias: LazyTensor | None = None,
-    *,
-    auto_pad: str = "NOTSET",
-    dilations: Sequence[int] | None = None,
-    group: int = 1,
-    kernel_shape: Sequence[int] | None = None,
-    pads: Sequence[int] | None = None,
-    strides: Sequence[int] | None = None,
-) -> LazyTensor:
-    sums = conv_integer(
-        x,
-        weights,
-        x_zero,
-        weights_zero,
-        auto_pad=auto_pad,
-        dilations=dilations,
-        group=group,
-        kernel_shape=kernel_shape,
-        pads=pads,
-        strides=strides,
-    )
-    if bias:
-        sums = pointwise(python.add, sums, broadcast_to(_by_filter(bias, x.rank - 2), sums.shape))
-    return requantized(sums, x_scale, _by_filter(weights_scale, x.rank - 2), scale, zero)

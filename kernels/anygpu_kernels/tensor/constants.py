@@ -66,6 +66,11 @@ def from_array(array: Any, dtype: Scalar | None = None) -> LazyTensor:
     return from_known(Known.of(array, np.asarray(array).dtype if dtype is None else dtype.numpy))
 
 
+def constant_array(x: LazyTensor) -> np.ndarray | None:
+    """A tensor's values, if they are the same in every run. The executable then depends on them."""
+    return x.known().array if x.known and x.is_constant and not x.known().is_symbolic else x.array
+
+
 def number(item: Any, dtype: Scalar) -> Value:
     """A Python number or a symbolic one, inside a kernel."""
     if not is_symbolic(item):

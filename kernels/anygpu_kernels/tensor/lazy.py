@@ -70,6 +70,7 @@ class Expression:
     cost: int = 0  # Roughly the operations for one element, with those of its operands.
     tilings: Sequence[Tiling] = ()
     checks: bool = False  # It may report bad data.
+    widens: bool = False  # It only decodes its first operand, which is the better one to store.
     # How an operand's layout looks through this tensor; None if it reads its operands in some other way.
     move: Callable[[Layout], Layout | None] | None = None
     store: Callable[[Sequence[int] | None], View | None] | None = None  # A better way than one Fill.
@@ -233,10 +234,16 @@ class LazyTensor:
 
     def cheap(self) -> LazyTensor:
         """This tensor, fit to have each element read many times."""
+        if self.expression and self.expression.widens:
+            self.operands[0].cheap()
+            return self
         return self.stored() if self.cost > CHEAP or self.tilings else self
 
     def shared(self) -> LazyTensor:
         """This tensor, fit for several readers: none of them should repeat its work or its reads."""
+        if self.expression and self.expression.widens:
+            self.operands[0].shared()
+            return self
         large = [leaf for leaf in self.leaves if 2 * typical(leaf.count) > typical(self.count)]
         return self.stored() if len(large) > 1 else self.cheap()
 

@@ -20,6 +20,7 @@ from anygpu_graph.importing.validation import check_node
 from anygpu_graph.nodes import opset_of
 from anygpu_graph.passes.simplify import simplify
 from anygpu_graph.weights.skeleton import EMBEDDED
+from anygpu_kernels.integer.matmul import multiplies_bytes
 
 from . import tuning
 from .fallback import CpuNodes
@@ -65,6 +66,7 @@ class ModelCompiler:
             model,
             lambda node: should_expand(node, capabilities),
             lambda node: bool(unsupported_reason(node, capabilities)),
+            multiplies_bytes(capabilities),
         )
         for node in model.graph.all_nodes():  # Again, now that functions are written out and types are known.
             check_node(node, opset_of(node))

@@ -15,11 +15,24 @@ from anygpu.device.interface import Command, Copy, Device, DeviceInfo, Range
 from anygpu_graph.errors import Error, reported_as
 from anygpu_shaders.ir.architectures import MatrixInstruction, Use
 from anygpu_shaders.ir.tree import Builder, Op, Region, building
-from anygpu_shaders.language import F32, I32, Index, Memory, Value, Variable, constant, cooperative, loop, thread_id
+from anygpu_shaders.language import (
+    I8,
+    I8X2,
+    I32,
+    Index,
+    Memory,
+    Value,
+    Variable,
+    constant,
+    cooperative,
+    loop,
+    thread_id,
+)
+from anygpu_shaders.language.conversions import unpack
 
 from .emit import emit
 
-TOLERANCE = 1.0  # Sums reach a million, and some matrix units round them. A misplaced element changes them by far more.
+TOLERANCE = 1  # Sums reach a million, and some matrix units round them. A misplaced element changes them by far more.
 
 # By description, not by device: one that the probe lost is opened again, and must not be lost again.
 _found: dict[tuple[DeviceInfo, MatrixInstruction], MatrixInstruction | None] = {}
@@ -27,7 +40,16 @@ _found: dict[tuple[DeviceInfo, MatrixInstruction], MatrixInstruction | None] = {
 
 def probe(device: Device) -> MatrixInstruction | None:
     """The device's matrix instruction, with only the lane maps that hold. None if it does not work."""
-    matrix = device.capabilities.matrix
+    return _probe(device, device.capabilities.matrix)
+
+
+def probe_integers(device: Device) -> MatrixInstruction | None:
+    """The one for bytes, if it works and all its lane maps hold."""
+    matrix = device.capabilities.integer_matrix
+    return matrix if _probe(device, matrix) == matrix else None
+
+
+def _probe(device: Device, matrix: MatrixInstruction | None) -> MatrixInstruction | None:
     if matrix is None or device.capabilities.ptx:  # PTX specifies its lane maps.
         return matrix
     key = device.info, matrix
@@ -42,21 +64,23 @@ def probe(device: Device) -> MatrixInstruction | None:
 
 
 def _verified(device: Device, matrix: MatrixInstruction) -> MatrixInstruction:
-    multiplies, has_accumulators = _run(device, [_product_is_wrong, _accumulator_map_is_wrong])
+    multiplies, has_accumulators = _run(device, matrix, [_product_is_wrong, _accumulator_map_is_wrong])
     if not multiplies:
         raise Error("they give a wrong product")
     # If the accumulator is not as expected, this is other hardware, whose lanes may hold fewer elements of an operand.
     if not has_accumulators or "c" not in matrix.known:
         return dataclasses.replace(matrix, known=())
     operands = [use for use in matrix.known if use != "c"]
-    holds = _run(device, [functools.partial(_operand_map_is_wrong, use) for use in operands]) if operands else []
+    checks = [functools.partial(_operand_map_is_wrong, use) for use in operands]
+    holds = _run(device, matrix, checks) if checks else []
     return dataclasses.replace(matrix, known=(*(use for use, each in zip(operands, holds) if each), "c"))
 
 
-def _run(device: Device, checks: Sequence[Callable[[], Value]]) -> list[bool]:
+def _run(device: Device, matrix: MatrixInstruction, checks: Sequence[Callable[[], Value]]) -> list[bool]:
     """Whether each check passes in all lanes of a subgroup. Verdicts start as failures, in case it never runs."""
     lanes = device.capabilities.subgroup_size
     with building(Builder("matrix_probe", lanes, device.capabilities)) as builder:
+        cooperative.select(matrix)
         failures = Memory(I32, [Region("buffer")])
         for number, check in enumerate(checks):
             failures[thread_id() + number * lanes] = check().to(I32)
@@ -72,9 +96,17 @@ def _run(device: Device, checks: Sequence[Callable[[], Value]]) -> list[bool]:
 
 
 def _element(use: Use, line: Index, place: Index) -> Value:
-    """Scattered whole numbers that float16 holds exactly."""
-    number = line * 16 + place
-    return (number * number % (251 if use == "a" else 241)).to(F32)
+    """Scattered whole numbers that float16 holds exactly, or pairs of such bytes."""
+    number, type = line * 16 + place, cooperative.element_type(use)
+    low, high = (number * number % prime for prime in ((251, 239) if use == "a" else (241, 233)))
+    return (low + high * 256 if type is I8X2 else low).to(type)
+
+
+def _term(a: Value, b: Value) -> Value:
+    if a.type.is_float:
+        return a * b
+    low, high = (unpack([a], Index((), n), I8) * unpack([b], Index((), n), I8) for n in (0, 1))
+    return low + high
 
 
 def _elements(use: Use) -> list[Value]:
@@ -83,10 +115,10 @@ def _elements(use: Use) -> list[Value]:
 
 def _expected() -> list[Value]:
     places = cooperative.positions()
-    sums = [Variable(constant(0, F32)) for _ in places]
+    sums = [Variable(constant(0, cooperative.element_type("c"))) for _ in places]
     for k in loop(cooperative.instruction().k):
         for total, (row, column) in zip(sums, places):
-            total.value += _element("a", row, k) * _element("b", column, k)
+            total.value += _term(_element("a", row, k), _element("b", column, k))
     return [total.value for total in sums]
 
 
@@ -109,7 +141,7 @@ def _product_is_wrong() -> Value:
 
 
 def _accumulator_map_is_wrong() -> Value:
-    numbered = [(line * 16 + place).to(F32) for line, place in cooperative.positions()]
+    numbered = [(line * 16 + place).to(cooperative.element_type("c")) for line, place in cooperative.positions()]
     read = cooperative.elements_in_lanes(cooperative.matrix_through_memory("c", numbered))
     written = cooperative.elements_through_memory(cooperative.matrix_in_lanes("c", numbered))
     return functools.reduce(or_, (ours != right for ours, right in zip(read + written, numbered * 2)))

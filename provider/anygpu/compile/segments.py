@@ -25,7 +25,7 @@ from anygpu_shaders.ir.types import Capabilities
 
 from .emit import emit
 from .linking import link
-from .matrix_probe import probe
+from .matrix_probe import probe, probe_integers
 from .partitioner import fallback_of
 from .tracing import Segment, Trace, Tracer
 
@@ -69,6 +69,7 @@ def _compile(
 ) -> Compiled:
     tracer = Tracer(segment, capabilities, choose)
     tracer.context.probe = functools.partial(probe, engine.device)
+    tracer.context.probe_integers = functools.partial(probe_integers, engine.device)
     first = segment.ordered.nodes[segment.start]
     failure = f"the kernels from {describe(first)} on cannot be made"
     with _as_a_guest(), planning(tracer.context), reported_as(lambda: failure):

@@ -61,4 +61,6 @@ def _shrunk(capabilities: Capabilities, limits: str) -> Capabilities:
         raise Error("ANYGPU_LIMITS must make binding_bytes a multiple of 4096")
     if "subgroup_size" in changes:
         changes["matrix"] = None
+    if "matrix" in changes:  # Integer kernels count on the lane maps.
+        changes["integer_matrix"] = None
     return dataclasses.replace(capabilities, **changes)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
 Use = Literal["a", "b", "c"]  # The left operand, the right operand and the accumulator of C += A B.
@@ -90,7 +90,8 @@ class MatrixInstruction:
     @property
     def native_shape(self) -> tuple[int, int, int]:
         """M, N and K as the driver lists them."""
-        return (self.n, self.m, self.k) if self.transposed else (self.m, self.n, self.k)
+        k = 2 * self.k if self.operand_type == "int8x2" else self.k
+        return (self.n, self.m, k) if self.transposed else (self.m, self.n, k)
 
     @property
     def needs_exchange(self) -> bool:
@@ -120,6 +121,8 @@ def _line_each(lines: int, length: int) -> LaneMap:
 TENSOR_CORE = MatrixInstruction(
     "tensor core", 16, 16, 16, 32, _QUADS, _QUADS, _QUADS, 1280, loads_k_major=False, known=USES
 )
+# In int8's 16 x 16 x 32, two neighbouring bytes lie where one float16 does. So kernels count K in pairs.
+INTEGER_TENSOR_CORE = replace(TENSOR_CORE, loads_k_major=True, operand_type="int8x2", accumulator_type="int32")
 WMMA_GFX11 = MatrixInstruction("WMMA of RDNA3", 16, 16, 16, 32, _TWICE, _TWICE, _ALTERNATE, 256, transposed=True)
 WMMA_GFX12 = MatrixInstruction("WMMA of RDNA4", 16, 16, 16, 32, _HALVES, _HALVES, _HALVES, 512, transposed=True)
 _DPAS_B = LaneMap((Digit(8, places=2), Digit(2, lines=1)), (Digit(2, places=1), Digit(4, lines=2)))
@@ -148,6 +151,7 @@ class Architecture:
     integer_dot: bool = False  # One instruction sums four products of 8-bit integers.
     unified_memory: bool = False  # The GPU works in the host's memory. It depends on the device, not on its family.
     matrix: MatrixInstruction | None = None  # The one that is worth using, if the driver offers it.
+    integer_matrix: MatrixInstruction | None = None  # The same, for signed bytes.
     workgroup_size: int = 1024  # The largest that leaves its threads enough registers.
 
 
@@ -161,7 +165,7 @@ def _modern(
 
 UNKNOWN = Architecture()
 CPU = Architecture("CPU", registers=256, matrix=LAVAPIPE_MMA)
-NVIDIA = _modern("NVIDIA", 32, 255, (65_536, 128, 24), TENSOR_CORE)
+NVIDIA = replace(_modern("NVIDIA", 32, 255, (65_536, 128, 24), TENSOR_CORE), integer_matrix=INTEGER_TENSOR_CORE)
 APPLE = Architecture("Apple", 32, 128, 53_248, 128, fused_fma=True)
 
 # A wave can have 256 registers, but then few waves are left to hide its waits: on GCN, none.

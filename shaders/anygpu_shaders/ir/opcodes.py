@@ -125,6 +125,7 @@ _WIDE = _register("a 64-bit number", "int", "uint", "float", bits=(64,))
 _FLOAT = _register("a float", "float")
 _INTEGER = _register("an integer", "int", "uint")
 _BITS = _register("an integer or a bool", "bool", "int", "uint")
+_SUM = _register("a matrix's sum", "int", "float", bits=(32,))
 _WORDS = TypeVariable("a word or a vector", lambda type: type is U32 or isinstance(type, Words))
 _VECTOR = TypeVariable("a vector", lambda type: isinstance(type, Words))
 _A, _B, _C = _matrix("a"), _matrix("b"), _matrix("c")
@@ -184,7 +185,7 @@ SPECS: dict[Opcode, Spec] = {
     Opcode.MATRIX_LOAD: Spec((I32,), _matrix("a", "b", "c"), spaces=("shared",)),
     Opcode.MATRIX_STORE: Spec((I32, _C), None, spaces=("shared",), has_effect=True),
     Opcode.MMA: Spec((_A, _B, _C), _C),
-    Opcode.MATRIX_ELEMENT: Spec((_C,), F32),
-    Opcode.MATRIX_MAKE: Spec((F32,), _C, rest=F32),
+    Opcode.MATRIX_ELEMENT: Spec((_C,), _SUM),
+    Opcode.MATRIX_MAKE: Spec((_SUM,), _C, rest=_SUM),
     Opcode.MATRIX_PACK: Spec((U32,), _matrix("a", "b"), rest=U32),
 }

@@ -19,6 +19,7 @@ class Scalar:
     name: str
     kind: Literal["bool", "int", "uint", "float"]
     bits: int
+    packing: int = 1  # How many signed bytes it holds, if it is such a pack. Its register holds their bits.
 
     def __repr__(self) -> str:
         return self.name
@@ -37,10 +38,14 @@ class Scalar:
 
     @cached_property
     def register(self) -> Scalar:
+        if self.packing > 1:
+            return U32
         return self if self.bits >= 32 else {"bool": BOOL, "int": I32, "uint": U32, "float": F32}[self.kind]
 
     @cached_property
     def numpy(self) -> np.dtype[Any]:
+        if self.packing > 1:
+            return np.dtype(f"uint{self.bits}")
         return np.dtype(ml_dtypes.bfloat16 if self is BF16 else self.name)
 
     @cached_property
@@ -57,6 +62,7 @@ I8, I16, I32, I64 = (Scalar(f"int{bits}", "int", bits) for bits in (8, 16, 32, 6
 U8, U16, U32, U64 = (Scalar(f"uint{bits}", "uint", bits) for bits in (8, 16, 32, 64))
 F16, F32, F64 = (Scalar(f"float{bits}", "float", bits) for bits in (16, 32, 64))
 BF16 = Scalar("bfloat16", "float", 16)
+I8X2, I8X4 = (Scalar(f"int8x{count}", "uint", 8 * count, count) for count in (2, 4))  # Neighbours in a GEMM's K.
 SCALARS = {each.numpy: each for each in (BOOL, I8, I16, I32, I64, U8, U16, U32, U64, F16, BF16, F32, F64)}
 
 
@@ -69,11 +75,12 @@ class Words:
 
 @dataclass(frozen=True)
 class MatrixType:
-    """A cooperative matrix: a float16 operand ("a", "b") or a float32 accumulator ("c")."""
+    """A cooperative matrix: an operand ("a", "b") or an accumulator ("c")."""
 
     use: Literal["a", "b", "c"]
     rows: int
     columns: int
+    element: Scalar
 
 
 Type = Scalar | Words | MatrixType
@@ -94,6 +101,7 @@ class Capabilities:
     binding_bytes: int = 128 << 20
     subgroup_size: int = 0  # 0: no subgroups of a known width.
     matrix: MatrixInstruction | None = None  # The architecture's, if the driver offers it.
+    integer_matrix: MatrixInstruction | None = None  # Likewise.
     buffer_addresses: bool = False  # Vulkan kernels reach their buffers by address, with no descriptors.
     narrow_stores: bool = False  # A lone 8- or 16-bit element can be stored.
     integer_dot: bool = False  # Kernels can ask for the dot product of two words of bytes.

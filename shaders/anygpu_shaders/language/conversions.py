@@ -9,7 +9,7 @@ import numpy as np
 from anygpu_shaders.ir.opcodes import Opcode
 from anygpu_shaders.ir.precision import stated_precision
 from anygpu_shaders.ir.tree import current
-from anygpu_shaders.ir.types import BF16, BOOL, F16, F32, I32, U32, Scalar
+from anygpu_shaders.ir.types import BF16, BOOL, F16, F32, I8, I32, U32, Scalar
 
 from .values import Value, call, constant, where
 
@@ -61,7 +61,11 @@ def _half_bits(value: Value) -> Value:
 
 
 def dot_bytes(a: Value, b: Value, addend: Value) -> Value:
-    """The dot product of two words' signed bytes, plus an int32. The device must have `integer_dot`."""
+    """The dot product of two words' signed bytes, plus an int32."""
+    if not current().capabilities.integer_dot:
+        for position in (constant(number, I32) for number in range(4)):
+            addend += unpack([a], position, I8) * unpack([b], position, I8)
+        return addend
     return Value(current().pure(Opcode.DOT_BYTES, I32, a.op, b.op, addend.op))
 
 
@@ -86,6 +90,9 @@ def _pack_word(values: Sequence[Value], type: Scalar) -> Value:
         if not (builder.capabilities.rounds_halves or builder.capabilities.float16):
             return _half_bits(Value(low)) | _half_bits(Value(high)) << 16
         return Value(builder.pure(Opcode.PACK_HALVES, U32, low, high))
+    sources = [builder.known.get((unpack, value.op, position, type.bits)) for position, value in enumerate(values)]
+    if len(values) * type.bits == 32 and sources[0] and all(source is sources[0] for source in sources):
+        return Value(sources[0])
     word = constant(0, U32)
     for position, value in enumerate(values):
         bits = _round_to_bfloat(value).bitcast(U32) >> 16 if type is BF16 else value.to(U32)
@@ -99,7 +106,7 @@ def unpack(words: Sequence[Value], position: Value, type: Scalar) -> Value:
     if type.bits == 64:
         return Value(builder.pure(Opcode.JOIN, type, word.op, words[1].op))
     if type.bits == 32:
-        return word.bitcast(type)
+        return word.bitcast(type.register)
     if type is F16 and position.number is not None:
         return Value(builder.pure(Opcode.UNPACK_HALF, F32, word.op, attr=position.number))
     word = word >> (position * type.bits).to(U32)
@@ -107,4 +114,8 @@ def unpack(words: Sequence[Value], position: Value, type: Scalar) -> Value:
         return Value(builder.pure(Opcode.UNPACK_HALF, F32, word.op, attr=0))
     if type is BF16:
         return (word << 16).bitcast(F32)
-    return (word & 0xFF) != 0 if type is BOOL else wrap(word.to(type), type)
+    if type is BOOL:
+        return (word & 0xFF) != 0
+    element = wrap(word.to(type), type)
+    builder.known[unpack, element.op, position.number, type.bits] = words[0].op  # Packing it again gives this word.
+    return element

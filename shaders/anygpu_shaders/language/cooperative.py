@@ -1,4 +1,4 @@
-"""Cooperative matrices: float16 operands and float32 accumulators, which a whole subgroup holds and multiplies.
+"""Cooperative matrices: operands and accumulators that a whole subgroup holds and multiplies.
 
 Kernels see the shape and the lane maps of `MatrixInstruction`. If that is transposed, this module swaps the operands.
 """
@@ -6,12 +6,13 @@ Kernels see the shape and the lane maps of `MatrixInstruction`. If that is trans
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from anygpu_shaders.ir.architectures import MatrixInstruction, Use
 from anygpu_shaders.ir.opcodes import Opcode
 from anygpu_shaders.ir.tree import Op, Region, current
-from anygpu_shaders.ir.types import F16, F32, MatrixType
+from anygpu_shaders.ir.types import F16, F32, I8, I8X2, I32, MatrixType, Scalar
 
 from .collectives import shuffle
 from .control import barrier, thread_id
@@ -22,6 +23,7 @@ from .values import Value, where
 
 EXCHANGE_BYTES = 16 * 16 * 4  # The largest matrix.
 RUN = 8  # Consecutive columns that an epilogue wants in one lane: a vector of float16.
+TYPES = {type.name: type for type in (F16, F32, I8X2, I32)}
 
 
 def instruction() -> MatrixInstruction:
@@ -30,12 +32,22 @@ def instruction() -> MatrixInstruction:
     return matrix
 
 
+def select(matrix: MatrixInstruction) -> None:
+    """Make this the kernel's matrix instruction, before any use of one. It is the float16 one otherwise."""
+    current().capabilities = replace(current().capabilities, matrix=matrix)
+
+
+def element_type(use: Use) -> Scalar:
+    return TYPES[instruction().accumulator_type if use == "c" else instruction().operand_type]
+
+
 def _native_type(use: Use) -> MatrixType:
     m, n, k = instruction().native_shape
+    element = I8 if element_type(use) is I8X2 else element_type(use)
     if use == "c":
-        return MatrixType("c", m, n)
+        return MatrixType("c", m, n, element)
     is_left = (use == "a") != instruction().transposed
-    return MatrixType("a", m, k) if is_left else MatrixType("b", k, n)
+    return MatrixType("a", m, k, element) if is_left else MatrixType("b", k, n, element)
 
 
 def positions(use: Use = "c") -> list[tuple[Index, Index]]:
@@ -66,8 +78,8 @@ def elements_of(accumulator: Op) -> list[Value]:
 
 
 def elements_in_lanes(accumulator: Op) -> list[Value]:
-    numbers = range(instruction().c.length)
-    return [Value(current().pure(Opcode.MATRIX_ELEMENT, F32, accumulator, attr=number)) for number in numbers]
+    numbers, type = range(instruction().c.length), accumulator.type.element
+    return [Value(current().pure(Opcode.MATRIX_ELEMENT, type, accumulator, attr=number)) for number in numbers]
 
 
 def elements_through_memory(accumulator: Op) -> list[Value]:
@@ -87,7 +99,8 @@ def matrix_of(use: Use, elements: Sequence[Value]) -> Op:
 
 
 def matrix_in_lanes(use: Use, elements: Sequence[Value]) -> Op:
-    code, parts = (Opcode.MATRIX_MAKE, elements) if use == "c" else (Opcode.MATRIX_PACK, pack(elements, F16))
+    code = Opcode.MATRIX_MAKE if use == "c" else Opcode.MATRIX_PACK
+    parts = elements if use == "c" else pack(elements, element_type(use))
     return current().pure(code, _native_type(use), *(part.op for part in parts))
 
 
@@ -104,7 +117,7 @@ def _exchange(use: Use) -> tuple[Memory, Index]:
     """Shared memory for one matrix of each subgroup, for drivers whose lane maps are not known."""
     width = instruction().subgroup_size
     memory = scratch("matrix", F32, current().workgroup_size // width * EXCHANGE_BYTES // 4)
-    memory = memory.as_type(F32 if use == "c" else F16)
+    memory = memory.as_type(element_type(use))
     return memory, thread_id() // width * (EXCHANGE_BYTES // memory.type.bytes)
 
 

@@ -97,17 +97,19 @@ PTX_MMA = """
     : "=r"(a), "=r"(b), "=r"(c), "=r"(d) : "r"((uint)(size_t)row) : "memory"); return (uint4)(a, b, c, d); }
 TILE_LOAD(tile_load, "")
 TILE_LOAD(tile_load_transposed, ".trans")
-inline float4 half_tile_multiply(uint4 a, uint2 b, float4 c) {
-  float x = c.x, y = c.y, z = c.z, w = c.w;
-  __asm__("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
-    : "+f"(x), "+f"(y), "+f"(z), "+f"(w) : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b.x), "r"(b.y));
-  return (float4)(x, y, z, w);
-}
-inline float8 tile_multiply(uint4 a, uint4 b, float8 c) {
-  float4 left = half_tile_multiply(a, b.lo, c.s0145), right = half_tile_multiply(a, b.hi, c.s2367);
-  return (float8)(left.lo, right.lo, left.hi, right.hi);
-}
+#define TILE_MULTIPLY(T, held, form) inline T##4 half_tile_multiply(uint4 a, uint2 b, T##4 c) { \\
+  T x = c.x, y = c.y, z = c.z, w = c.w; \\
+  __asm__("mma.sync.aligned." form " {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};" \\
+    : held(x), held(y), held(z), held(w) : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b.x), "r"(b.y)); \\
+  return (T##4)(x, y, z, w); } \\
+inline T##8 tile_multiply(uint4 a, uint4 b, T##8 c) { \\
+  T##4 left = half_tile_multiply(a, b.lo, c.s0145), right = half_tile_multiply(a, b.hi, c.s2367); \\
+  return (T##8)(left.lo, right.lo, left.hi, right.hi); }
 """
+PTX_MMA_BY_OPERAND = {
+    "float16": 'TILE_MULTIPLY(float, "+f", "m16n8k16.row.col.f32.f16.f16.f32")\n',
+    "int8x2": 'TILE_MULTIPLY(int, "+r", "m16n8k32.row.col.s32.s8.s8.s32")\n',
+}
 
 
 def emit(kernel: Kernel) -> str:
@@ -119,7 +121,7 @@ def emit(kernel: Kernel) -> str:
 
 def _type(type: Any) -> str:
     if isinstance(type, MatrixType):
-        return "float8" if type.use == "c" else "uint4"
+        return f"{NAMES[type.element]}8" if type.use == "c" else "uint4"
     return f"uint{type.count}" if isinstance(type, Words) else NAMES[type]
 
 
@@ -176,7 +178,8 @@ class _Printer:
         if Opcode.SHUFFLE in codes:
             parts.append(PTX_SHUFFLE if self.on_nvidia else INTEL_SHUFFLE)
         if self.kernel.uses_matrices:
-            parts.append(PTX_MMA)
+            assert device.matrix
+            parts += [PTX_MMA, PTX_MMA_BY_OPERAND[device.matrix.operand_type]]
         return "".join(parts)
 
     @staticmethod
@@ -263,9 +266,9 @@ class _Printer:
             case Opcode.SHUFFLE:
                 return f"shuffle_xor({args[0]}, {op.attr})"
             case Opcode.MATRIX_ZERO:
-                return "(float8)(0.0f)"
+                return f"({type})(0)"
             case Opcode.MATRIX_MAKE:
-                return f"(float8)({', '.join(args)})"
+                return f"({type})({', '.join(args)})"
             case (
                 Opcode.MATRIX_PACK
             ):  # PTX takes the left operand's 8 x 8 blocks down first, and the right one's across.

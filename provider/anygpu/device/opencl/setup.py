@@ -89,6 +89,7 @@ def _capabilities(info: DeviceInfo, device: Any) -> Capabilities:
         binding_bytes=1 << 33,
         subgroup_size=architecture.subgroup_size if has_subgroups else 0,
         matrix=architecture.matrix if ptx >= 8 else None,
+        integer_matrix=architecture.integer_matrix if ptx >= 8 else None,
         integer_dot=ptx >= 7,
         narrow_stores=True,
         int64=device.profile == "FULL_PROFILE" or "cles_khr_int64" in extensions,

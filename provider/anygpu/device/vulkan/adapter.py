@@ -59,7 +59,10 @@ class Adapter:
         """Turn on the extension and its features, if the device has them all. Properties need no turning on."""
         if not self.has(extension, kind, *names):
             return False
-        if "Features" in kind.__name__ and kind not in self.features:
+        if kind in self.features:
+            for name in names:
+                setattr(self.features[kind], name, 1)
+        elif "Features" in kind.__name__:
             self.features[kind] = kind(pNext=self.feature_chain, **dict.fromkeys(names, 1))
         if not self.in_core(extension):
             self.extensions.add(extension)

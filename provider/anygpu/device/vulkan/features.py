@@ -17,6 +17,12 @@ from .adapter import Adapter
 FASTER_BY_ADDRESS = {NVIDIA}
 MOST_BINDINGS = 24
 FLOAT16 = "VK_KHR_shader_float16_int8", vk.VkPhysicalDeviceShaderFloat16Int8Features, "shaderFloat16"
+INT8 = *FLOAT16[:2], "shaderInt8"
+# By a matrix instruction's operand type: the feature that it needs, and the driver's names of its operands and sums.
+MATRIX_TYPES = {
+    "float16": (FLOAT16, vk.VK_COMPONENT_TYPE_FLOAT16_KHR, vk.VK_COMPONENT_TYPE_FLOAT32_KHR),
+    "int8x2": (INT8, vk.VK_COMPONENT_TYPE_SINT8_KHR, vk.VK_COMPONENT_TYPE_SINT32_KHR),
+}
 UNITS = {"discrete": 40, "integrated": 12, "virtual": 12, "software": 2}  # Where the driver does not say.
 FEW_XE_CORES = 8  # As many as an Arc A380 or a recent laptop has.
 
@@ -39,6 +45,7 @@ def capabilities_of(adapter: Adapter, info: DeviceInfo) -> Capabilities:
         binding_bytes=1 << limits.maxStorageBufferRange.bit_length() - 1,
         subgroup_size=subgroup_size,
         matrix=_matrix(adapter, architecture.matrix, subgroup_size),
+        integer_matrix=_matrix(adapter, architecture.integer_matrix, subgroup_size),
         buffer_addresses=by_address,
         integer_dot=_integer_dot(adapter),
         narrow_stores=_narrow_stores(adapter),
@@ -100,16 +107,17 @@ def _matrix(adapter: Adapter, wanted: MatrixInstruction | None, subgroup_size: i
     list_shapes(adapter.physical, count := ffi.new("uint32_t*"), ffi.NULL)
     blank = {"sType": vk.VK_STRUCTURE_TYPE_COOPERATIVE_MATRIX_PROPERTIES_KHR}
     list_shapes(adapter.physical, count, shapes := ffi.new("VkCooperativeMatrixPropertiesKHR[]", [blank] * count[0]))
-    half, single = vk.VK_COMPONENT_TYPE_FLOAT16_KHR, vk.VK_COMPONENT_TYPE_FLOAT32_KHR
+    feature, operand, sum = MATRIX_TYPES[wanted.operand_type]
     is_offered = any(
         (each.MSize, each.NSize, each.KSize) == wanted.native_shape
-        and (each.AType, each.BType, each.CType, each.ResultType) == (half, half, single, single)
+        and (each.AType, each.BType, each.CType, each.ResultType) == (operand, operand, sum, sum)
+        and not each.saturatingAccumulation
         and each.scope == vk.VK_SCOPE_SUBGROUP_KHR
         for each in shapes
     )
     memory_model = "vulkanMemoryModel", "vulkanMemoryModelDeviceScope"  # Other kernels' atomics have that scope.
     needs = [
-        FLOAT16,
+        feature,
         ("VK_KHR_vulkan_memory_model", vk.VkPhysicalDeviceVulkanMemoryModelFeatures, *memory_model),
         ("VK_KHR_cooperative_matrix", vk.VkPhysicalDeviceCooperativeMatrixFeaturesKHR, "cooperativeMatrix"),
     ]

@@ -8,7 +8,7 @@ from collections.abc import Hashable
 from enum import IntEnum
 from typing import Any
 
-from anygpu_shaders.ir.types import BOOL, F16, F32, F64, I64, U8, U16, U32, U64, MatrixType, Scalar, Words
+from anygpu_shaders.ir.types import BOOL, F16, F32, F64, I8, I64, U8, U16, U32, U64, MatrixType, Scalar, Words
 
 VERSION = 0x0001_0300  # SPIR-V 1.3, which every Vulkan 1.1 driver takes.
 LOGICAL, PHYSICAL_STORAGE_BUFFER_64 = 0, 5348
@@ -40,7 +40,7 @@ class Code(IntEnum):
 class Capability(IntEnum):
     Shader, Float16, Float64, Int64, GroupNonUniform, GroupNonUniformShuffle = 1, 9, 10, 11, 61, 65
     StorageBuffer16BitAccess, StorageBuffer8BitAccess, SignedZeroInfNanPreserve = 4433, 4448, 4466
-    RoundingModeRTE = 4467
+    Int8, RoundingModeRTE = 39, 4467
     DotProductInput4x8BitPacked, DotProduct = 6018, 6019
     VulkanMemoryModel, PhysicalStorageBufferAddresses, CooperativeMatrix = 5345, 5347, 6022
 
@@ -70,6 +70,7 @@ EXTENSIONS = {
 TYPE_CAPABILITIES = {
     U8: Capability.StorageBuffer8BitAccess,
     U16: Capability.StorageBuffer16BitAccess,
+    I8: Capability.Int8,
     F16: Capability.Float16,
     F64: Capability.Float64,
     I64: Capability.Int64,
@@ -127,7 +128,7 @@ class Module:
             return self.declare(Code.TypeVector, self.type(U32), type.count)
         if isinstance(type, MatrixType):
             numbers = (Scope.Subgroup, type.rows, type.columns, "abc".index(type.use))
-            element = self.type(F32 if type.use == "c" else F16)
+            element = self.type(type.element)
             return self.declare(Code.TypeCooperativeMatrix, element, *(self.constant(U32, n) for n in numbers))
         self.capabilities.add(TYPE_CAPABILITIES.get(type, Capability.Shader))
         if type is BOOL:

@@ -55,6 +55,7 @@ HANDLERS = {code: f"on_{code}" for code in Opcode}
 BUILT_INS = {"group": 26, "thread": 29, "subgroup": 40, "lane": 41}
 ACQUIRE_RELEASE_SHARED, MAKE_AVAILABLE_AND_VISIBLE = 0x108, 0x6000
 PACKED_BYTES = 0
+ALL_SIGNED = 0xF  # An MMA's three operands, and its result.
 UNROLL, DONT_UNROLL = 1, 2
 GL_COMPUTE, LOCAL_SIZE, PRESERVE_SPECIAL_FLOATS, ROUND_TO_NEAREST_EVEN = 5, 17, 4461, 4462
 
@@ -272,7 +273,7 @@ class Printer(Function):
     # Cooperative matrices
 
     def on_matrix_zero(self, op: Op) -> int:
-        return self.make(Code.CompositeConstruct, op.type, self.module.constant(F32, 0.0))
+        return self.make(Code.CompositeConstruct, op.type, self.module.constant(op.type.element, 0))
 
     def on_matrix_load(self, op: Op, _: int) -> int:
         region, stride, column_major = op.attr
@@ -285,13 +286,17 @@ class Printer(Function):
         self.do(Code.CooperativeMatrixStore, *self.pointers.to(region, 16, op.args[0]), matrix, *layout)
 
     def on_mma(self, op: Op, *matrices: int) -> int:
-        return self.make(Code.CooperativeMatrixMulAdd, op.type, *matrices)
+        signs = [] if op.type.element.is_float else [ALL_SIGNED]
+        return self.make(Code.CooperativeMatrixMulAdd, op.type, *matrices, *signs)
 
     on_matrix_element = on_lane
 
     def on_matrix_pack(self, op: Op, *words: int) -> int:
-        pairs = [self.make(Code.Bitcast, self.module.pair(F16), word) for word in words]
-        return self.on_matrix_make(op, *(self.make(Code.CompositeExtract, F16, p, i) for p in pairs for i in (0, 1)))
+        type, count = op.type.element, 32 // op.type.element.bits
+        vector = self.module.declare(Code.TypeVector, self.module.type(type), count)
+        vectors = [self.make(Code.Bitcast, vector, word) for word in words]
+        elements = [self.make(Code.CompositeExtract, type, each, i) for each in vectors for i in range(count)]
+        return self.on_matrix_make(op, *elements)
 
     def on_matrix_make(self, op: Op, *elements: int) -> int:
         matrix = self.make(Code.CompositeConstruct, op.type, elements[0])

@@ -1,0 +1,143 @@
+"""ONNX's layers of 8-bit integers. Their sums are exact, in int32."""
+
+from __future__ import annotations
+
+import operator as python
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from anygpu_graph.errors import Error
+from anygpu_graph.symbolic.windows import windows
+from anygpu_kernels.integer.convolution import integer_convolve
+from anygpu_kernels.integer.matmul import integer_matmul
+from anygpu_kernels.tensor.constants import constant_array, from_array
+from anygpu_kernels.tensor.lazy import LazyTensor
+from anygpu_kernels.tensor.movement import broadcast_to, reshape
+from anygpu_kernels.tensor.pointwise import pointwise
+from anygpu_shaders import maths
+from anygpu_shaders.language import F32, I8, U8, Value
+
+from .arguments import of_one_type
+from .conv import check_weights
+from .forwarding import with_attributes_of
+from .quantizing import codes_of, saturated
+from .registry import operator
+
+
+def _check_codes(x: LazyTensor, zero: LazyTensor | None) -> None:
+    if x.dtype not in (I8, U8):
+        raise Error(f"it multiplies int8 or uint8, not {x.dtype}")
+    if zero:
+        of_one_type(x, zero)
+
+
+def _by_row(parameter: LazyTensor) -> LazyTensor:
+    """A left operand's scales or zero points, shaped so that a vector has one for each row."""
+    return reshape(parameter, [parameter.count, 1]) if parameter.rank == 1 and parameter.count != 1 else parameter
+
+
+def by_filter(parameter: LazyTensor, trailing: int) -> LazyTensor:
+    return parameter if parameter.count == 1 else reshape(parameter, [parameter.count, *[1] * trailing])
+
+
+def _factors(left: LazyTensor, right: LazyTensor, divisor: LazyTensor | None = None) -> LazyTensor:
+    """left * right / divisor, in float32. Constants are worked out here, which spares every epilogue."""
+    scales = [left, right, divisor or from_array(1, F32)]
+    arrays = [array for each in scales if (array := constant_array(each)) is not None]
+    scales = [reshape(each, []) if each.count == 1 else each for each in scales]
+    factors = pointwise(lambda a, b, y: maths.divide(a * b, y), *scales, dtype=F32)
+    if len(arrays) < len(scales):
+        return factors
+    a, b, y = (array.astype(np.float32).reshape(each.shape) for array, each in zip(arrays, scales))
+    with np.errstate(all="ignore"):
+        return from_array(a * b / y, F32)
+
+
+def requantized(
+    sums: LazyTensor, left: LazyTensor, right: LazyTensor, scale: LazyTensor, zero: LazyTensor
+) -> LazyTensor:
+    """An integer GEMM's sums as codes, given the scales of its operands, and the result's scale and zero point."""
+    dtype = zero.dtype
+
+    def element(value: Value, factor: Value, shift: Value) -> Value:
+        return saturated(value.to(F32) * factor, shift, dtype)
+
+    parameters = _factors(left, right, scale), reshape(zero, []) if zero.count == 1 else zero
+    return codes_of(element, sums, *(broadcast_to(each, sums.shape) for each in parameters), dtype=dtype)
+
+
+def rescaled(sums: LazyTensor, left: LazyTensor, right: LazyTensor) -> LazyTensor:
+    """The same as floats."""
+    factors = broadcast_to(_factors(*of_one_type(left, right)), sums.shape)
+    return pointwise(lambda value, factor: value.to(F32) * factor, sums, factors, dtype=F32)
+
+
+@operator("MatMulInteger")
+def matmul_integer(
+    a: LazyTensor, b: LazyTensor, a_zero: LazyTensor | None = None, b_zero: LazyTensor | None = None
+) -> LazyTensor:
+    _check_codes(a, a_zero)
+    _check_codes(b, b_zero)
+    return integer_matmul(a, b, a_zero and _by_row(a_zero), b_zero)
+
+
+@operator("QLinearMatMul")
+def qlinear_matmul(
+    a: LazyTensor,
+    a_scale: LazyTensor,
+    a_zero: LazyTensor,
+    b: LazyTensor,
+    b_scale: LazyTensor,
+    b_zero: LazyTensor,
+    scale: LazyTensor,
+    zero: LazyTensor,
+) -> LazyTensor:
+    sums = matmul_integer(a, b, a_zero, b_zero)
+    return requantized(sums, _by_row(a_scale), b_scale, _by_row(scale), _by_row(zero))
+
+
+@operator("ConvInteger")
+def conv_integer(
+    x: LazyTensor,
+    weights: LazyTensor,
+    x_zero: LazyTensor | None = None,
+    weights_zero: LazyTensor | None = None,
+    *,
+    auto_pad: str = "NOTSET",
+    dilations: Sequence[int] | None = None,
+    group: int = 1,
+    kernel_shape: Sequence[int] | None = None,
+    pads: Sequence[int] | None = None,
+    strides: Sequence[int] | None = None,
+) -> LazyTensor:
+    _check_codes(x, x_zero)
+    _check_codes(weights, weights_zero)
+    check_weights(x, weights, group, kernel_shape)
+    axes = windows(x.shape[2:], weights.shape[2:], strides, dilations, pads, auto_pad)
+    if weights_zero and weights_zero.count not in (1, weights.shape[0]):
+        raise Error(f"zero points of shape {list(weights_zero.shape)} do not fit {weights.shape[0]} filters")
+    if x_zero and x_zero.count != 1:
+        raise Error(f"its input takes one zero point, not shape {list(x_zero.shape)}")
+    return integer_convolve(x, weights, x_zero, weights_zero, axes, group)
+
+
+@operator("QLinearConv")
+@with_attributes_of(conv_integer)
+def qlinear_conv(
+    x: LazyTensor,
+    x_scale: LazyTensor,
+    x_zero: LazyTensor,
+    weights: LazyTensor,
+    weights_scale: LazyTensor,
+    weights_zero: LazyTensor,
+    scale: LazyTensor,
+    zero: LazyTensor,
+    bias: LazyTensor | None = None,
+    **attributes: Any,
+) -> LazyTensor:
+    sums = conv_integer(x, weights, x_zero, weights_zero, **attributes)
+    if bias:
+        sums = pointwise(python.add, sums, broadcast_to(by_filter(bias, x.rank - 2), sums.shape))
+    return requantized(sums, x_scale, by_filter(weights_scale, x.rank - 2), scale, zero)
