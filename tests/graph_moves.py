@@ -291,4 +291,68 @@ def attend(g, x):
     return [*g.pick([[], [], [scores], [weights]]), *with_epilogue(g, g.add("MatMul", weights, values))]
 
 
-MATRIX_MOVES = (matmul, layers, convolve, attend)
+def quantization(g):
+    """A scale and a zero point. The scale is a power of two, so what follows from them can be exact."""
+    dtype = np.dtype(g.pick(["uint8", "int8"]))
+    zero = g.pick([0, 3, 128 * (dtype.kind == "u") - 7 * (dtype.kind == "i"), np.iinfo(dtype).min, 121])
+    return g.constant(g.pick([0.25, 0.25, 0.5, 1]), "float32"), g.constant(zero, dtype)
+
+
+def rounded(g, x, parameters=None):
+    parameters = parameters or quantization(g)
+    return g.add("DequantizeLinear", g.add("QuantizeLinear", g.typed(x, "float32"), *parameters), *parameters)
+
+
+@move(1.5)
+def move_codes(g, x):
+    """What a quantiser makes of an operator that does no arithmetic."""
+    parameters = quantization(g)
+    moved = g.pick([transpose, reshape, cut, concat, split, pool, gather])(g, rounded(g, x, parameters))
+    results = moved if isinstance(moved, list) else [moved]
+    return [rounded(g, each, parameters if g.chance(0.8) else None) for each in results]
+
+
+@move(0.7)
+def quantize_dynamically(g, x):
+    require(all(array.size for array in x.arrays))
+    return g.add("DynamicQuantizeLinear", g.typed(x, "float32"), outputs=3)
+
+
+def layer_shape(g, x):
+    """The operator, weights' shape, axis of channels and attributes of a layer that can read x."""
+    if 3 <= x.rank <= 4 and is_fixed(x.dims[1]) and 0 < x.dims[1][0] <= 32 and min(map(min, x.dims[2:])):
+        channels, window = x.dims[1][0], [g.pick([1, 3]) for _ in x.dims[2:]]
+        group = g.pick([1, 1, channels, math.gcd(channels, 2)])
+        shape = [group * g.pick([1, 2, 5, 8]), channels // group, *window]
+        require(math.prod(shape) * max(array.size for array in x.arrays) < 1e7)  # The reference is slow.
+        pads, strides = [size // 2 for size in window] * 2, [g.pick([1, 1, 2]) for _ in window]
+        return "Conv", shape, 0, {"group": group, "pads": pads, "strides": strides}
+    require(x.rank and is_fixed(x.dims[-1]) and 0 < x.dims[-1][0] <= 200)
+    return "MatMul", [x.dims[-1][0], g.pick([1, 3, 8, 17, 64, 132])], 1, {}
+
+
+@move(2)
+def quantized_layer(g, x):
+    """In QDQ form, or as an integer operator."""
+    op_type, shape, axis, attributes = layer_shape(g, x)
+    dtype, channels = np.dtype(g.pick(["uint8", "int8"])), g.pick([[], [shape[axis]]])
+    middle = g.pick([128, 100] if dtype.kind == "u" else [0, 0, -20])
+    codes = g.constant(g.rng.integers(-1, 2, shape) + middle, dtype)
+    zeros = g.constant(g.rng.integers(0, g.pick([1, 2]), channels) + middle, dtype)
+    scale, zero = quantization(g)
+    x = g.add("QuantizeLinear", g.typed(x, "float32"), scale, zero)
+    if g.chance(0.3):
+        zero = g.input(zero.arrays) if g.chance(0.5) else zero
+        return with_epilogue(g, g.add(f"{op_type}Integer", x, codes, zero, zeros, **attributes))
+    scales = g.constant(g.rng.choice([0.25, 0.5], channels), "float32")
+    operands = [g.add("DequantizeLinear", x, scale, zero), g.add("DequantizeLinear", codes, scales, zeros, axis=axis)]
+    if op_type == "Conv" and g.chance(0.7):
+        bias = g.constant(g.rng.integers(-9, 9, shape[0]), "int32")
+        operands.append(
+            g.add("DequantizeLinear", bias, g.constant(scales.arrays[0] * scale.arrays[0], "float32"), axis=0)
+        )
+    result = g.add(op_type, *operands, **attributes)
+    return with_epilogue(g, rounded(g, result) if g.chance(0.7) else result)
+
+
+MATRIX_MOVES = (matmul, layers, convolve, attend, quantized_layer)
