@@ -92,7 +92,7 @@ def test_integer_weights_with_zero_points(device):
     feeds = {"x": codes(np.uint8, 9, 64)}
     constants = {"w": codes(np.uint8, 64, 48), "x_zero": np.uint8(3), "zeros": codes(np.uint8, 48, seed=1)}
     session = check(device, build([node("MatMulInteger", "x w x_zero zeros")], feeds, constants), feeds)
-    assert weight_bytes(session) == 64 * 48 + 48
+    assert weight_bytes(session) == 64 * 48 + 48 + 4 * 48  # With the zero points, and the sum of each column.
 
 
 def test_a_tied_table_is_held_once(device):
