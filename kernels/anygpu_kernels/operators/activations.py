@@ -23,7 +23,7 @@ def _hard_sigmoid(x: Value, alpha: float, beta: float) -> Value:
 
 
 def exact_gelu(x: Value) -> Value:
-    return x * special.normal_cdf(x)
+    return x * 0.5 * special.twice_normal_cdf(x)
 
 
 def tanh_gelu(x: Value) -> Value:

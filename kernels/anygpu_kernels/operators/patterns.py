@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 
 from anygpu_graph.nodes import INTERNAL
 from anygpu_kernels.gemm.operands import kept_type
-from anygpu_kernels.tensor.lazy import LazyTensor
-from anygpu_kernels.tensor.movement import reshape
+from anygpu_kernels.tensor.lazy import LazyTensor, computed
+from anygpu_kernels.tensor.movement import replaced, reshape
 from anygpu_kernels.tensor.pointwise import COSTLY, pointwise
+from anygpu_shaders.language import F16, Index, Value
 from anygpu_shaders.maths import special
 
 from .matmul import scaled_product
@@ -19,7 +21,7 @@ from .shaping import flatten
 
 @operator("GeluGate", domain=INTERNAL)
 def gelu_gate(x: LazyTensor) -> LazyTensor:
-    return pointwise(lambda value: 2 * special.normal_cdf(value), x, cost=COSTLY)
+    return pointwise(partial(special.twice_normal_cdf, for_float16=kept_type(x) is F16), x, cost=COSTLY)
 
 
 @operator("ScaledMatMul", domain=INTERNAL)
@@ -41,6 +43,20 @@ def _deferring(x: LazyTensor, scale: float, is_from_layer: int) -> tuple[LazyTen
     if scale == 1 or stored_type is x.dtype or is_rounded_anyway:
         return x, scale
     return pointwise(lambda value: value * scale, x), 1
+
+
+@operator("Roll", domain=INTERNAL)
+def roll(x: LazyTensor, *, axis: int, start: int) -> LazyTensor:
+    """x from `start` on, and then what lay before it."""
+    size = x.shape[axis]
+    if not -size <= start < size:
+        return x
+    x, first = x.cheap(), start + size if start < 0 else start
+
+    def element(*indices: Index) -> Value:
+        return x[replaced(indices, axis, (indices[axis] + first) % size)]
+
+    return computed(x.shape, x.dtype, element, [x], order=x.layout.order)
 
 
 @operator("FlatSoftmax", domain=INTERNAL)
