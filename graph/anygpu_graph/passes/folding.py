@@ -27,6 +27,7 @@ from .widening import Rounded, narrow_type, widened
 
 HUGE_WEIGHT = 32 << 20  # Bytes.
 LARGEST_GENERATED = 1024  # Larger ranges and fills are cheaper to compute inside a kernel than to read.
+LARGEST_SCATTERED = 1 << 18
 LARGEST_FOLDED = 1 << 26  # Beyond it, a result that outgrows its operands is left to the device, which may refuse it.
 
 
@@ -70,7 +71,7 @@ def _evaluate(node: ir.Node, inputs: Sequence[Known | None], narrow: Any = None)
     """`narrow` is the type that float32 stands for, if the inputs were widened."""
     if node.op_type not in RULES:
         return by_reference(node, inputs, narrow)
-    rule = RULES[node.op_type]
+    rule: Rule = _filled if node.op_type == "ConstantOfShape" and _is_scattered_into(node) else RULES[node.op_type]
     keywords = {name: value for name, value in defaults_of(node).items() if _takes(rule, name)}
     if node.op_type == "Clip" and narrow is not None:
         keywords["stored_as"] = narrow
@@ -263,8 +264,19 @@ def _expand(x: Known, shape: Known) -> Known | None:
 
 @_rule("ConstantOfShape")
 def _constant_of_shape(shape: Known, *, value: np.ndarray | None = None) -> Known | None:
+    return _filled(shape, value=value) if _is_small(shape) else None
+
+
+def _filled(shape: Known, *, value: np.ndarray | None = None) -> Known | None:
+    if shape.is_symbolic or math.prod(shape.items) > LARGEST_SCATTERED:
+        return None
     fill = np.float32(0) if value is None else value.ravel()[0]
-    return Known.of(np.full(shape.ints, fill), fill.dtype) if _is_small(shape) else None
+    return Known.of(np.full(shape.ints, fill), fill.dtype)
+
+
+def _is_scattered_into(node: ir.Node) -> bool:
+    """Such a fill has to be stored in any case. Exporters build constant masks this way, a slice at a time."""
+    return any(reader.op_type == "ScatterND" for reader in node.outputs[0].consumers())
 
 
 @_rule("Range")

@@ -8,8 +8,10 @@ from typing import Any
 
 import onnx_ir as ir
 
+from anygpu_graph.limits import MOST_ELEMENTS
 from anygpu_graph.nodes import INTERNAL, MERGED, MOVEMENTS, is_constant, names_of, number_in, subgraphs_of
 
+from .projections import merge_projections
 from .quantized import gathers_narrow_table, in_bytes, stays_packed
 
 Rewrite = Callable[[ir.Node], None]
@@ -28,6 +30,7 @@ def rewrite(graph: ir.Graph, falls_back: Callable[[ir.Node], bool]) -> None:
         for apply in REWRITES.get(node.op_type, ()):
             if not node.domain or (node.domain, node.op_type) == ("com.microsoft", "DequantizeLinear"):
                 apply(node)
+    merge_projections(graph, falls_back)
 
 
 def _rewrites(op_type: str) -> Callable[[Rewrite], Rewrite]:
@@ -120,6 +123,30 @@ def _flattened_softmax(node: ir.Node) -> None:
         along_rows = softmax.attributes.get_int("axis", -1) in (-1, 1)
         if along_rows and _is_single(node.outputs[0]):
             _become(node, "FlatSoftmax", flatten.inputs, axis=flatten.attributes.get_int("axis", 1))
+
+
+def _sliced(value: ir.Value | None) -> tuple[ir.Value | None, list[int]]:
+    """What the value is a constant slice of, along one axis with the step one; and its start, end and axis."""
+    node = _made_by(value, "Slice")
+    numbers = [number_in(each) for each in node.inputs[1:]] if node else []
+    if node is None or len(numbers) < 3 or None in numbers or numbers[3:] not in ([], [1]):
+        return None, []
+    return node.inputs[0], numbers[:3]
+
+
+@_rewrites("Concat")
+def _roll(node: ir.Node) -> None:
+    """A tensor's tail, then its head: PyTorch's roll. As arithmetic on an index, it needs no copy."""
+    if len(node.inputs) != 2 or not _is_single(node.outputs[0]):
+        return
+    (x, tail), (other, head) = map(_sliced, node.inputs)
+    if x is None or x is not other or x.shape is None:
+        return
+    (start, end, axis), rank = tail, len(x.shape)
+    if head == [0, start, axis] and -rank <= axis < rank and node.attributes.get_int("axis") in (axis, axis % rank):
+        size = x.shape[axis]
+        if end >= (size if isinstance(size, int) else MOST_ELEMENTS):
+            _become(node, "Roll", [x], axis=axis % rank, start=start)
 
 
 def _scaling(value: ir.Value | None) -> tuple[ir.Value | None, float]:

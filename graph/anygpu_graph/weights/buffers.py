@@ -88,10 +88,12 @@ class Buffers:
 
     def build(self, weight: Weight) -> np.ndarray:
         """The weight's values, for uploading."""
-        return weight.build(self.bytes_of(weight.extent) if weight.data is None else weight.data)
+        source = self.bytes_of(weight.extent) if weight.data is None else weight.data
+        return weight.build(source, [self.bytes_of(part.extent) for part in weight.parts])
 
     def inspect(self, weight: Weight) -> np.ndarray:
         """The weight's values, for the compiler to decide or compute something from."""
         if weight.data is None:
             self.inspected.add(weight.extent)
+        self.inspected.update(part.extent for part in weight.parts)
         return self.build(weight)

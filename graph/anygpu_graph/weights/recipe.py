@@ -5,11 +5,13 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import ml_dtypes  # noqa: F401  (numpy then knows bfloat16 and the other narrow types by name)
 import numpy as np
+
+JOIN = "join"  # The one step that takes more than the array so far.
 
 
 class Extent(NamedTuple):
@@ -28,6 +30,13 @@ class PackStep(NamedTuple):
     dtype: str = ""
 
 
+class Part(NamedTuple):
+    """Another extent that is joined to a weight, after steps of its own."""
+
+    extent: Extent
+    steps: tuple[PackStep, ...]
+
+
 @dataclass(frozen=True)
 class Weight:
     """Constant data, by reference. Its methods mirror numpy's, but only record what to do.
@@ -40,11 +49,12 @@ class Weight:
     steps: tuple[PackStep, ...]
     shape: tuple[int, ...]
     dtype: str
+    parts: tuple[Part, ...] = ()  # What its one `join` step appends.
     data: np.ndarray | None = field(default=None, compare=False, repr=False)  # Bytes that the compiler computed.
 
     @staticmethod
     def of_bytes(extent: Extent, data: np.ndarray | None = None) -> Weight:
-        return Weight(extent, (), (extent.size,), "uint8", data)
+        return Weight(extent, (), (extent.size,), "uint8", data=data)
 
     @property
     def size(self) -> int:
@@ -56,7 +66,8 @@ class Weight:
 
     def _then(self, operation: str, numbers: Sequence[int], shape: Sequence[int], dtype: str = "") -> Weight:
         step = PackStep(operation, tuple(map(int, numbers)), dtype)
-        return Weight(self.extent, (*self.steps, step), tuple(map(int, shape)), dtype or self.dtype, self.data)
+        steps, sizes = (*self.steps, step), tuple(map(int, shape))
+        return Weight(self.extent, steps, sizes, dtype or self.dtype, self.parts, self.data)
 
     def reshape(self, shape: Sequence[Any]) -> Weight:
         sizes = tuple(map(int, shape))
@@ -71,6 +82,13 @@ class Weight:
 
     def transpose(self, axes: Sequence[int]) -> Weight:
         return self._then("transpose", axes, [self.shape[axis] for axis in axes])
+
+    def joined(self, others: Sequence[Weight], axis: int) -> Weight:
+        """This weight and the others, one after another along an axis. The others must lie in the model's buffers."""
+        assert not self.parts and not any(each.parts or each.data is not None for each in others)
+        shape = list(self.shape)
+        shape[axis] += sum(each.shape[axis] for each in others)
+        return replace(self._then(JOIN, [axis], shape), parts=tuple(Part(each.extent, each.steps) for each in others))
 
     def resized(self, shape: Sequence[Any]) -> Weight:
         """Each axis cut to its new size, or padded to it with zeros."""
@@ -112,14 +130,22 @@ class Weight:
         """The int32 sums along the last axis, which is dropped."""
         return self._then("sum", (), self.shape[:-1], "int32")
 
-    def build(self, source: np.ndarray) -> np.ndarray:
-        """Follow the steps, from the bytes of the extent. The result may be a strided view."""
-        array = source
-        for operation, numbers, dtype in self.steps:
-            array = STEPS[operation](array, numbers, dtype)
+    def build(self, source: np.ndarray, sources_of_parts: Sequence[np.ndarray] = ()) -> np.ndarray:
+        """Follow the steps, from the bytes of the extents. The result may be a strided view."""
+        parts = [_follow(part.steps, data) for part, data in zip(self.parts, sources_of_parts, strict=True)]
+        array = _follow(self.steps, source, parts)
         if (array.shape, array.dtype.name) != (self.shape, self.dtype):
             raise ValueError("a weight's steps do not give its shape and type")
         return array
+
+
+def _follow(steps: Sequence[PackStep], array: np.ndarray, parts: Sequence[np.ndarray] = ()) -> np.ndarray:
+    for operation, numbers, dtype in steps:
+        if operation == JOIN:
+            array = np.concatenate([array, *parts], numbers[0])
+        else:
+            array = STEPS[operation](array, numbers, dtype)
+    return array
 
 
 @functools.cache

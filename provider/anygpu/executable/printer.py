@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from anygpu_graph.weights.recipe import Weight
+from anygpu_graph.weights.recipe import Part, Weight
 
 from .executable import PARAMETERS, STATUS, Binding, Dispatch, Executable, Guards
 
@@ -35,10 +35,11 @@ def executable_text(executable: Executable) -> str:
     return "\n".join(lines)
 
 
-def _recipe_text(weight: Weight) -> str:
+def _recipe_text(weight: Weight | Part) -> str:
     buffer, offset, size = weight.extent
     steps = [f".{operation}({dtype or ', '.join(map(str, numbers))})" for operation, numbers, dtype in weight.steps]
-    return f"{buffer[:24]!a}[{offset}:{offset + size}]{''.join(steps)}"
+    parts = [f", joining {_recipe_text(part)}" for part in weight.parts] if isinstance(weight, Weight) else []
+    return f"{buffer[:24]!a}[{offset}:{offset + size}]{''.join(steps + parts)}"
 
 
 def _dispatch_text(dispatch: Dispatch, executable: Executable, parameters: list[str]) -> str:

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from anygpu_graph.symbolic.program import FIRST_SIZE
-from anygpu_graph.weights.recipe import STEPS, Weight
+from anygpu_graph.weights.recipe import JOIN, STEPS, Weight
 
 from .codec import Malformed
 from .executable import PARAMETERS, STATUS, STATUS_BYTES, Dispatch, Executable, Guards
@@ -39,9 +39,11 @@ def _verify_types(names: Iterable[str | None]) -> None:
 
 
 def _verify_weight(weight: Weight) -> None:
-    _require(min(weight.extent.offset, weight.extent.size, *weight.shape) >= 0, "a weight's place")
-    _require(all(step.operation in STEPS for step in weight.steps), "a weight's step")
-    _verify_types([weight.dtype, *(step.dtype or None for step in weight.steps)])
+    _verify_types([weight.dtype])
+    for extent, steps in [(weight.extent, weight.steps), *weight.parts]:
+        _require(min(extent.offset, extent.size, *weight.shape) >= 0, "a weight's place")
+        _require(all(step.operation in STEPS or step.operation == JOIN for step in steps), "a weight's step")
+        _verify_types(step.dtype or None for step in steps)
 
 
 def verify_guards(guards: Guards) -> None:

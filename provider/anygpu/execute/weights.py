@@ -72,4 +72,4 @@ class ResidentWeights:
 
 
 def _without_data(weight: Weight) -> Weight:
-    return Weight(weight.extent, weight.steps, weight.shape, weight.dtype)
+    return Weight(weight.extent, weight.steps, weight.shape, weight.dtype, weight.parts)

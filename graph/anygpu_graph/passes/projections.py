@@ -1,0 +1,111 @@
+"""Merging the linear layers that read one input, as attention's Q, K and V do, into one wide GEMM."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import onnx_ir as ir
+
+from anygpu_graph.nodes import INTERNAL, MERGED, MOVEMENTS, ORIGIN, is_constant, name_of, names_of, number_in
+
+from .folding import HUGE_WEIGHT
+
+TYPES = (ir.DataType.FLOAT, ir.DataType.FLOAT16)
+
+
+class Projection(NamedTuple):
+    """(x @ weight + bias) * scale, and the nodes that spell it."""
+
+    nodes: list[ir.Node]
+    weight: ir.Value
+    is_transposed: bool
+    bias: ir.Value | None
+    scale: float
+
+
+def merge_projections(graph: ir.Graph, falls_back: Callable[[ir.Node], bool]) -> None:
+    """One launch then does the work of several, and its blocks fill the device better."""
+    siblings: dict[tuple[ir.Value | None, int, bool], list[Projection]] = {}
+    for node in graph:
+        projection = _projection(node)
+        if (
+            projection
+            and _is_only_viewed(projection.nodes[-1].outputs[0])
+            and not any(map(falls_back, projection.nodes))
+        ):
+            k = _shape(projection.weight)[projection.is_transposed]
+            siblings.setdefault((node.inputs[0], k, projection.is_transposed), []).append(projection)
+    for projections in siblings.values():
+        if len(projections) > 1 and sum(_bytes(each.weight) for each in projections) < HUGE_WEIGHT:
+            _merge(graph, projections)
+
+
+def _shape(value: ir.Value | None) -> tuple[int, ...]:
+    """That of a constant of a suitable type, and otherwise none."""
+    is_suitable = value is not None and is_constant(value) and value.dtype in TYPES
+    return tuple(value.const_value.shape.numpy()) if is_suitable and value and value.const_value is not None else ()
+
+
+def _bytes(weight: ir.Value) -> int:
+    assert weight.const_value is not None
+    return weight.const_value.nbytes
+
+
+def _projection(node: ir.Node) -> Projection | None:
+    if node.domain or node.op_type not in ("MatMul", "Gemm") or len(node.inputs) < 2:
+        return None
+    x, weight, bias = (*node.inputs, None)[:3]
+    attribute = node.attributes.get_float
+    is_plain = attribute("alpha", 1.0) == attribute("beta", 1.0) == 1 and not node.attributes.get_int("transA", 0)
+    if not (x and weight and is_plain and len(_shape(weight)) == 2 and _bytes(weight) and x.dtype == weight.dtype):
+        return None
+    nodes, is_transposed, scale = [node], bool(node.attributes.get_int("transB", 0)), 1.0
+    if bias is None and (found := _followed_by(node, "Add")):
+        add, bias = found
+        nodes.append(add)
+    if bias and (_shape(bias) != (_shape(weight)[not is_transposed],) or bias.dtype != weight.dtype):
+        return None
+    if (found := _followed_by(nodes[-1], "Mul")) and not _shape(found[1]) and found[1].dtype == weight.dtype:
+        nodes.append(found[0])
+        scale = float(number_in(found[1]))
+    return Projection(nodes, weight, is_transposed, bias, scale)
+
+
+def _followed_by(node: ir.Node, op_type: str) -> tuple[ir.Node, ir.Value] | None:
+    """The only reader of the node's result, if it combines that with a constant; and the constant."""
+    result = node.outputs[0]
+    if result.is_graph_output() or len(result.uses()) != 1:
+        return None
+    ((reader, position),) = result.uses()
+    if reader.domain or reader.op_type != op_type or reader.graph is not node.graph:
+        return None
+    other = reader.inputs[1 - position]
+    return (reader, other) if other and is_constant(other) else None
+
+
+def _is_only_viewed(value: ir.Value, is_moved: bool = False) -> bool:
+    """Whether a slice of a wider result serves its readers as well. Work that its own GEMM would do must not follow."""
+    if value.is_graph_output():
+        return False
+    for reader in value.consumers():
+        if reader.op_type in MOVEMENTS:
+            if not all(_is_only_viewed(result, is_moved=True) for result in reader.outputs):
+                return False
+        elif reader.op_type == "Concat" or not (is_moved or "Attention" in reader.op_type):
+            return False
+    return True
+
+
+def _merge(graph: ir.Graph, projections: Sequence[Projection]) -> None:
+    first, nodes = projections[0].nodes[0], [node for each in projections for node in each.nodes]
+    inputs = [first.inputs[0], *(value for each in projections for value in (each.weight, each.bias))]
+    attributes = {"scales": [each.scale for each in projections], "transposed": int(projections[0].is_transposed)}
+    results = [each.nodes[-1].outputs[0] for each in projections]
+    outputs = [ir.Value(name=each.name, type=each.type, shape=each.shape) for each in results]
+    merged = ir.node("MergedMatMul", inputs, attributes, domain=INTERNAL, outputs=outputs, version=1)  # type: ignore[arg-type]
+    merged.metadata_props[ORIGIN] = name_of(first)
+    merged.meta[MERGED] = frozenset().union(*map(names_of, nodes))
+    graph.insert_before(first, merged)
+    ir.convenience.replace_all_uses_with(results, outputs)
+    graph.remove(nodes, safe=True)
