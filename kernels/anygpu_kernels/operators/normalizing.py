@@ -10,13 +10,14 @@ import numpy as np
 from anygpu_graph.errors import Error
 from anygpu_graph.nodes import INTERNAL
 from anygpu_graph.symbolic import shapes
-from anygpu_graph.symbolic.sizes import Dim, product
+from anygpu_graph.symbolic.sizes import Dim, divides, product, same, typical
 from anygpu_kernels.attention.softmax import Softmax
 from anygpu_kernels.tensor.constants import from_array
 from anygpu_kernels.tensor.lazy import LazyTensor
-from anygpu_kernels.tensor.movement import broadcast_to, narrow, reshape
+from anygpu_kernels.tensor.moments import moments
+from anygpu_kernels.tensor.movement import broadcast_to, narrow, reshape, unreshaped
 from anygpu_kernels.tensor.pointwise import convert, pointwise, widened
-from anygpu_kernels.tensor.reduction import MAXIMUM, reduce
+from anygpu_kernels.tensor.reduction import LONG_ROW, MAXIMUM, reduce
 from anygpu_kernels.tensor.steps import Reducer
 from anygpu_shaders import maths
 from anygpu_shaders.language import Scalar, Value, fma, where
@@ -128,8 +129,14 @@ def layer_norm(
     x: LazyTensor, axes: Sequence[int], epsilon: float, scale: LazyTensor | None = None, bias: LazyTensor | None = None
 ) -> tuple[LazyTensor, LazyTensor, LazyTensor]:
     """The result in x's type; and the mean and the inverse standard deviation, in at least float32."""
-    centred, average = _centred(x, axes)
-    factor = _inverse_root(_mean_square(centred, axes), epsilon)
+    if not x.is_empty and typical(product(x.shape[axis] for axis in axes)) >= LONG_ROW // 8:
+        wide = widened(x.cheap())
+        average, variance = moments(wide, axes)
+        centred = pointwise(python.sub, wide, average)
+    else:
+        centred, average = _centred(x, axes)
+        variance = _mean_square(centred, axes)
+    factor = _inverse_root(variance, epsilon)
     return _rescaled(centred, factor, scale, bias, x.dtype), average, factor
 
 
@@ -176,6 +183,12 @@ def _spread(parameters: Sequence[LazyTensor], shape: Sequence[Dim], rank: int) -
 
 @operator("InstanceNormalization")
 def instance_normalization(x: LazyTensor, scale: LazyTensor, bias: LazyTensor, *, epsilon: float = 1e-5) -> LazyTensor:
+    """PyTorch spells GroupNorm as this, between two Reshapes. Seeing through them keeps the channels last."""
+    image, groups = unreshaped(x), x.shape[1] if x.rank > 2 else 0
+    is_grouped = isinstance(groups, int) and groups > 0 and image is not x and image.rank > 2
+    if is_grouped and same(image.shape[0], x.shape[0]) and divides(int(groups), image.shape[1]):
+        normalised = group_normalization(image, scale, bias, opset=18, num_groups=int(groups), epsilon=epsilon)
+        return reshape(normalised, x.shape)
     return layer_norm(x, range(2, x.rank), epsilon, *_spread([scale, bias], x.shape[1:2], x.rank))[0]
 
 

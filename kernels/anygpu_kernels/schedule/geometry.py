@@ -22,12 +22,12 @@ from anygpu_graph.symbolic.sizes import (
 from anygpu_kernels.context import capabilities
 from anygpu_kernels.tensor.layout import Indices, Layout
 from anygpu_kernels.tensor.lazy import Tiling
+from anygpu_kernels.tensor.reduction import MOST_IN_REGISTERS
 from anygpu_kernels.tensor.steps import Reduction
 from anygpu_shaders.language import Index, Value, unravel
 
 from .groups import FusionGroup
 
-MOST_IN_REGISTERS = 64  # Elements that a thread keeps between the passes over a row.
 LONG_ROW = 1 << 15  # From this length on, every geometry gives a row the largest workgroup.
 THREADS_PER_UNIT = 512  # With fewer threads than this on each compute unit, latency shows.
 Counts = tuple[tuple[int, int], ...]
@@ -58,6 +58,7 @@ class Space:
         self.kept = [axis for axis in order if axis not in group.axes]
         self.reduced = [axis for axis in order if axis in group.axes]
         self.along_memory = bool(self.reduced) and order[-1] in self.reduced
+        self.inner_run = product(self.shape[axis] for axis in itertools.takewhile(group.axes.__contains__, order[::-1]))
         self.rows, self.length = (product(self.shape[axis] for axis in axes) for axes in (self.kept, self.reduced))
         self.reads = [
             (storage, layout)
@@ -86,7 +87,8 @@ class Space:
         if tilings and not self.along_memory:
             return [self._with_reduction_groups(self._tiled(tiling, threads)) for tiling in tilings]
         if self.along_memory:
-            return self._along_memory(threads)
+            shares_lines = tilings and not tilings[0].workgroup and set(tilings[0].thread) <= set(self.kept)
+            return self._along_memory(threads, tuple(tilings[0].thread.items()) if shares_lines else ())
         spare = typical(self.rows) * (min(typical(self.length), 32)) // _full_device()
         lanes = _widest(self.rows, min(self.vector, max(spare, 1, 0 if self.reduced else self.vector // 4)))
         if self.reduced:
@@ -138,18 +140,21 @@ class Space:
         most = min(geometry.threads // side_by_side, _power_above(typical(self.length) / 4))
         return replace(geometry, row_threads=min(row_threads * more, most))
 
-    def _along_memory(self, threads: int) -> list[Geometry]:
+    def _along_memory(self, threads: int, cell: Counts) -> list[Geometry]:
         """Geometries for contiguous rows: a reduction group reads each with coalesced vectors."""
-        lanes = _widest(self.length, self.vector)
+        lanes = _widest(self.inner_run, self.vector)
         vectors = capped_bound(self.length, LONG_ROW) / lanes
-        row_threads = _power_above(vectors * lanes / 16)
-        while row_threads < min(vectors, 8) or (row_threads < vectors / 2 and self._leaves_idle(row_threads)):
+        together = math.prod(count for _, count in cell)
+        row_threads = _power_above(vectors * lanes * min(together, 2) / 16)
+        while row_threads < min(vectors, 8) or (
+            row_threads < vectors / 2 and self._leaves_idle(row_threads / together)
+        ):
             row_threads *= 2
         most = min(1024, capabilities().workgroup_size)
         sizes = [min(max(size, 1), most) for size in (row_threads, row_threads * 2, row_threads // 2)]
-        return [Geometry(max(size, threads // 2), row_threads=size, row_lanes=lanes) for size in sizes]
+        return [Geometry(max(size, threads // 2), cell=cell, row_threads=size, row_lanes=lanes) for size in sizes]
 
-    def _leaves_idle(self, row_threads: int) -> bool:
+    def _leaves_idle(self, row_threads: float) -> bool:
         return typical(self.rows) * row_threads < _full_device()
 
     # Using

@@ -74,6 +74,7 @@ class Expression:
     # How an operand's layout looks through this tensor; None if it reads its operands in some other way.
     move: Callable[[Layout], Layout | None] | None = None
     store: Callable[[Sequence[int] | None], View | None] | None = None  # A better way than one Fill.
+    only_reshapes: bool = False
 
     def __post_init__(self) -> None:
         self.depth: int = max([0, *[operand.depth + 1 for operand in self.operands]])

@@ -56,10 +56,19 @@ def reshape(x: LazyTensor, shape: Sequence[Dim]) -> LazyTensor:
         refuse_count(size)
     if x.is_weight and not x.layout.is_broadcast and not x.layout.reshape(wanted) and not any(map(is_symbolic, wanted)):
         return packed(x, lambda weight: weight.reshape(wanted))
+    if same_shape((source := unreshaped(x)).shape, wanted):
+        return source
     result = _moved(x, wanted, lambda layout: layout.reshape(wanted), lambda i: _regrouped(i, wanted, x.shape))
+    if result.expression:
+        result.expression.only_reshapes = True
     if x.made_as and same_shape(x.shape[-2:], wanted[-2:]):
         result.made_as = x.made_as
     return result
+
+
+def unreshaped(x: LazyTensor) -> LazyTensor:
+    """The tensor that x reshapes, if x is no view and has not been stored; or else x."""
+    return x.operands[0] if x.expression and x.expression.only_reshapes else x
 
 
 def _regrouped(indices: Indices, shape: Shape, source: Shape) -> Indices:

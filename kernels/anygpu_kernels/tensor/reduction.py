@@ -21,6 +21,7 @@ PRODUCT = Reducer("product", lambda type: 1, operator.mul)
 MAXIMUM = Reducer("maximum", lambda type: type.lowest, maths.maximum)
 MINIMUM = Reducer("minimum", lambda type: type.highest, maths.minimum)
 
+MOST_IN_REGISTERS = 64  # Elements that a thread keeps between the passes over a row.
 LONG_ROW = 8192  # Longer rows are shared among workgroups, if too few rows would leave the device idle.
 
 
@@ -34,24 +35,26 @@ def reduce(x: LazyTensor, axes: Sequence[int], reducer: Reducer, dtype: Scalar |
     if not axes:
         return computed(shape, dtype, lambda *i: x[i], [x], order=x.layout.order, move=lambda layout: layout)
     refuse_count(product(x.shape[axis] for axis in axes))
-    chunks = _chunks(x, axes)
+    chunks = chunk_count(x, axes)
     if chunks > 1:
-        partial = _reduce(_chunked(x, axes, chunks, reducer), axes[-1:], reducer, dtype)
-        total = _reduce(partial, (x.rank,), reducer, dtype)
+        partial = reduce_whole(chunked(x, axes, chunks, reducer), axes[-1:], reducer, dtype)
+        total = reduce_whole(partial, (x.rank,), reducer, dtype)
         layout = total.layout
         assert total.storage
         return view_of(View(total.storage, Layout(shape, layout.strides[:-1])), dtype, total.width)
-    return _reduce(x, axes, reducer, dtype)
+    return reduce_whole(x, axes, reducer, dtype)
 
 
-def _reduce(x: LazyTensor, axes: tuple[int, ...], reducer: Reducer, dtype: Scalar) -> LazyTensor:
+def reduce_whole(x: LazyTensor, axes: tuple[int, ...], reducer: Reducer, dtype: Scalar | None = None) -> LazyTensor:
+    """Each row stays in one workgroup. The axes are in the order of memory, and none has the size one."""
+    dtype = dtype or x.dtype
     shape = tuple(1 if axis in axes else size for axis, size in enumerate(x.shape))
     target = View(Storage(dtype, product(shape)), Layout.dense(shape, x.layout.order))
     Reduction([x], axes, reducer, targets=[target])
     return view_of(target, dtype, Width.WHOLE if x.width is Width.WHOLE else Width.EITHER)
 
 
-def _chunks(x: LazyTensor, axes: tuple[int, ...]) -> int:
+def chunk_count(x: LazyTensor, axes: tuple[int, ...]) -> int:
     """Into how many parts to cut each row, so that there are workgroups enough."""
     length = typical(product(x.shape[axis] for axis in axes))
     rows = max(typical(x.count) // length, 1)
@@ -63,7 +66,7 @@ def _chunks(x: LazyTensor, axes: tuple[int, ...]) -> int:
     return min(wanted // workgroups, length // (LONG_ROW // 4 if along_memory else 128))
 
 
-def _chunked(x: LazyTensor, axes: tuple[int, ...], chunks: int, reducer: Reducer) -> LazyTensor:
+def chunked(x: LazyTensor, axes: tuple[int, ...], chunks: int, reducer: Reducer) -> LazyTensor:
     """The reduced axes as one, cut into chunks, with a new last axis that counts the chunks."""
     sizes = [x.shape[axis] for axis in axes]
     length = product(sizes)
