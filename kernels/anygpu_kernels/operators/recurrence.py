@@ -99,24 +99,24 @@ class Recurrence:
         vectors = self.states + 1 + self.cell.gates
         return vectors * (self.units + 4) * self.real.bytes <= self.shared_bytes
 
-    def _time(self, direction: Index, step: Index) -> Index:
+    def time(self, direction: Index, step: Index) -> Index:
         backward = -step + self.steps - 1
         return backward if self.is_reverse else Index.of(where(direction < 1, step, backward), 0)
 
-    def _unit(
+    def unit(
         self, start: LazyTensor, place: Sequence[Index], time: Index, sums: list[Value], state: list[Value]
     ) -> Unit:
         direction, batch, unit = place
         inputs = [self.inputs[time, batch, direction, gate, unit].to(self.real) for gate in range(self.cell.gates)]
         return Unit(direction, inputs, sums, state, [start[(slot, *place)] for slot in self.extras])
 
-    def _is_running(self, start: LazyTensor, place: Sequence[Index], time: Index) -> Value | bool:
+    def is_running(self, start: LazyTensor, place: Sequence[Index], time: Index) -> Value | bool:
         return time.to(self.real) < start[(self.extras.stop, *place)] if self.has_lengths else True
 
     def _slot(self, x: LazyTensor, slot: int) -> LazyTensor:
         return reshape(narrow(x, 0, slot, 1), x.shape[1:])
 
-    def _states(self, carried: LazyTensor) -> list[LazyTensor]:
+    def states_of(self, carried: LazyTensor) -> list[LazyTensor]:
         return [self._slot(carried, slot) for slot in range(self.states)]
 
     # A GEMM for each step. It uses the whole device, and has no limit on the state's size.
@@ -129,10 +129,10 @@ class Recurrence:
         stacked = concat(history, 0) if history else narrow(carried, 0, 0, 0)
 
         def element(time: Index, *place: Index) -> Value:
-            return where(self._is_running(carried, place, time), stacked[(self._time(place[0], time), *place)], 0)
+            return where(self.is_running(carried, place, time), stacked[(self.time(place[0], time), *place)], 0)
 
         hidden = computed((self.steps, *carried.shape[1:]), self.real, element, [stacked, carried])
-        return hidden, self._states(carried)
+        return hidden, self.states_of(carried)
 
     def _step(self, carried: LazyTensor, step: Index) -> LazyTensor:
         cell = self.cell
@@ -147,9 +147,9 @@ class Recurrence:
             def element(slot: Index, *place: Index) -> Value:
                 sums = [products[(*place[:2], first + place[2])] for first in range(0, products.shape[2], self.units)]
                 state = [carried[(number, *place)] for number in range(self.states)]
-                time, result = self._time(place[0], step), carried[(slot, *place)]
-                with masked(running := (step < self.steps) & self._is_running(carried, place, time)):
-                    for number, value in enumerate(function(self._unit(carried, place, time, sums, state))):
+                time, result = self.time(place[0], step), carried[(slot, *place)]
+                with masked(running := (step < self.steps) & self.is_running(carried, place, time)):
+                    for number, value in enumerate(function(self.unit(carried, place, time, sums, state))):
                         result = where(running & (slot == number), value, result)
                 return result
 
@@ -203,14 +203,14 @@ class Recurrence:
             def view(unit: Index, time: Index, gates: int) -> Unit:
                 starts = [gate * units + unit for gate in range(gates)]
                 sums = [functools.reduce(add, (partial[part * width + i] for part in range(slices))) for i in starts]
-                return self._unit(carried, (direction, batch, unit), time, sums, [memory[unit] for memory in state])
+                return self.unit(carried, (direction, batch, unit), time, sums, [memory[unit] for memory in state])
 
             for unit in each(units):
                 for slot, memory in enumerate(state):
                     memory[unit] = carried[slot, direction, batch, unit]
             barrier()
             for step in loop(as_index(self.steps - first).clamp(0, chunk)):
-                time = self._time(direction, step + first)
+                time = self.time(direction, step + first)
                 if self.quantizes_state:
                     _quantize_shared(state[0], gated, units, threads)
                 multiply(gated if self.quantizes_state else state[0], 0, cell.early_gates)
@@ -221,7 +221,7 @@ class Recurrence:
                     multiply(gated, cell.early_gates, 1)
                 for unit in each(units):
                     new = cell.advance(view(unit, time, cell.gates))
-                    with masked(running := self._is_running(carried, (direction, batch, unit), time)):
+                    with masked(running := self.is_running(carried, (direction, batch, unit), time)):
                         for memory, value in zip(state, new):
                             memory[unit] = value
                     if record:
@@ -236,7 +236,7 @@ class Recurrence:
         targets, workgroups = [carried, *filter(None, [history])], self.directions * self.batches
         for first in range(0, upper_bound(self.steps), chunk):
             launch("recur", [self.inputs, weights], targets, workgroups, threads, functools.partial(body, first))
-        return history, self._states(carried)
+        return history, self.states_of(carried)
 
     def _by_columns(self) -> LazyTensor:
         """The weights transposed, so that neighbouring threads read neighbouring elements."""

@@ -22,6 +22,7 @@ from .cells import Activations, Cell, gated_cell, memory_cell, simple_cell
 from .forwarding import with_attributes_of
 from .quantizing import dequantize, dynamic_quantize
 from .recurrence import Recurrence
+from .recurrent_steps import launch_each_step, pays_to_launch
 from .registry import operator
 from .unsupported import MICROSOFT
 
@@ -144,7 +145,8 @@ def _layer(
     inputs = _projected(x, weights, bias, cell, cell.gates - bool(linear_before_reset))
     is_reverse = direction == "reverse"
     recurrence = Recurrence(cell, inputs, widened(recurrent), start, count, bool(lengths), is_reverse, quantizes_state)
-    history, finals = recurrence.run(outputs[0])
+    run = launch_each_step if pays_to_launch(recurrence) else Recurrence.run
+    history, finals = run(recurrence, outputs[0])
     history = history and convert(move_axis(history, 2, 0) if layout else history, x.dtype)
     return [history, *(convert(by_time(final), x.dtype) for final in finals)]
 
