@@ -12,6 +12,8 @@ from anygpu_shaders.language import F16, Capabilities, Scalar
 THREADS_ACROSS = 8  # Threads across a block, without matrix instructions.
 MOST_SUMS = 64  # Of the output, in one thread.
 MOST_ACROSS = 5  # With more subgroups repeating the scores, storing them once is cheaper.
+WIDEST_FOR_32_QUERIES = 48
+WIDEST_HELD = 96  # Wider queries would take too many registers.
 OTHER_REGISTERS = 32  # Operands, addresses, and each row's maximum and total.
 
 
@@ -32,12 +34,15 @@ class Blocks:
     across: int = 1  # Subgroups that share a row of the output. Each of them computes all of its scores.
     unrolls: bool = True  # Unrolling the product of queries and keys lets compilers load all of it at once.
     prefetches: bool = True  # The next keys and values wait in registers.
+    holds_queries: bool = False  # In registers, and not in a shared tile.
 
     def threads(self, type: Scalar, device: Capabilities) -> int:
         return self.down * self.across * (device.subgroup_size if type is F16 else THREADS_ACROSS)
 
     def shared_bytes(self, heads: Heads, device: Capabilities) -> int:
-        sides = [(self.queries, heads.size), (self.keys, heads.size), (heads.width, self.keys)]
+        sides = [(self.keys, heads.size), (heads.width, self.keys)]
+        if not self.holds_queries:
+            sides.append((self.queries, heads.size))
         if heads.type is not F16:
             sides.append((self.queries, self.keys))
         total = sum(max(shared_tile_bytes(heads.type, *side, k_major) for k_major in (True, False)) for side in sides)
@@ -97,7 +102,7 @@ LEAN_SCALAR_BLOCKS = [
 ]
 
 
-def _options(heads: Heads, device: Capabilities) -> list[Blocks]:
+def _options(heads: Heads, queries: int, device: Capabilities) -> list[Blocks]:
     if device.is_gpu and registers.is_scarce(device):
         options = LEAN_SCALAR_BLOCKS
         if heads.type is F16 and device.matrix:
@@ -105,22 +110,25 @@ def _options(heads: Heads, device: Capabilities) -> list[Blocks]:
         return [blocks for blocks in options if blocks.registers(heads, device) <= device.architecture.registers]
     if heads.type is not F16:
         return SCALAR_BLOCKS
-    # Narrow heads leave registers for twice the queries.
-    return [Blocks(128, 32, 4), *MMA_BLOCKS] if heads.width <= 32 else MMA_BLOCKS
+    # With 32 queries, a subgroup reads half as much shared memory for each. Narrow heads leave registers for that.
+    is_narrow = max(heads.size, heads.width) <= WIDEST_FOR_32_QUERIES and queries > Blocks(64, 64, 4).queries
+    tall = [Blocks(128, 64 if queries >= 512 else 32, 4)] if is_narrow else []
+    holds = bool(device.matrix and not device.matrix.needs_exchange) and heads.size <= WIDEST_HELD
+    return [*tall, *(replace(blocks, holds_queries=holds) for blocks in MMA_BLOCKS)]
 
 
-def candidates(heads: Heads, rows: int, device: Capabilities) -> list[Blocks]:
+def candidates(heads: Heads, queries: int, batches: int, device: Capabilities) -> list[Blocks]:
     """The blocks that fit the device, the most promising for this many queries first. There may be none."""
     fitting = [
         blocks
-        for blocks in _options(heads, device)
+        for blocks in _options(heads, queries, device)
         if blocks.shared_bytes(heads, device) <= device.shared_bytes
         and blocks.threads(heads.type, device) <= device.workgroup_size
     ]
     if not device.is_gpu:
         return fitting[-1:]
     fitting = [each for each in fitting if each.queries * heads.width <= MOST_SUMS * each.threads(heads.type, device)]
-    ranked = sorted(fitting, key=lambda blocks: max(device.compute_units * blocks.queries / rows, 1))
+    ranked = sorted(fitting, key=lambda blocks: max(device.compute_units * blocks.queries / (queries * batches), 1))
     if len(ranked) <= MOST_CANDIDATES or not registers.is_scarce(device):
         return ranked
     return [*ranked[:MOST_CANDIDATES], min(ranked, key=lambda blocks: blocks.registers(heads, device))]

@@ -13,6 +13,7 @@ from anygpu_kernels.tensor.access import current_kernel
 from anygpu_kernels.tensor.lazy import LazyTensor
 from anygpu_kernels.tensor.storage import Storage, Writer
 from anygpu_shaders import maths
+from anygpu_shaders.ir.tree import Op
 from anygpu_shaders.language import (
     F16,
     F32,
@@ -53,7 +54,12 @@ class FlashAttention:
         batch, top = self.place(number)
         begin, iterations = self.span(batch, top)
         q, k, v = self.shared_tiles()
-        products = _products(q, k, blocks)
+        products: _HeldQueries | SharedMmaAccumulator | ScalarAccumulator
+        if blocks.holds_queries:
+            products = _HeldQueries(self.queries, batch, top, k, blocks)
+        else:
+            products = _products(q, k, blocks)
+            q.put(q.fetch(self.queries, batch, top, 0))
         output = _MmaOutput(blocks, v) if self.type is F16 else _ScalarOutput(blocks, v)
         output.clear()
         count = len(output.rows())
@@ -64,7 +70,6 @@ class FlashAttention:
             left = begin + iteration * blocks.keys
             return [k.fetch(self.keys, batch, left, 0), v.fetch(self.values, batch, 0, left)]
 
-        q.put(q.fetch(self.queries, batch, top, 0))
         main_loop = prefetching if blocks.prefetches else fetching
         for iteration in main_loop([k, v], fetch, iterations):
             products.clear()
@@ -145,6 +150,25 @@ def _products(q: SharedTile, k: SharedTile, blocks: Blocks) -> SharedMmaAccumula
     if q.type is F16:
         return SharedMmaAccumulator(q, k, blocks.down, 1, may_permute=False, copies=blocks.across)
     return ScalarAccumulator(q, k, blocks.down, THREADS_ACROSS)
+
+
+class _HeldQueries(MmaAccumulator):
+    """Each lane loads its own part of the queries once, and holds it in registers."""
+
+    def __init__(self, queries: Operand, batch: Index, top: Index, keys: SharedTile, blocks: Blocks) -> None:
+        super().__init__(blocks.queries, blocks.keys, blocks.down, 1, may_permute=False)
+        self.keys = keys
+
+        def matrix(row: Index, k: int) -> Op:
+            places = cooperative.positions("a")
+            return cooperative.matrix_of("a", [queries.element(batch, row + line, k + at) for line, at in places])
+
+        rows = [top + self.top + i * self.m for i in range(self.height)]
+        self.queries = {k: [matrix(row, k) for row in rows] for k in range(0, keys.k, self.k)}
+
+    def accumulate(self, unroll: bool = True) -> None:
+        for k, left in self.queries.items():
+            self.add(left, list(self.keys.matrices("b", self.left, self.width, k)))
 
 
 class _ScalarOutput(ScalarAccumulator):

@@ -122,7 +122,9 @@ def _flash(attention: Attention, batch: Shape, dtype: Scalar) -> LazyTensor | No
     if not (isinstance(head_size, int) and isinstance(width, int)) or compute_type(values) is not type:
         return None
     head_size, width = head_size + -head_size % 16, width + -width % (16 if type is F16 else 32)
-    fitting = candidates(Heads(type, head_size, width), typical(product(scores.shape[:-1])), capabilities())
+    fitting = candidates(
+        Heads(type, head_size, width), typical(scores.shape[-2]), typical(product(batch)), capabilities()
+    )
     if not fitting:
         return None
     rank = len(batch) + 2

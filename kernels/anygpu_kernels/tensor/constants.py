@@ -14,7 +14,7 @@ from anygpu_graph.symbolic.sizes import Size, derive, is_symbolic
 from anygpu_graph.weights.recipe import Weight
 from anygpu_kernels.context import context
 from anygpu_shaders.ir.types import U32
-from anygpu_shaders.language import F32, SCALARS, Index, Scalar, Value, as_index, cast, constant, ravel, where
+from anygpu_shaders.language import BOOL, F32, SCALARS, Index, Scalar, Value, as_index, cast, constant, ravel, where
 from anygpu_shaders.language.conversions import unpack
 
 from .layout import Layout
@@ -22,6 +22,7 @@ from .lazy import KnownValues, LazyTensor, Width, computed, view_of
 from .storage import Storage, View
 
 LARGEST_HALF = 65_504
+LARGEST_SCANNED = 1 << 22  # Masks are small; scanning every large weight would only slow planning.
 
 
 def scalar_type(dtype: Any) -> Scalar:
@@ -44,11 +45,14 @@ def from_known(known: Known) -> LazyTensor:
             return value
 
         tensor = computed(shape, dtype, element, cost=len(items) - 1)
+    elif dtype is BOOL and 0 < known.size <= LARGEST_SCANNED and known.array.all():
+        # A mask that allows everything, as a broadcast scalar: what is combined with it then keeps its own extent.
+        tensor = computed(shape, BOOL, lambda *_: constant(True, BOOL), cost=0)
+        tensor.layout = Layout(tensor.shape, (0,) * len(shape))
     else:
         tensor = from_weight(context().buffers.weight_of(known.unread))
     tensor.known = KnownValues(lambda: known, is_constant=True)
-    # Masks are small; scanning every large weight would only slow planning.
-    if context().halves and dtype is F32 and not known.is_symbolic and 0 < known.size <= 1 << 22:
+    if context().halves and dtype is F32 and not known.is_symbolic and 0 < known.size <= LARGEST_SCANNED:
         tensor.width = Width.WHOLE if max(known.array.max(), -known.array.min()) > LARGEST_HALF else Width.EITHER
     return tensor
 

@@ -6,13 +6,13 @@ import dataclasses
 from collections.abc import Callable
 
 from anygpu_graph.symbolic import shapes
-from anygpu_graph.symbolic.sizes import typical
+from anygpu_graph.symbolic.sizes import same, typical
 from anygpu_kernels.context import once
 from anygpu_shaders.language import Scalar, Value, cast
 from anygpu_shaders.language.conversions import wrap
 
 from .lazy import LazyTensor, computed
-from .movement import broadcast_to
+from .movement import broadcast_to, narrow
 
 COSTLY = 8  # The cost to give a transcendental function.
 
@@ -25,6 +25,8 @@ def pointwise(
     layouts = [tensor.layout for tensor in inputs]
     shape = once(("broadcast", *layouts), lambda: shapes.broadcast(*(layout.shape for layout in layouts)))
     operands = [broadcast_to(tensor, shape) for tensor in inputs]
+    if any(layout.is_broadcast for layout in layouts) and (narrowed := _without_repeats(operands)) != operands:
+        return broadcast_to(pointwise(function, *narrowed, dtype=type, cost=cost), shape)
     whole = [operand for operand in operands if not operand.layout.is_broadcast]
     # Of two layouts, the one that is not row-major was chosen for a reason.
     row_major = (len(shape) - 1,)
@@ -40,6 +42,14 @@ def pointwise(
         move=lambda layout: layout,
         tilings=next((operand.tilings for operand in operands if operand.tilings), ()),
     )
+
+
+def _without_repeats(operands: list[LazyTensor]) -> list[LazyTensor]:
+    """One position of each axis along which all the operands repeat, as an expanded padding mask does."""
+    for axis, size in enumerate(operands[0].shape):
+        if not same(size, 1) and all(same(each.layout.strides[axis], 0) for each in operands):
+            operands = [narrow(each, axis, 0, 1) for each in operands]
+    return operands
 
 
 def _largest_read(tensor: LazyTensor) -> int:
