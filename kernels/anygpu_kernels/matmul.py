@@ -40,6 +40,8 @@ def matmul(a: LazyTensor, b: LazyTensor, *, wide: bool = False) -> LazyTensor:
     left = broadcast_to(prepared(left, is_right=False), (*batch, *left.shape[-2:]))
     operand = right_operand(right, batch, left.shape[-2])
     result = contract(Operand(left), operand, wide=wide)
+    if not right.is_weight:  # It may be attention's scores, which are known by their storage.
+        result = result.stored()
     if result.storage:
         result.storage.gemm_operands = left, operand.tensor if isinstance(operand, Operand) else right
     return reshape(result, shape)

@@ -8,10 +8,11 @@ from functools import partial
 from anygpu_graph.symbolic.sizes import capped_bound, ceil_div
 from anygpu_kernels.context import tuned
 from anygpu_kernels.schedule.fusion import schedule
-from anygpu_kernels.schedule.geometry import MOST_IN_REGISTERS, Geometry, Space
+from anygpu_kernels.schedule.geometry import Geometry, Space
 from anygpu_kernels.schedule.groups import FusionGroup
 from anygpu_kernels.schedule.text import format_schedule
 from anygpu_kernels.tensor.layout import Indices
+from anygpu_kernels.tensor.reduction import MOST_IN_REGISTERS
 from anygpu_kernels.tensor.steps import Reduction, TemplateKernel
 from anygpu_kernels.tensor.storage import Storage, View
 from anygpu_shaders.language import (
@@ -32,6 +33,7 @@ from .reuse import KernelCache
 from .writer import KernelCall, KernelWriter
 
 LOOP_ELEMENTS = 16  # Elements that a thread loads together when its row is too long for registers.
+MOST_BESIDE_WEIGHTS = 16  # With no more in a thread, a norm's scales are loaded along with its row.
 Element = tuple[Indices, Value | bool]
 
 
@@ -57,11 +59,14 @@ def _from_template(group: FusionGroup, template: TemplateKernel) -> KernelCall:
     """A template kernel, with the group's other stages as its epilogue."""
     writer = KernelWriter(group, template.name, template.workgroup_size)
 
-    def write_with_epilogue(elements: Sequence[tuple[Indices, Value]], masks: Sequence[Value] | None = None) -> None:
+    def write_with_epilogue(
+        elements: Sequence[tuple[Indices, Value]], masks: Sequence[Value] | None = None, in_bounds: bool = False
+    ) -> None:
         placed = [(tuple(map(as_index, indices)), value) for indices, value in elements]
         for indices, value in placed:
             writer.provide(group.stages[0], indices, value)
-        writer.write(group.stages, [(indices, masks[n] if masks else True) for n, (indices, _) in enumerate(placed)])
+        masked_places = [(indices, masks[n] if masks else True) for n, (indices, _) in enumerate(placed)]
+        writer.write(group.stages, masked_places, in_bounds)
 
     def write(target: View, elements: Sequence[tuple[Indices, Value]]) -> None:
         pairs = [(target.layout.address(tuple(map(as_index, indices))), value) for indices, value in elements]
@@ -96,6 +101,9 @@ def _reduce_rows(writer: KernelWriter, space: Space, geometry: Geometry, workgro
     else:
         member, slot = divmod(thread_id(), slots)
     rows = list(space.thread_rows(geometry, workgroup, slot))
+    if space.along_memory and capped_bound(space.length, 1 << 14) <= row_threads * MOST_BESIDE_WEIGHTS:
+        for batch in _row_elements(space, geometry, rows, member):
+            writer.preload([each for row in batch for each in row], only_weights=True)
     for stage in stages:
         if isinstance(stage.step, Reduction):
             reducer, type = stage.step.reducer, stage.step.reads[0].dtype

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Literal, NamedTuple
 
 from anygpu_graph.errors import Error
@@ -25,6 +26,7 @@ from anygpu_shaders.language import (
     active,
     constant,
     masked,
+    paced,
     when,
     where,
     workgroup_id,
@@ -214,14 +216,30 @@ class KernelWriter:
         self._focus = indices
         return stage.step.reads[0][indices]
 
-    def write(self, stages: Iterable[Stage], elements: Sequence[tuple[Indices, Value | bool]]) -> None:
-        """Compute and store the stages' results at each (indices, mask). All loads come before any store."""
+    def preload(self, elements: Sequence[tuple[Indices, Value | bool]], only_weights: bool) -> None:
+        """Start now the loads that later stages will make for these elements, so that nothing waits for them then."""
+        for stage in self.group.stages[1:]:
+            for storage, layout in stage.footprint.reads.items():
+                is_wanted = layout and (not only_weights or (storage.weight and layout.is_broadcast))
+                if layout and is_wanted and not self.group.producer(storage) and isinstance(stage.step, Fill):
+                    for indices, mask in elements:
+                        with paced(), masked(mask):
+                            self.read(storage, partial(layout.address, self.group.indices_of(stage, indices)))
+
+    def write(
+        self, stages: Iterable[Stage], elements: Sequence[tuple[Indices, Value | bool]], in_bounds: bool = False
+    ) -> None:
+        """Compute and store the stages' results at each (indices, mask). All loads come before any store.
+
+        If even the masked indices are `in_bounds`, only the stores and the checks need the masks.
+        """
+        masks_loads = not in_bounds or self._fault is not None
         batches: dict[Hashable, tuple[Memory, Value | bool, list[tuple[Index, Value]]]] = {}
         for stage in stages:
             target = stage.step.targets[0]
             for indices, mask in elements if target.storage in self.group.kept else ():
                 self._focus = indices
-                with masked(mask):
+                with masked(mask if masks_loads else True):
                     value = self._value(stage)
                 key = (stage, mask.key if isinstance(mask, Value) else mask)
                 batch = batches.setdefault(key, (self.memory(target.storage), mask, []))

@@ -9,7 +9,7 @@ from anygpu_graph.symbolic.sizes import product
 from anygpu_graph.symbolic.windows import Window
 from anygpu_kernels.gemm.operands import kept_type
 from anygpu_kernels.gemm.selection import contract, right_operand
-from anygpu_kernels.gemm.shared_tiles import Operand
+from anygpu_kernels.gemm.shared_tiles import Image, Operand
 from anygpu_kernels.tensor.lazy import LazyTensor, computed
 from anygpu_kernels.tensor.movement import move_axis, permute, reshape, zero_padded
 from anygpu_shaders.language import I32, Index, Value, constant, unravel
@@ -41,5 +41,6 @@ def convolve(x: LazyTensor, weights: LazyTensor, windows: Sequence[Window], grou
     k = math.prod(taps) * channels
     patches = computed((group, product(pixels), k), x.dtype, patch, [x], cost=math.prod(taps) - 1)
     kernels = right_operand(reshape(weights, (group, filters, k)), [group], product(pixels))
-    result = contract(Operand(patches, zero_when_masked=True), kernels, order=[1, 0, 2])
+    left = Operand(patches, zero_when_masked=True, image=Image(x, windows) if group == 1 else None)
+    result = contract(left, kernels, order=[1, 0, 2])
     return move_axis(reshape(permute(result, [1, 0, 2]), (*pixels, shape[1])), -1, 1)

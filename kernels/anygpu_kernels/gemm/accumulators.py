@@ -172,6 +172,10 @@ class MmaAccumulator(Accumulator):
                 rows = self._rows(i, j * span, span)
                 yield [self._swapped(row, j) for row in rows] if self.regroups and not self.is_permuted else rows
 
+    def places(self) -> list[tuple[Index, Index]]:
+        """The row and the column of each sum that `batches` will give this thread, if it holds runs of them."""
+        return [(row, column) for row, sums in self.rows() for column, _ in sums]
+
     def _swapped(self, row: Row, strip: Any) -> Row:
         first = self.left + strip * self.strip + thread_id() // self.spacing % self.sharers * RUN
         values = cooperative.gather_runs([value for _, value in row[1]])

@@ -22,6 +22,14 @@ def padded_k(k: int) -> int:
     return k + -k % K_PADDING
 
 
+class Extent(NamedTuple):
+    """The result of a 3 x 3 convolution with a stride of one, and that convolution's dilation."""
+
+    height: int
+    width: int
+    dilation: int
+
+
 class Problem(NamedTuple):
     """Typical sizes, and how they are multiplied."""
 
@@ -31,6 +39,8 @@ class Problem(NamedTuple):
     k: int
     arithmetic: Arithmetic
     has_fragments: bool = False  # The right operand skips shared memory.
+    gathers: bool = False  # The left one is a convolution's windows.
+    image: Extent | None = None  # Set if blocks of it could be loaded with their halo instead.
 
 
 @dataclass(frozen=True)
@@ -46,13 +56,14 @@ class Blocking:
     slices: int = 1  # Subgroups that share K.
     depth: int = 1  # Iterations whose operands are in registers, or on their way there.
     steps: int = 2  # B is loaded in this many parts for each iteration.
+    has_halo: bool = False  # The rows are a block of an image, for `halo.py`.
 
     def threads(self, arithmetic: Arithmetic) -> int:
         return self.down * self.across * self.slices * arithmetic.lanes
 
     def shared_bytes(self, problem: Problem) -> int:
         type = problem.arithmetic.operand
-        sides, k = ([self.rows], 2 * self.k) if problem.has_fragments else ([self.rows, self.columns], self.k)
+        sides, k = [self.rows, self.columns], self.k
         tiles = sum(max(shared_tile_bytes(type, side, k, along) for along in (True, False)) for side in sides)
         return tiles + exchange_bytes(problem.arithmetic.matrix, self.down * self.across)
 
@@ -116,25 +127,9 @@ LEAN_MMA_BLOCKS = MMA_BLOCKS | {
     Blocking(32, 32, 32, 2, 2): 0.12,
     Blocking(128, 16, 32, 8, 1): 0.11,
 }
-FRAGMENT_BLOCKS = {
-    Blocking(64, 256, 64, 1, 4): 0.88,
-    Blocking(128, 128, 64, 1, 4): 0.78,
-    Blocking(96, 128, 64, 1, 4): 0.69,
-    Blocking(64, 128, 64, 1, 4): 0.68,
-    Blocking(64, 128, 128, 1, 4): 0.66,
-    Blocking(48, 128, 128, 1, 4): 0.62,
-    Blocking(48, 128, 64, 1, 4): 0.60,
-    Blocking(32, 128, 64, 1, 4): 0.58,
-    Blocking(32, 128, 128, 1, 4): 0.56,
-    Blocking(64, 64, 64, 2, 2): 0.50,
-    Blocking(32, 64, 64, 2, 2): 0.42,
-    Blocking(32, 64, 128, 2, 2): 0.42,
-    Blocking(32, 64, 192, 2, 2): 0.35,
-    Blocking(16, 64, 128, 1, 2): 0.30,
-}
 
 # The model counts cycles of one compute unit. Only the ratios matter.
-LOAD_LATENCY, FRAGMENT_LATENCY, WORKGROUP_LATENCY, SUM_LATENCY = 550, 700, 2500, 30
+LOAD_LATENCY, WORKGROUP_LATENCY, SUM_LATENCY = 550, 2500, 30
 
 
 def _cycles(problem: Problem, blocking: Blocking, efficiency: float, capabilities: Capabilities) -> float:
@@ -144,14 +139,12 @@ def _cycles(problem: Problem, blocking: Blocking, efficiency: float, capabilitie
     threads, area = blocking.threads(arithmetic), blocking.rows * blocking.columns
     blocks = problem.batch * math.ceil(problem.rows / blocking.rows) * math.ceil(problem.columns / blocking.columns)
     queued = math.ceil(blocks * blocking.split_k / units)
-    in_flight = (blocking.rows + blocking.columns * blocking.down) * blocking.k // 2
-    held = area + (40 * threads + in_flight if problem.has_fragments else 56 * threads)
+    held = area + 56 * threads
     resident = max(1, min(queued, architecture.unit_registers // held))
     iterations = math.ceil(problem.k / blocking.k / blocking.split_k)
     iteration = area * blocking.k / (peak * efficiency)
     output = area * (4 if blocking.split_k > 1 else arithmetic.operand.bytes) / architecture.unit_bytes
-    # Fragments are loaded only half an iteration ahead, so less of the wait is hidden.
-    lone_iteration = FRAGMENT_LATENCY + iteration / 2 if problem.has_fragments else LOAD_LATENCY + iteration / 4
+    lone_iteration = LOAD_LATENCY + iteration / 4
     alone = iterations * lone_iteration + WORKGROUP_LATENCY + SUM_LATENCY * area / threads
     cycles = math.hypot(queued * (iterations * iteration + output), math.ceil(queued / resident) * alone)
     partial_sums = 4 * blocking.split_k * problem.batch * problem.rows * problem.columns / units
@@ -161,28 +154,26 @@ def _cycles(problem: Problem, blocking: Blocking, efficiency: float, capabilitie
 
 
 def _fits(problem: Problem, blocking: Blocking, capabilities: Capabilities) -> bool:
-    padded = padded_k(problem.k)
     return (
         blocking.threads(problem.arithmetic) <= capabilities.workgroup_size
         and blocking.shared_bytes(problem) <= capabilities.shared_bytes
-        and not (problem.has_fragments and padded % blocking.k)  # Fragments are loaded with no mask.
     )
 
 
 def _table(problem: Problem, capabilities: Capabilities) -> dict[Blocking, float]:
     """The blockings that fit the device's limits, and its registers if any does."""
-    arithmetic, is_scarce = problem.arithmetic, registers.is_scarce(capabilities) and not problem.has_fragments
+    arithmetic, is_scarce = problem.arithmetic, registers.is_scarce(capabilities)
     if is_scarce:
         table = LEAN_MMA_BLOCKS if arithmetic.matrix else LEAN_SCALAR_BLOCKS
     else:
-        table = FRAGMENT_BLOCKS if problem.has_fragments else MMA_BLOCKS if arithmetic.matrix else SCALAR_BLOCKS
+        table = MMA_BLOCKS if arithmetic.matrix else SCALAR_BLOCKS
     fitting = [blocking for blocking in table if _fits(problem, blocking, capabilities)]
     if is_scarce:
         fitting = registers.within_budget(fitting, lambda each: each.registers(arithmetic), capabilities)
     return {blocking: table[blocking] for blocking in fitting}
 
 
-def _with_split_k(problem: Problem, blocking: Blocking) -> Iterator[Blocking]:
+def with_split_k(problem: Problem, blocking: Blocking) -> Iterator[Blocking]:
     yield blocking
     iterations = math.ceil(problem.k / blocking.k)
     for split_k in (2, 3, 4, 5, 6, 8, 12, 16, 32, 64):
@@ -208,7 +199,7 @@ def candidates(problem: Problem, capabilities: Capabilities) -> list[Blocking]:
     costs = {
         split: _cycles(problem, split, efficiency, capabilities)
         for blocking, efficiency in _table(problem, capabilities).items()
-        for split in _with_split_k(problem, blocking)
+        for split in with_split_k(problem, blocking)
     }
     ranked = sorted(costs, key=costs.__getitem__)
     best = ranked[:MOST_CANDIDATES]

@@ -8,6 +8,7 @@ from __future__ import annotations
 import itertools
 
 from anygpu_kernels.context import capabilities
+from anygpu_shaders.ir.tree import Op
 from anygpu_shaders.language import (
     U32,
     Array,
@@ -27,38 +28,39 @@ from anygpu_shaders.language.conversions import pack, unpack
 
 from .accumulators import MmaAccumulator
 from .blocking import Blocking
-from .fragments import SLICE, STRIP, Fragments
+from .fragments import STEP, STRIP, Fragments
 from .shared_tiles import Fetched, Operand, SharedTile
 from .sliced_k import SlicedAccumulator
 
 
-def accumulate(
-    a: Operand, b: Fragments, blocking: Blocking, top: Index, left: Index, first: Index, iterations: int
-) -> MmaAccumulator:
+def accumulate(a: Left, b: Right, sums: MmaAccumulator, blocking: Blocking, first: Index, iterations: int) -> None:
     """Sum a block over `iterations` from the `first`, or as many of them as K has."""
-    total = -(-int(b.terms) // blocking.k)
+    total = -(-int(b.operand.terms) // blocking.k)
     assert (blocking.split_k - 1) * iterations < total, "every workgroup must have some of K"
-    tile = SharedTile(b.type, blocking.rows, blocking.k, a.k_major, stages=2)
+    count = as_index(iterations) if total == iterations * blocking.split_k else (total - first).clamp(1, iterations)
+    _Pipeline(a, b, blocking, first, count).run(sums)
+
+
+def accumulator(blocking: Blocking, tile: SharedTile) -> MmaAccumulator:
+    """Cleared sums, for a main loop that reads this tile."""
     if blocking.slices > 1:
         sums: MmaAccumulator = SlicedAccumulator(blocking, tile.memory)
     else:
         sums = MmaAccumulator(blocking.rows, blocking.columns, blocking.down, blocking.across, may_permute=True)
     sums.clear()
-    count = as_index(iterations) if total == iterations * blocking.split_k else (total - first).clamp(1, iterations)
-    _Pipeline(_Left(a, tile, top), _Right(b, blocking, sums, left), blocking, first, count).run(sums)
     return sums
 
 
-class _Left:
+class Left:
     """Blocks of A, which wait in registers until the shared tile has room."""
 
-    def __init__(self, operand: Operand, tile: SharedTile, top: Index) -> None:
-        self.operand, self.tile, self.top = operand, tile, top
+    def __init__(self, operand: Operand, tile: SharedTile, batch: Index, top: Index) -> None:
+        self.operand, self.tile, self.batch, self.top = operand, tile, batch, top
         self.places: Fetched = []
 
     def load(self, iteration: Index) -> list[Value]:
         with paced():
-            fetched = self.tile.fetch(self.operand, Index(), self.top, iteration * self.tile.k)
+            fetched = self.tile.fetch(self.operand, self.batch, self.top, iteration * self.tile.k)
         self.places = self.places or fetched
         return pack([value for _, values in fetched for *_, value in values], self.tile.type)
 
@@ -69,48 +71,33 @@ class _Left:
         self.tile.put(fetched, stage)
 
 
-class _Right:
-    """This lane's words of B, one step along K at a time."""
+class Right:
+    """This lane's words of B."""
 
     def __init__(self, operand: Fragments, blocking: Blocking, sums: MmaAccumulator, left: Index) -> None:
-        self.operand, self.blocking = operand, blocking
-        subgroup, lane = divmod(thread_id(), capabilities().subgroup_size)
+        self.operand, self.width = operand, sums.width
+        subgroup, self.lane = divmod(thread_id(), capabilities().subgroup_size)
+        self.slice = subgroup % blocking.slices
         first, count = (left + sums.left) // STRIP, operand.tensor.shape[0]
         # Columns beyond the last are never stored, so any strip will do for them.
         self.strips = [(first + number).clamp(0, count - 1) for number in range(sums.width * sums.n // STRIP)]
-        line, self.lane = divmod(lane, 4)
-        self.spacing = capabilities().subgroup_size // 4
-        self.lines = [line + start for start in range(0, STRIP, self.spacing)]
-        self.k = blocking.k // (blocking.steps * blocking.slices)  # Of one subgroup, in one step.
-        self.slice = subgroup % blocking.slices
 
-    def start(self, step: int) -> Index:
-        """Where this subgroup's part of a step begins in its iteration's block of K."""
-        return (self.slice + step * self.blocking.slices) * self.k
-
-    def load(self, iteration: Index, step: int) -> list[Value]:
-        """Four words for each strip, line and slice, in that order."""
+    def load(self, first: Index, count: int, may_overrun: bool = False) -> list[Value]:
+        """Four words for each matrix of this subgroup's columns, at each of `count` steps along K."""
         operand, words = self.operand, []
-        first = (iteration * self.blocking.k + self.start(step)) // SLICE
-        is_whole = int(operand.terms) % self.blocking.k == 0
-        for strip, line, number in itertools.product(self.strips, self.lines, range(self.k // SLICE)):
-            with paced(), masked(is_whole or first + number < operand.tensor.shape[1]):
-                words += pack(operand.vector(strip, first + number, line, self.lane), operand.type)
+        for step, strip, matrix in itertools.product(range(count), self.strips, range(2)):
+            with paced(), masked(not may_overrun or first + step < operand.tensor.shape[1]):
+                words += pack(operand.vector(strip, first + step, matrix, self.lane), operand.type)
         return words
 
-    def multiply(self, words: list[Value], sums: MmaAccumulator, tile: SharedTile, first_k: Index) -> None:
-        places = [(line.offset, place.offset) for line, place in cooperative.positions("b")]
-
-        def element(line: int, place: int) -> Value:
-            return unpack([words[(line // self.spacing * self.k + place) // 8]], Index((), place % 2), tile.type)
-
-        for k in range(0, self.k, sums.k):
-            starts = range(0, sums.width * sums.n, sums.n)
-            right = [cooperative.matrix_of("b", [element(start + n, k + at) for n, at in places]) for start in starts]
-            sums.add(tile.matrices("a", sums.top, sums.height, first_k + k), right)
+    def matrices(self, words: list[Value]) -> list[list[Op]]:
+        """The row of matrices at each step."""
+        elements = [unpack([word], Index((), half), self.operand.type) for word in words for half in (0, 1)]
+        made = [cooperative.matrix_of("b", elements[first : first + 8]) for first in range(0, len(elements), 8)]
+        return [made[first : first + self.width] for first in range(0, len(made), self.width)]
 
 
-class _Ring:
+class Ring:
     """Sets of registers that take turns to hold loads in flight."""
 
     def __init__(self, size: int) -> None:
@@ -128,10 +115,11 @@ class _Ring:
 class _Pipeline:
     """Each step refills the registers that the step before emptied. Barriers keep compilers from moving those loads."""
 
-    def __init__(self, a: _Left, b: _Right, blocking: Blocking, first: Index, iterations: Index) -> None:
+    def __init__(self, a: Left, b: Right, blocking: Blocking, first: Index, iterations: Index) -> None:
         self.a, self.b, self.first, self.iterations = a, b, first, iterations
-        self.steps, self.depth = blocking.steps, blocking.depth
-        self.lefts, self.rights = _Ring(self.depth), _Ring(self.depth * self.steps)
+        self.steps, self.depth, self.slices = blocking.steps, blocking.depth, blocking.slices
+        self.k = blocking.k // (blocking.steps * blocking.slices)  # Of one subgroup, in one step.
+        self.lefts, self.rights = Ring(self.depth), Ring(self.depth * self.steps)
 
     def run(self, sums: MmaAccumulator) -> None:
         for iteration in range(self.depth):
@@ -159,7 +147,13 @@ class _Pipeline:
                 barrier()
             number = iteration * self.steps + step
             self._load_right(start, number + self.rights.size - 1)
-            self.b.multiply(self.rights[number], sums, tile, (start + iteration) % 2 * tile.k + self.b.start(step))
+            first_k = (start + iteration) % 2 * tile.k + self._start_of(step)
+            for k, right in zip(range(0, self.k, STEP), self.b.matrices(self.rights[number])):
+                sums.add(tile.matrices("a", sums.top, sums.height, first_k + k), right)
+
+    def _start_of(self, step: int) -> Index:
+        """Where this subgroup's part of a step begins in its iteration's block of K."""
+        return (self.b.slice + step * self.slices) * self.k
 
     def _exists(self, iteration: Index) -> bool:
         """Whether some workgroup may get that far."""
@@ -180,4 +174,7 @@ class _Pipeline:
 
     def _load_right(self, start: Index, step: int) -> None:
         if self._exists(iteration := start + step // self.steps):
-            self.rights[step] = self.b.load(self._clamped(iteration), step % self.steps)
+            k = self._clamped(iteration) * self.a.tile.k + self._start_of(step % self.steps)
+            self.rights[step] = self.b.load(
+                k // STEP, self.k // STEP, may_overrun=self.b.operand.terms % self.a.tile.k > 0
+            )

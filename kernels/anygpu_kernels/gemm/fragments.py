@@ -25,20 +25,23 @@ from anygpu_shaders.language import (
     unravel,
 )
 
-from .accumulators import permuted
 from .blocking import K_PADDING, padded_k
 from .operands import arithmetic_of, is_huge
 from .shared_tiles import Operand
 
 STRIP = 32  # Columns that four lanes hold between them as runs of 8.
-SLICE = 32  # Of K: one vector for each of the four lanes that share a column.
-FEWEST_COLUMNS = 64
+STEP = 16  # Of K: one cooperative matrix.
+COLUMNS_IN_A_LINE = 4  # These share each 128 bytes.
+FEWEST_COLUMNS = 32  # With fewer, most of a strip would be padding.
 FEWEST_ROWS_TO_COPY = 2048  # Only this many repay a kernel that rearranges the operand in every run.
 
 
 @dataclass(frozen=True)
 class Fragments:
-    """An operand, padded with zeros, in the shape (strip of columns, slice of K, line, lane, element)."""
+    """An operand, padded with zeros, in the shape (strip of columns, step along K, matrix, lane, element).
+
+    A lane's part of a matrix is one vector, so a subgroup loads the matrix as 512 consecutive bytes.
+    """
 
     tensor: LazyTensor
     outer: int
@@ -50,21 +53,24 @@ class Fragments:
         """Of 16 bits: float16, or a pair of bytes."""
         return F16 if self.tensor.dtype.is_float else self.tensor.dtype
 
-    def vector(self, strip: Index, part: Index, line: Index, lane: Index) -> list[Value]:
-        return [self.tensor[strip, part, line, lane, element] for element in range(8)]
+    def vector(self, strip: Index, step: Index, matrix: int, lane: Index) -> list[Value]:
+        return [self.tensor[strip, step, matrix, lane, element] for element in range(8)]
 
     def term(self, column: Index, number: Index) -> tuple[Value, Index]:
         """A column's nth element in the order of memory, and its K. That may be beyond the operand's."""
-        (strip, place), (part, lane, element) = divmod(column, STRIP), unravel(number, [self.tensor.shape[1], 4, 8])
-        return self.tensor[strip, part, permuted(place, TENSOR_CORE.c), lane, element], _k_of(part, lane, element)
+        strip, run, matrix, side, parity = unravel(column, [self.tensor.shape[0], 4, 2, 2, 2])
+        step, quad, element = unravel(number, [self.tensor.shape[1], 4, 4])
+        lane = ravel([run, parity, quad], [4, 2, 4])
+        return self.tensor[strip, step, matrix, lane, side * 4 + element], _k_of(step, quad, element)
 
     @property
     def terms(self) -> Dim:
-        return self.tensor.shape[1] * SLICE
+        return self.tensor.shape[1] * STEP
 
 
-def _k_of(part: Index, lane: Index, element: Index) -> Index:
-    return ravel([part, element // 2, lane, element % 2], [1, 4, 4, 2])
+def _k_of(step: Index, quad: Index, element: Index) -> Index:
+    """`quad` is a lane's place among the four that share a column."""
+    return ravel([step, element // 2, quad, element % 2], [1, 2, 4, 2])
 
 
 def can_take_fragments() -> bool:
@@ -84,7 +90,7 @@ def fragments_of(x: LazyTensor, rows: Dim) -> Fragments | None:
         return None
     if not (isinstance(outer, int) and isinstance(k, int)) or outer < FEWEST_COLUMNS or k < K_PADDING:
         return None
-    x, shape = reshape(x, (outer, k)), (-(-outer // STRIP), padded_k(k) // SLICE, STRIP, 4, 8)
+    x, shape = reshape(x, (outer, k)), (-(-outer // STRIP), padded_k(k) // STEP, 2, 32, 8)
     if x.is_weight and not x.layout.is_broadcast and not is_huge(x):
         return Fragments(
             packed(x, lambda weight: _rearranged(weight.astype(arithmetic.operand.numpy), shape)), outer, k
@@ -94,18 +100,21 @@ def fragments_of(x: LazyTensor, rows: Dim) -> Fragments | None:
 
 def _rearranged(weight: Weight, shape: tuple[int, ...]) -> Weight:
     """What `_copied` does, on the host. Neighbours in K stay in pairs, so they move as words."""
-    strips, slices = shape[:2]
-    padded = weight.resized((strips * STRIP, slices * SLICE))
-    pairs = padded.view(np.uint32).reshape((strips, 4, 4, 2, slices, 4, 4))
-    return pairs.transpose((0, 4, 2, 1, 3, 6, 5)).view(weight.dtype).reshape(shape)
+    strips, steps = shape[:2]
+    padded = weight.resized((strips * STRIP, steps * STEP))
+    pairs = padded.view(np.uint32).reshape((strips, 4, 2, 2, 2, steps, 2, 4))
+    return pairs.transpose((0, 5, 2, 1, 4, 7, 3, 6)).view(weight.dtype).reshape(shape)
 
 
 def _copied(x: LazyTensor, shape: tuple[int, ...]) -> LazyTensor:
-    """A thread takes a cell of 8 x 8, so that it loads vectors whichever way the operand lies."""
-    operand, (strips, slices) = Operand(x), shape[:2]
+    """A thread takes 4 columns of one step, so that it loads vectors whichever way the operand lies."""
+    operand, (strips, steps) = Operand(x), shape[:2]
 
-    def element(strip: Index, part: Index, pair: Index, run: Index, side: Index, lane: Index, number: Index) -> Value:
-        return operand.element(Index(), strip * STRIP + run * 8 + pair * 2 + side, _k_of(part, lane, number))
+    def element(*indices: Index) -> Value:
+        strip, step, matrix, run, parity, quad, side, number = indices
+        column = ravel([strip, run, matrix, side, parity], [strips, 4, 2, 2, 2])
+        return operand.element(Index(), column, _k_of(step, quad, number))
 
-    cells = computed((strips, slices, 4, 4, 2, 4, 8), x.dtype, element, [x], tilings=[Tiling({2: 4, 4: 2, 6: 8})])
+    tilings = [Tiling({4: 2, 5: 4, 6: 2, 7: 4})]
+    cells = computed((strips, steps, 2, 4, 2, 4, 2, 4), x.dtype, element, [x], tilings=tilings)
     return reshape(cells.copied(range(cells.rank), F16), shape)

@@ -6,20 +6,27 @@ from collections.abc import Sequence
 
 from anygpu_graph.symbolic.sizes import Dim, Shape, ceil_div, product, typical
 from anygpu_kernels.context import capabilities, once, tuned
-from anygpu_kernels.tensor.lazy import LazyTensor, Width
-from anygpu_kernels.tensor.movement import reshape
+from anygpu_kernels.tensor.edges import preload_epilogue, write_inside
+from anygpu_kernels.tensor.lazy import CHEAP, LazyTensor, Width
+from anygpu_kernels.tensor.movement import narrow, reshape
+from anygpu_kernels.tensor.pointwise import pointwise
 from anygpu_kernels.tensor.reduction import SUM, reduce
 from anygpu_kernels.tensor.storage import Writer
 from anygpu_kernels.tensor.templates import blank, launch
-from anygpu_shaders.language import Index, Scalar, cooperative, unravel
+from anygpu_shaders.language import Capabilities, Index, Scalar, cooperative, unravel
 
+from . import blocking as blocking_of_tiles
+from . import fragment_blocking
 from .accumulators import Accumulator, Row, ScalarAccumulator, SharedMmaAccumulator
 from .arithmetic import Arithmetic
-from .blocking import Blocking, Problem, candidates
-from .fragment_loop import accumulate
+from .blocking import Blocking, Problem
+from .fragment_loop import Left, Right, accumulate, accumulator
 from .fragments import Fragments
+from .halo import convolve_with_halo, extent_of
+from .operands import result_width
 from .shared_tiles import Fetched, Operand, SharedTile, mma_k_major, prefetching
 
+MOST_ADDED_POINTWISE = 8
 BAND = 8  # Workgroups go down this many blocks before they go across, so that those in flight share their inputs.
 
 
@@ -29,10 +36,15 @@ def multiply(
     """Sum a[..., m, k] * b[..., n, k] over k."""
     shape = (*a.tensor.shape[:-1], b.outer)
     batch, rows, columns, k = map(typical, (product(shape[:-2]), a.outer, b.outer, _k_extent(a, b)))
-    problem = Problem(batch, rows, columns, k, arithmetic, has_fragments=isinstance(b, Fragments))
+    problem = Problem(batch, rows, columns, k, arithmetic)
+    if isinstance(b, Fragments):
+        problem = problem._replace(has_fragments=True, gathers=a.tensor.cost > 0, image=extent_of(a.image))
     key = f"matrix {tuple(problem)} {a.k_major} {b.k_major} {a.tensor.cost} {b.tensor.cost}"
     options = once(("blockings", problem), lambda: candidates(problem, capabilities()))
     with tuned(key, options) as blocking:
+        if blocking.has_halo:
+            assert a.image and isinstance(b, Fragments)
+            return reshape(convolve_with_halo(a.image, b, arithmetic, blocking), shape)
         if blocking.split_k == 1:
             result = blank(shape, dtype, order, width)
         else:
@@ -40,9 +52,26 @@ def multiply(
             result = blank((blocking.split_k, *shape), dtype.register, [0, *inner])
         _launch(a, b, arithmetic, blocking, result)
         if blocking.split_k > 1:
-            result = reshape(reduce(result, [0], SUM, dtype), shape)
-            result.width = width
+            result = _summed(result, dtype, width)
     return result
+
+
+def _summed(partial_sums: LazyTensor, dtype: Scalar, width: Width) -> LazyTensor:
+    """The sum along the first axis. A few terms are added pointwise, so that a norm which follows can do it."""
+    count, *shape = partial_sums.shape
+    if count > MOST_ADDED_POINTWISE:
+        result = reshape(reduce(partial_sums, [0], SUM, dtype), shape)
+        result.width = width
+        return result
+    terms = [reshape(narrow(partial_sums, 0, number, 1), shape) for number in range(count)]
+    result = pointwise(lambda *each: sum(each[1:], each[0]), *terms, dtype=dtype, cost=CHEAP + 1)
+    result.width = width
+    return result if width is result_width() else result.stored()  # Its caller may narrow the width.
+
+
+def candidates(problem: Problem, device: Capabilities) -> list[Blocking]:
+    has_own_model = problem.has_fragments and device.is_gpu
+    return (fragment_blocking if has_own_model else blocking_of_tiles).candidates(problem, device)
 
 
 def _k_extent(a: Operand, b: Operand | Fragments) -> Dim:
@@ -53,7 +82,7 @@ def _k_extent(a: Operand, b: Operand | Fragments) -> Dim:
 def write_rows(write: Writer, batch: Sequence[Index], rows: list[Row], top: Index, left: Index, size: Shape) -> None:
     """Write the sums that lie inside the matrix."""
     elements = [((*batch, top + row, left + column), value) for row, sums in rows for column, value in sums]
-    write(elements, [(indices[-2] < size[0]) & (indices[-1] < size[1]) for indices, _ in elements])
+    write_inside(write, elements, size)
 
 
 def _launch(a: Operand, b: Operand | Fragments, arithmetic: Arithmetic, blocking: Blocking, result: LazyTensor) -> None:
@@ -68,7 +97,12 @@ def _launch(a: Operand, b: Operand | Fragments, arithmetic: Arithmetic, blocking
         split, batch = unravel(place, [blocking.split_k, product(a.tensor.shape[:-2])])
         top, left, first = (band_number * band + y) * blocking.rows, x * blocking.columns, split * iterations
         if isinstance(b, Fragments):
-            sums: Accumulator = accumulate(a, b, blocking, top, left, first, int(iterations))
+            tile = SharedTile(b.type, blocking.rows, blocking.k, a.k_major, stages=2)
+            sums: Accumulator = (held := accumulator(blocking, tile))
+            places = [(*unravel(place, batches), top + row, left + column) for row, column in held.places()]
+            preload_epilogue(places, result.shape[-2:])
+            operands = Left(a, tile, Index(), top), Right(b, blocking, held, left)
+            accumulate(*operands, held, blocking, first, int(iterations))
         else:
             sums = _accumulate(a, b, arithmetic, blocking, batch, top, left, first, iterations)
         for rows in sums.batches():

@@ -5,19 +5,20 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from anygpu_graph.symbolic.sizes import Dim, typical
-from anygpu_kernels.tensor.lazy import LazyTensor, Width, computed
+from anygpu_kernels.tensor.lazy import LazyTensor, Tiling, Width, computed
 from anygpu_kernels.tensor.movement import broadcast_to, reshape
 from anygpu_kernels.tensor.reduction import SUM, reduce
 from anygpu_shaders.language import I32, Index, Scalar, Value, constant, ravel, unravel
 from anygpu_shaders.language.conversions import dot_bytes
 
 from .arithmetic import Arithmetic
-from .fragments import Fragments, fragments_of
+from .fragments import COLUMNS_IN_A_LINE, Fragments, fragments_of
 from .main_loop import multiply
 from .operands import arithmetic_of, prepared, result_width
 from .shared_tiles import Operand
 
 GEMV_SIDE = 4  # With no more rows or columns than this, it is a GEMV: limited by memory, and done as a reduction.
+MANY_ROWS = 1024
 
 
 def right_operand(x: LazyTensor, batch: Sequence[Dim], rows: Dim) -> Operand | Fragments:
@@ -32,7 +33,9 @@ def sum_type(x: LazyTensor) -> Scalar:
 def contract(a: Operand, b: Operand | Fragments, order: Sequence[int] | None = None, wide: bool = False) -> LazyTensor:
     """Sum a[..., m, k] * b[..., n, k] over k."""
     dtype, width = (a.tensor.dtype.register, Width.WHOLE) if wide else (sum_type(a.tensor), result_width())
-    if min(typical(a.outer), typical(b.outer)) <= GEMV_SIDE:
+    # A GEMV would read each of a convolution's windows again for each filter.
+    reuses_windows = a.tensor.cost and typical(b.outer) > 1 and typical(a.outer) >= MANY_ROWS
+    if min(typical(a.outer), typical(b.outer)) <= GEMV_SIDE and not reuses_windows:
         result = _gemv(a, b, dtype, order)
     else:
         is_widened = dtype.is_integer and a.tensor.dtype.packing == 1
@@ -60,5 +63,6 @@ def _gemv(a: Operand, b: Operand | Fragments, dtype: Scalar, order: Sequence[int
     large, axis = (b, rank - 1) if typical(b.outer) >= typical(a.outer) else (a, rank - 2)
     kept, terms = list(order or range(rank)), b.terms if isinstance(b, Fragments) else a.k
     through = [*kept, rank] if large.k_major or axis != kept[-1] else [*kept[:-1], rank, axis]
-    products = computed((*shape, terms), dtype.register, element, [a.tensor, b.tensor], order=through)
+    tilings = [Tiling({rank - 1: COLUMNS_IN_A_LINE})] if isinstance(b, Fragments) else []
+    products = computed((*shape, terms), dtype.register, element, [a.tensor, b.tensor], order=through, tilings=tilings)
     return reshape(reduce(products, [rank], SUM, dtype), shape)

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from anygpu_graph.symbolic.sizes import Dim, same
+from anygpu_graph.symbolic.windows import Window
 from anygpu_kernels.tensor.lazy import LazyTensor
 from anygpu_shaders.ir.architectures import MatrixInstruction, Use
 from anygpu_shaders.ir.tree import Op, current
@@ -31,12 +32,20 @@ from .operands import is_movement
 Fetched = list[tuple[Value, list[tuple[Index, Index, Value]]]]
 
 
+class Image(NamedTuple):
+    """A convolution's input, of shape (N, C, ...) with channels last in memory, and the windows over it."""
+
+    tensor: LazyTensor
+    windows: Sequence[Window]
+
+
 @dataclass(frozen=True)
 class Operand:
     """A tensor of shape (batch..., outer, K), where the product sums over K."""
 
     tensor: LazyTensor
     zero_when_masked: bool = False  # It is nothing but loads, so masking it gives zeros with no more work.
+    image: Image | None = None  # Its rows are the windows over this.
 
     @property
     def outer(self) -> Dim:

@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from anygpu_shaders.ir.tree import current
-from anygpu_shaders.language import Memory, barrier, cooperative, thread_id, when
+from anygpu_shaders.language import Index, Memory, barrier, cooperative, thread_id, when
 from anygpu_shaders.language.cooperative import RUN
 
 from .accumulators import MmaAccumulator, Row
@@ -34,28 +34,38 @@ class SlicedAccumulator(MmaAccumulator):
     def batches(self) -> Iterator[list[Row]]:
         """Every thread takes runs of the totals, whichever slice it computed."""
         own = thread_id() // cooperative.instruction().subgroup_size % self.slices
-        for first in range(0, self.height, self.together):
-            count = min(self.together, self.height - first)
-            top, area = first * self.m, count * self.m * self.pitch
+        for top, rows in self._rounds():
+            area = rows * self.pitch
             barrier()
-            for i in range(first, first + count):
+            for i in range(top // self.m, (top + rows) // self.m):
                 for row, sums in self._rows(i, 0, self.width):
                     self.memory.store((own * area + (row - top) * self.pitch + column, each) for column, each in sums)
             barrier()
-            yield from self._totals(top, count * self.m, area)
+            runs = self._runs(rows)
+            whole = [run for run in runs if (run[0] < rows).number]
+            if whole:
+                yield [self._totals(top, area, *run) for run in whole]
+            for row, first in runs[len(whole) :]:
+                with when(row < rows):
+                    yield [self._totals(top, area, row, first)]
 
-    def _totals(self, top: int, rows: int, area: int) -> Iterator[list[Row]]:
-        runs, threads = rows * self.columns // RUN, current().workgroup_size
+    def places(self) -> list[tuple[Index, Index]]:
+        runs = [(row + top, first) for top, rows in self._rounds() for row, first in self._runs(rows)]
+        return [(row, first + lane) for row, first in runs for lane in range(RUN)]
 
-        def run(start: int) -> Row:
-            row, first = divmod((thread_id() + start) * RUN, self.columns)
-            places = [(column, row * self.pitch + column) for column in (first + lane for lane in range(RUN))]
-            parts = [(column, [self.memory[at + n * area] for n in range(self.slices)]) for column, at in places]
-            return row + top, [(column, sum(each[1:], each[0])) for column, each in parts]
+    def _rounds(self) -> list[tuple[int, int]]:
+        """The first row and the count of rows, for each time that the shared memory is filled."""
+        total, most = self.height * self.m, self.together * self.m
+        return [(top, min(most, total - top)) for top in range(0, total, most)]
 
-        whole = runs - runs % threads
-        if whole:
-            yield [run(start) for start in range(0, whole, threads)]
-        if runs > whole:
-            with when(thread_id() < runs - whole):
-                yield [run(whole)]
+    def _runs(self, rows: int) -> list[tuple[Index, Index]]:
+        """The row and the first column of this thread's runs. The last may lie beyond the rows."""
+        starts = range(0, rows * self.columns // RUN, current().workgroup_size)
+        return [divmod((thread_id() + start) * RUN, self.columns) for start in starts]
+
+    def _totals(self, top: int, area: int, row: Index, first: Index) -> Row:
+        totals = []
+        for column in (first + lane for lane in range(RUN)):
+            parts = [self.memory[row * self.pitch + column + number * area] for number in range(self.slices)]
+            totals.append((column, sum(parts[1:], parts[0])))
+        return row + top, totals

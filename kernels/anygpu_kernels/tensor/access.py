@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Protocol
@@ -10,6 +10,7 @@ from typing import Protocol
 from anygpu_kernels.context import Origin
 from anygpu_shaders.language import Index, Memory, Scalar, Value
 
+from .layout import Indices
 from .storage import Storage
 
 
@@ -23,6 +24,9 @@ class KernelAccess(Protocol):
 
     def memory(self, storage: Storage) -> Memory:
         """The storage's buffer."""
+
+    def preload(self, elements: Sequence[tuple[Indices, Value | bool]], only_weights: bool) -> None:
+        """Start the loads that the epilogue will make for these elements, each with its mask."""
 
     def check(self, condition: Value, origin: Origin, problem: str) -> None:
         """Report a fault where the condition is false."""
