@@ -111,6 +111,30 @@ def test_kokoro_matches_onnxruntime_up_to_its_phase(device, tmp_path):
     assert_close(plugin_session(path, device).run(None, feeds), expected)
 
 
+SOURCE_SPECTRUM = "/decoder/decoder/generator/Concat_3_output_0"  # The oscillator's magnitudes and phases.
+
+
+@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-3), ("fp16", 2e-2)])
+def test_kokoros_waveform_matches_onnxruntime_given_its_phase(device, precision, tolerance, tmp_path):
+    """Without that, changing the voice by a millionth moves the norm of onnxruntime's own waveform by a quarter."""
+    if "kokoro" not in NAMED:
+        pytest.skip("a software driver takes minutes: set ANYGPU_TEST_MODELS=kokoro")
+    path, feeds = fetch("kokoro", device)
+    feeds["speed"] = np.float32([20])
+    model = onnx.load(path)
+    model.graph.output.add(name=SOURCE_SPECTRUM)
+    waveform, feeds["spectrum"] = cpu_session(model).run(None, feeds)
+    model.graph.output.pop()
+    model.graph.input.append(onnx.helper.make_tensor_value_info("spectrum", 1, feeds["spectrum"].shape))
+    for each in model.graph.node:
+        each.input[:] = ["spectrum" if name == SOURCE_SPECTRUM else name for name in each.input]
+    onnx.save(model, path := tmp_path / "kokoro.onnx")
+    del model
+    assert_close(
+        anygpu.InferenceSession(path, device, precision, fallback=False).run(None, feeds), [waveform], tolerance
+    )
+
+
 def test_a_merged_decoder_takes_one_plan_and_one_wait_a_token(device, monkeypatch, unguarded_memory):
     path, feeds = fetch("whisper_tiny_decoder", device)
     session = anygpu.InferenceSession(path, device, fallback=False)
