@@ -12,6 +12,7 @@ from anygpu_graph.errors import Error
 from anygpu_graph.symbolic.windows import windows
 from anygpu_kernels.integer.convolution import integer_convolve
 from anygpu_kernels.integer.matmul import integer_matmul
+from anygpu_kernels.integer.rounding import saturated
 from anygpu_kernels.tensor.constants import constant_array, from_array
 from anygpu_kernels.tensor.lazy import LazyTensor
 from anygpu_kernels.tensor.movement import broadcast_to, reshape
@@ -22,7 +23,7 @@ from anygpu_shaders.language import F32, I8, U8, Value
 from .arguments import of_one_type
 from .conv import check_weights
 from .forwarding import with_attributes_of
-from .quantizing import codes_of, saturated
+from .quantizing import codes_of
 from .registry import operator
 
 

@@ -13,6 +13,7 @@ from anygpu_graph.symbolic import shapes
 from anygpu_graph.symbolic.sizes import product, same
 from anygpu_graph.symbolic.windows import windows
 from anygpu_kernels.gemm.operands import swapped
+from anygpu_kernels.integer.rounding import less_zero, saturated
 from anygpu_kernels.tensor.constants import from_array
 from anygpu_kernels.tensor.lazy import LazyTensor
 from anygpu_kernels.tensor.movement import broadcast_to, reshape
@@ -29,7 +30,7 @@ from .integer_layers import matmul_integer, qlinear_conv, requantized, rescaled
 from .logic import choose
 from .normalizing import softmax
 from .pooling import average_pool, window_sums
-from .quantizing import codes_of, dequantize, quantize, saturated
+from .quantizing import codes_of, dequantize, quantize
 from .reducing import total
 from .registry import operator
 from .shaping import concatenate, flatten
@@ -55,6 +56,10 @@ def _rounded(shifted: Value, dtype: Scalar) -> Value:
     return saturated(shifted, constant(0, I32), dtype)
 
 
+def _as_float(value: Value) -> Value:
+    return value if value.type.is_float else less_zero(value, constant(0, I32))
+
+
 def _binary(op_type: str, element: Callable[..., Value]) -> None:
     """`element` takes the node's inputs in order, as floats, and gives the result before it is rounded."""
 
@@ -70,7 +75,7 @@ def _binary(op_type: str, element: Callable[..., Value]) -> None:
         zero: LazyTensor | None = None,
     ) -> LazyTensor:
         def rounded(*values: Value) -> Value:
-            return _rounded(element(*(value.to(F32) for value in values)), dtype)
+            return _rounded(element(*(_as_float(value) for value in values)), dtype)
 
         dtype = of_one_type(a, b)[0].dtype
         inputs = a, *_parameters(a, a_scale, a_zero), b, *_parameters(b, b_scale, b_zero), *_parameters(a, scale, zero)

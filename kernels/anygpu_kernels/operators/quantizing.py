@@ -8,7 +8,7 @@ from anygpu_graph.errors import Error
 from anygpu_graph.nodes import INTERNAL
 from anygpu_graph.symbolic import shapes
 from anygpu_graph.symbolic.sizes import ceil_div, typical
-from anygpu_kernels.context import capabilities
+from anygpu_kernels.integer.rounding import less_zero, quantized, saturated
 from anygpu_kernels.quantized.linear import LinearCodes
 from anygpu_kernels.tensor.constants import from_array
 from anygpu_kernels.tensor.lazy import CHEAP, LazyTensor, computed
@@ -16,16 +16,10 @@ from anygpu_kernels.tensor.movement import broadcast_to, narrow, replaced, resha
 from anygpu_kernels.tensor.pointwise import pointwise
 from anygpu_kernels.tensor.reduction import MAXIMUM, reduce
 from anygpu_shaders import maths
-from anygpu_shaders.ir.opcodes import Opcode
-from anygpu_shaders.ir.precision import precise
-from anygpu_shaders.language import F32, I32, U8, Index, Scalar, Value, cast, fma, where
-from anygpu_shaders.language.values import call
+from anygpu_shaders.language import F32, I32, U8, Index, Scalar, Value, cast, where
 
 from .arguments import type_of
 from .registry import operator
-
-ROUNDER = 1.5 * 2**23  # A float32 this large has no fraction, so adding it rounds. The low bits then hold the integer.
-ROUNDER_BITS = 0x4B40_0000
 
 
 def _spread(parameter: LazyTensor, x: LazyTensor, axis: int, block_size: int = 0) -> LazyTensor:
@@ -39,40 +33,6 @@ def _spread(parameter: LazyTensor, x: LazyTensor, axis: int, block_size: int = 0
         raise Error(f"a scale or zero point of shape {list(parameter.shape)} does not fit {list(x.shape)}")
     blocks = parameter.cheap()
     return computed(x.shape, blocks.dtype, lambda *i: blocks[replaced(i, axis, i[axis] // block_size)], [blocks])
-
-
-def saturated(real: Value, zero: Value, dtype: Scalar) -> Value:
-    """Round half to even, then shift."""
-    if real.type is F32 and dtype.bits <= 16:
-        return _rounded(_clamped(real, *_range(zero, dtype)), zero, dtype)
-    shifted = maths.round_even(real) + zero.to(real.type)
-    return where(shifted > dtype.lowest, maths.minimum(shifted, dtype.highest), dtype.lowest).to(dtype)
-
-
-def _range(zero: Value, dtype: Scalar) -> tuple[Value, Value]:
-    """How far the type reaches on each side of the zero point."""
-    return dtype.lowest - zero.to(F32), dtype.highest - zero.to(F32)
-
-
-def _clamped(real: Value, low: Value, high: Value) -> Value:
-    """NaN becomes `low`."""
-    return call(Opcode.MIN, call(Opcode.MAX, real, low), high)
-
-
-def _rounded(real: Value, zero: Value, dtype: Scalar) -> Value:
-    """For a value within range. GPUs add eight times as fast as they round or convert, which an epilogue feels."""
-    if capabilities().slow_precise_maths:  # There, only a rounding keeps the work before it precise.
-        return (maths.round_even(real).to(I32) + zero.to(I32)).to(dtype)
-    return ((real + ROUNDER).bitcast(I32) + (zero.to(I32) - ROUNDER_BITS)).to(dtype)
-
-
-@precise
-def _quantized_by_constant(value: Value, step: Value, zero: Value, dtype: Scalar) -> Value:
-    """Clamping first leaves the division no special case, so it is a product and one correction."""
-    low, high = _range(zero, dtype)
-    value, reciprocal = _clamped(value, low * step, high * step), 1 / step.number
-    rough = value * reciprocal
-    return _rounded(fma(fma(-rough, step, value), reciprocal, rough), zero, dtype)
 
 
 def codes_of(element: Callable[..., Value], *inputs: LazyTensor, dtype: Scalar) -> LazyTensor:
@@ -98,9 +58,8 @@ def quantize(
     real = type_of(precision) if precision else scale.dtype if scale.dtype.is_float else F32
 
     def element(value: Value, step: Value, shift: Value) -> Value:
-        is_plain = real is F32 and dtype.bits <= 16 and step.type is F32 and 1e-20 < (step.number or 0) < 1e20
-        if is_plain and capabilities().architecture.fused_fma:
-            return _quantized_by_constant(cast(value, real), step, shift, dtype)
+        if real is F32:
+            return quantized(cast(value, real), cast(step, real), shift, dtype)
         return saturated(cast(maths.divide(cast(value, real), cast(step, real)), real), shift, dtype)
 
     parameters = (_spread(each, x, axis, block_size) for each in (scale, zero or from_array(0, dtype)))
@@ -118,8 +77,11 @@ def dequantize(
     output_dtype: int = 0,
 ) -> LazyTensor:
     dtype = type_of(output_dtype) if output_dtype else scale.dtype
+    is_narrow = x.dtype.is_integer and x.dtype.bits <= 16 and dtype.register is F32
 
     def element(value: Value, step: Value, shift: Value) -> Value:
+        if is_narrow:
+            return less_zero(value, shift) * step.to(dtype)
         return (value.to(I32) - shift.to(I32)).to(dtype) * step.to(dtype)
 
     parameters = (_spread(each, x, axis, block_size) for each in (scale, zero or from_array(0, x.dtype)))

@@ -30,8 +30,14 @@ def wrap(value: Value, type: Scalar) -> Value:
     """Bring the result of 32-bit arithmetic back into a narrower integer's range."""
     if not type.is_integer or type.bits >= 32:
         return value
-    spare = 32 - type.bits
-    return value << spare >> spare
+    known, spare = current().known, 32 - type.bits
+    if (wrap, value.op, type.bits) in known or (
+        value.number is not None and type.lowest <= value.number <= type.highest
+    ):
+        return value
+    wrapped = value << spare >> spare
+    known[wrap, wrapped.op, type.bits] = value  # Its low bits are the same, and they are all that `pack` needs.
+    return wrapped
 
 
 def _round_off(value: Value, bits: int) -> Value:
@@ -93,6 +99,7 @@ def _pack_word(values: Sequence[Value], type: Scalar) -> Value:
     sources = [builder.known.get((unpack, value.op, position, type.bits)) for position, value in enumerate(values)]
     if len(values) * type.bits == 32 and sources[0] and all(source is sources[0] for source in sources):
         return Value(sources[0])
+    values = [builder.known.get((wrap, value.op, type.bits), value) for value in values]
     word = constant(0, U32)
     for position, value in enumerate(values):
         bits = _round_to_bfloat(value).bitcast(U32) >> 16 if type is BF16 else value.to(U32)
