@@ -96,6 +96,15 @@ def _take_bytes(node: ir.Node) -> None:
     _become(node, node.op_type, inputs, **attributes)
 
 
+@_rewrites("Mul")
+def _product_of_scales(node: ir.Node) -> None:
+    """A dynamic scale times a weight's. The operator keeps the second out of kernels, so that layers share theirs."""
+    for dynamic, fixed in (node.inputs, node.inputs[::-1]):
+        is_scale = dynamic and _made_by(dynamic, "DynamicQuantizeLinear") and dynamic.index() == 1
+        if is_scale and number_in(fixed) is not None and _rank(fixed) == 0:
+            return _become(node, "Mul", [dynamic, fixed])
+
+
 @_rewrites("Reciprocal")
 @_rewrites("Div")
 def _rsqrt(node: ir.Node) -> None:

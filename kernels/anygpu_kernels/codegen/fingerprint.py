@@ -2,9 +2,9 @@
 
 Writing a kernel is a pure function of the group, the device and the tuner's choices, and the last two are fixed for a
 plan. A group is a small graph of plain data and closures, which ends at storages. The key lists that graph, with each
-function as its code and what it closes over, so two groups with equal keys differ only in which storages they bind
-and which nodes they blame. Nothing here knows any operator: a new field or a new closure is part of the key unless
-`HIDDEN` names it, and a group that holds an object of an unknown kind gets no key at all.
+function as its code and what it closes over, so two groups with equal keys differ only in which storages they bind,
+their uniforms, and which nodes they blame. Nothing here knows any operator: a new field or a new closure is part of the
+key unless `HIDDEN` names it, and a group that holds an object of an unknown kind gets no key at all.
 """
 
 from __future__ import annotations
@@ -22,6 +22,7 @@ from anygpu_graph.symbolic.symbols import Real, Size
 from anygpu_kernels.context import Origin
 from anygpu_kernels.schedule.footprints import Footprint
 from anygpu_kernels.schedule.groups import FusionGroup, Stage
+from anygpu_kernels.tensor.access import Uniform
 from anygpu_kernels.tensor.layout import Layout
 from anygpu_kernels.tensor.lazy import Expression, LazyTensor, Width
 from anygpu_kernels.tensor.steps import TemplateKernel
@@ -46,11 +47,12 @@ Token = tuple[Any, ...]
 
 
 class Fingerprint(NamedTuple):
-    """A key, and the storages and nodes that it leaves unnamed, in an order that equal keys share."""
+    """A key, and the storages, nodes and uniforms that it leaves unnamed, in an order that equal keys share."""
 
     key: Hashable
     storages: list[Storage]
     origins: list[Origin]
+    uniforms: list[Uniform]
 
 
 class _Opaque(Exception):
@@ -73,11 +75,12 @@ class _Walk:
         self.seen: dict[int, int] = {}
         self.storages: list[Storage] = []
         self.origins: dict[Origin, int] = {}
+        self.uniforms: list[Uniform] = []
 
     def run(self) -> Fingerprint:
         tokens = [item if type(item) in LITERALS else _describers[type(item)](self, item) for item in self.queue]
         kinds = tuple(map(type, self.queue))  # They tell True from 1, and a literal from any other token.
-        return Fingerprint((kinds, tuple(tokens)), self.storages, list(self.origins))
+        return Fingerprint((kinds, tuple(tokens)), self.storages, list(self.origins), self.uniforms)
 
     def earlier(self, item: object) -> Token | None:
         """A reference to the object, if it has been visited. That keeps sharing in the key, and ends cycles."""
@@ -133,6 +136,10 @@ class _Walk:
     def origin(self, item: Origin) -> Token:
         return Origin, self.origins.setdefault(item, len(self.origins))
 
+    def uniform(self, item: Uniform) -> Token:
+        self.uniforms.append(item)
+        return self.earlier(item) or (Uniform,)
+
     def array(self, item: np.ndarray | np.generic) -> Token:
         if item.dtype == object:
             return np.ndarray, item.shape, self.sequence(list(item.flat))
@@ -185,5 +192,6 @@ _describers = _Describers(
         Layout: lambda _, item: (Layout, item.key),
         Storage: _Walk.storage,
         Origin: _Walk.origin,
+        Uniform: _Walk.uniform,
     }
 )

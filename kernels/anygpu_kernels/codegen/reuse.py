@@ -29,10 +29,14 @@ class KernelCache:
         return call
 
     def rebind(self, first: Fingerprint, call: KernelCall, own: Fingerprint, group: FusionGroup) -> KernelCall:
-        """The first group's call, with this group's storages and nodes."""
+        """The first group's call, with this group's storages, nodes and uniforms."""
         storages = dict(zip(first.storages, own.storages, strict=True))
         origins = dict(zip(first.origins, own.origins, strict=True))
         bindings = [(storages[each[0]], each[1]) if isinstance(each, tuple) else each for each in call.bindings]
         reports = [Fault(origins[origin], problem) for origin, problem in call.reports]
+        uniforms = dict(zip(map(id, first.uniforms), own.uniforms, strict=True))
+        parameters = [uniforms.get(id(each), each) for each in call.parameters]
         choice = group.template.choice if group.template else call.choice
-        return dataclasses.replace(call, bindings=bindings, reports=reports, origins=group.origins, choice=choice)
+        return dataclasses.replace(
+            call, bindings=bindings, parameters=parameters, reports=reports, origins=group.origins, choice=choice
+        )

@@ -11,9 +11,10 @@ from anygpu_graph.errors import Error
 from anygpu_graph.symbolic.sizes import Dim, Size, ceil_div, derive
 from anygpu_kernels.context import Origin, capabilities
 from anygpu_kernels.schedule.groups import FusionGroup, Stage
-from anygpu_kernels.tensor.access import current_kernel, writing
+from anygpu_kernels.tensor.access import Uniform, current_kernel, writing
 from anygpu_kernels.tensor.layout import Indices
 from anygpu_kernels.tensor.lazy import Fill
+from anygpu_kernels.tensor.steps import Extremes
 from anygpu_kernels.tensor.storage import Storage
 from anygpu_shaders.ir.tree import Builder, Kernel, Region, building
 from anygpu_shaders.language import (
@@ -35,6 +36,8 @@ from anygpu_shaders.language.control import loops_still_run, most_iterations
 from anygpu_shaders.language.conversions import wrap
 from anygpu_shaders.language.index import LIMIT
 from anygpu_shaders.targets.word_pairs import split_wide_integers
+
+from .extremes import RunningExtremes
 
 WORKGROUP_ROW = 1 << 15  # More workgroups than an axis allows are folded into rows of this many.
 
@@ -58,7 +61,7 @@ class KernelCall:
     kernel: Kernel
     workgroups: tuple[Dim, Dim]
     bindings: list[Argument]
-    parameters: list[Size]
+    parameters: list[Size | Uniform]
     reports: list[Fault]  # The kernel writes n + 1 to its status word to report the nth.
     origins: list[Origin]
     flops: Dim
@@ -89,7 +92,8 @@ class KernelWriter:
         self._bundled = group.stages[0].footprint.bundled
         self._in_memory = set(self._bundled).union(*(stage.footprint.reads for stage in group.stages))
         self._memories: dict[Storage, Memory] = {}
-        self._parameters: dict[int, Size] = {}
+        self._parameters: dict[Hashable, Size | Uniform] = {}
+        self._extremes: dict[Stage, RunningExtremes] = {}
         self._faults: dict[Fault, int] = {}
         self._fault: Variable | None = None
         self._parameter_memory = Memory(I32, [Region("parameters")])
@@ -106,14 +110,20 @@ class KernelWriter:
             if folded:
                 number = workgroup_id(1, LIMIT // row) * row + workgroup_id(0, row)
                 with when(number < count):
-                    body(number)
+                    self._run(body, number)
             else:
-                body(workgroup_id(0, LIMIT if isinstance(count, Size) else count))
+                self._run(body, workgroup_id(0, LIMIT if isinstance(count, Size) else count))
             if not capabilities().int64:
                 split_wide_integers(self.builder)
             self._report_faults()
         workgroups = (derive(min, count, row), ceil_div(count, row)) if folded else (count, 1)
         return self._call(workgroups, choice)
+
+    def _run(self, body: Callable[[Index], None], workgroup: Index) -> None:
+        self._extremes = {stage: RunningExtremes() for stage in self.group.stages if isinstance(stage.step, Extremes)}
+        body(workgroup)
+        for stage, running in self._extremes.items():
+            running.publish(self.memory(stage.step.targets[0].storage))
 
     def _report_faults(self) -> None:
         """End the kernel by writing the thread's fault, if it met one, to the status word."""
@@ -168,14 +178,21 @@ class KernelWriter:
         for atoms, coefficient in size.terms:
             term = Index((), coefficient)
             for atom in atoms:
-                self._parameters.setdefault(atom, Size.of_atom(size.scope, atom))
-                mask, self.builder.mask = self.builder.mask, None
-                value = self._parameter_memory[list(self._parameters).index(atom)]
-                self.builder.mask = mask
+                value = self._parameter(atom, Size.of_atom(size.scope, atom))
                 # Only the sign is told, so that the kernel is the same in every shape bucket.
                 term *= Index.of(value, 1 if size.scope.least[atom] > 0 else int(max(size.scope.least[atom], -LIMIT)))
             total += term
         return total
+
+    def uniform(self, word: Uniform) -> Value:
+        return self._parameter((Uniform, id(word)), word)
+
+    def _parameter(self, key: Hashable, number: Size | Uniform) -> Value:
+        self._parameters.setdefault(key, number)
+        mask, self.builder.mask = self.builder.mask, None
+        value = self._parameter_memory[list(self._parameters).index(key)]
+        self.builder.mask = mask
+        return value
 
     def check(self, condition: Value, origin: Origin, problem: str) -> None:
         assert self._fault, "a tensor that reports faults must be made with checks=True"
@@ -241,6 +258,9 @@ class KernelWriter:
                 self._focus = indices
                 with masked(mask if masks_loads else True):
                     value = self._value(stage)
+                if stage in self._extremes:
+                    self._extremes[stage].include(value, mask)
+                    continue
                 key = (stage, mask.key if isinstance(mask, Value) else mask)
                 batch = batches.setdefault(key, (self.memory(target.storage), mask, []))
                 batch[2].append((target.layout.address(self.group.indices_of(stage, indices)), value))

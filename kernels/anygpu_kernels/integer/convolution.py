@@ -12,6 +12,7 @@ from anygpu_kernels.tensor.constants import constant_array, from_array, packed
 from anygpu_kernels.tensor.lazy import LazyTensor, computed
 from anygpu_kernels.tensor.movement import move_axis, permute, reshape
 from anygpu_kernels.tensor.pointwise import pointwise
+from anygpu_kernels.tensor.uniforms import as_uniform
 from anygpu_shaders.language import I8X4, I16, I32, U32, Index, Value, constant, masked, unravel, where
 
 from .matmul import column_sums, less_product, multiply_words, row_sums
@@ -34,7 +35,7 @@ def integer_convolve(
     if channels == 1 and group > 1:
         return depthwise(*_centred_operands(x, weights, x_zero, weights_zero), windows, shape, I32)
     length = int(padded_length(channels))
-    patches = _patches(x, x_zero and reshape(x_zero, []), windows, group, length)
+    patches = _patches(x, x_zero and _read_in_loop(x_zero), windows, group, length)
     kernels = reshape(right_words(move_axis(weights, 1, -1), length), (group, filters, patches.shape[-1]))
     sums = multiply_words(patches, kernels, order=[1, 0, 2])
     x_zero, weights_zero = signed_zero(x_zero, x.dtype), signed_zero(weights_zero, weights.dtype)
@@ -45,6 +46,11 @@ def integer_convolve(
         weights_zero = reshape(weights_zero, [] if weights_zero.count == 1 else (group, 1, filters))
         sums = less_product(sums, weights_zero, row_sums(patches, x_zero, WORD * patches.shape[-1]))
     return move_axis(reshape(permute(sums, [1, 0, 2]), (shape[0], *shape[2:], shape[1])), -1, 1)
+
+
+def _read_in_loop(zero: LazyTensor) -> LazyTensor:
+    """One zero point, as a scalar that takes no work to read."""
+    return reshape(zero.stored() if zero.leaves else as_uniform(zero), [])
 
 
 def _patches(x: LazyTensor, zero: LazyTensor | None, windows: Sequence[Window], group: int, length: int) -> LazyTensor:
@@ -78,5 +84,5 @@ def _centred(x: LazyTensor, zero: LazyTensor | None) -> LazyTensor:
     """x stays in 8 bits, and loses the zero point of its first axis as it is read."""
     if zero is None or ((known := constant_array(zero)) is not None and not known.any()):
         return x
-    spread = reshape(zero, [zero.count, *[1] * (x.rank - 1)])
+    spread = reshape(_read_in_loop(zero) if zero.count == 1 else zero, [zero.count, *[1] * (x.rank - 1)])
     return unstored(pointwise(lambda value, shift: value.to(I32) - shift.to(I32), x, spread, dtype=I16))

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from anygpu_shaders import maths
 from anygpu_shaders.ir.opcodes import Opcode
-from anygpu_shaders.ir.precision import precise
+from anygpu_shaders.ir.precision import stated_precision
 from anygpu_shaders.ir.tree import current
 from anygpu_shaders.language import F32, I32, Scalar, Value, fma, where
 from anygpu_shaders.language.conversions import wrap
@@ -25,12 +25,16 @@ def saturated(real: Value, zero: Value, dtype: Scalar) -> Value:
     return where(shifted > dtype.lowest, maths.minimum(shifted, dtype.highest), dtype.lowest).to(dtype)
 
 
-def quantized(value: Value, step: Value, zero: Value, dtype: Scalar) -> Value:
-    """`saturated` of a float32 quotient."""
-    is_plain = dtype.bits <= 16 and 1e-20 < (step.number or 0) < 1e20
-    if is_plain and current().capabilities.architecture.fused_fma:
-        return _rounded(_clamped_quotient(value, step, *_reach(zero, dtype)), zero, dtype)
-    return saturated(maths.divide(value, step), zero, dtype)
+def quantized(value: Value, step: Value, zero: Value, reciprocal: Value, dtype: Scalar) -> Value:
+    """`saturated` of value / step, given the nearest float32 to 1 / step. fma must be fused, and the step moderate.
+
+    Clamping first leaves the division no special case, so it is a product and one correction.
+    """
+    low, high = _reach(zero, dtype)
+    with stated_precision(True):
+        value = _clamped(value, low * step, high * step)
+        rough = value * reciprocal
+        return _rounded(fma(fma(rough, -step, value), reciprocal, rough), zero, dtype)
 
 
 def less_zero(code: Value, zero: Value) -> Value:
@@ -46,14 +50,6 @@ def _reach(zero: Value, dtype: Scalar) -> tuple[Value, Value]:
 
 def _clamped(real: Value, low: Value, high: Value) -> Value:
     return call(Opcode.MIN, call(Opcode.MAX, real, low), high)
-
-
-@precise
-def _clamped_quotient(value: Value, step: Value, low: Value, high: Value) -> Value:
-    """Clamping first leaves the division no special case, so it is a product and one correction."""
-    value, reciprocal = _clamped(value, low * step, high * step), 1 / step.number
-    rough = value * reciprocal
-    return fma(fma(rough, -step.number, value), reciprocal, rough)
 
 
 def _rounded(real: Value, zero: Value, dtype: Scalar) -> Value:

@@ -16,6 +16,7 @@ from anygpu_kernels.tensor.lazy import LazyTensor, computed
 from anygpu_kernels.tensor.movement import broadcast_to, replaced
 from anygpu_kernels.tensor.pointwise import pointwise
 from anygpu_kernels.tensor.reduction import SUM, reduce
+from anygpu_kernels.tensor.uniforms import as_uniform
 from anygpu_shaders.language import I8X2, I8X4, I32, U8, U32, Index, Scalar, Value, constant, masked, where
 from anygpu_shaders.language.conversions import dot_bytes, unpack
 
@@ -33,7 +34,7 @@ def signed_zero(zero: LazyTensor | None, type: Scalar) -> LazyTensor | None:
     shift, known = 128 if type is U8 else 0, constant_array(zero) if zero else np.zeros(())
     if known is not None and (known == shift).all():
         return None
-    return pointwise(lambda value: value.to(I32) - shift, zero or from_array(0, type), dtype=I32)
+    return pointwise(lambda value: value.to(I32) - shift, as_uniform(zero or from_array(0, type)), dtype=I32)
 
 
 def padded_length(length: Dim) -> Dim:
@@ -51,7 +52,7 @@ def padded(x: LazyTensor, axis: int, length: Dim, fill: LazyTensor | None, group
     if any(leaf.writers for leaf in x.leaves):  # So that it is an epilogue of the kernel that it comes from.
         x = x.stored()
     shape = replaced(x.shape, axis, groups * length)
-    filler = broadcast_to(fill or from_array(0, x.dtype), shape)
+    filler = broadcast_to(as_uniform(fill or from_array(0, x.dtype)), shape)
 
     def element(*indices: Index) -> Value:
         group, place = divmod(indices[axis], length) if groups > 1 else (Index(), indices[axis])

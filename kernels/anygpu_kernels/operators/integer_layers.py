@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from anygpu_graph.errors import Error
+from anygpu_graph.nodes import INTERNAL
 from anygpu_graph.symbolic.windows import windows
 from anygpu_kernels.integer.convolution import integer_convolve
 from anygpu_kernels.integer.matmul import integer_matmul
@@ -17,6 +18,7 @@ from anygpu_kernels.tensor.constants import constant_array, from_array
 from anygpu_kernels.tensor.lazy import LazyTensor
 from anygpu_kernels.tensor.movement import broadcast_to, reshape
 from anygpu_kernels.tensor.pointwise import pointwise
+from anygpu_kernels.tensor.uniforms import as_uniform
 from anygpu_shaders import maths
 from anygpu_shaders.language import F32, I8, U8, Value
 
@@ -43,17 +45,26 @@ def by_filter(parameter: LazyTensor, trailing: int) -> LazyTensor:
     return parameter if parameter.count == 1 else reshape(parameter, [parameter.count, *[1] * trailing])
 
 
+def _factor(a: Value, b: Value, divisor: Value | None = None) -> Value:
+    return a * b if divisor is None else maths.divide(a * b, divisor)
+
+
 def _factors(left: LazyTensor, right: LazyTensor, divisor: LazyTensor | None = None) -> LazyTensor:
     """left * right / divisor, in float32. Constants are worked out here, which spares every epilogue."""
-    scales = [left, right, divisor or from_array(1, F32)]
+    scales = [left, right, divisor] if divisor else [left, right]
     arrays = [array for each in scales if (array := constant_array(each)) is not None]
-    scales = [reshape(each, []) if each.count == 1 else each for each in scales]
-    factors = pointwise(lambda a, b, y: maths.divide(a * b, y), *scales, dtype=F32)
+    scales = [reshape(as_uniform(each), []) if each.count == 1 else each for each in scales]
+    factors = pointwise(_factor, *scales, dtype=F32)
     if len(arrays) < len(scales):
         return factors
-    a, b, y = (array.astype(np.float32).reshape(each.shape) for array, each in zip(arrays, scales))
+    a, b, *y = (array.astype(np.float32).reshape(each.shape) for array, each in zip(arrays, scales))
     with np.errstate(all="ignore"):
-        return from_array(a * b / y, F32)
+        return as_uniform(from_array(a * b / y[0] if y else a * b, F32))
+
+
+@operator("Mul", domain=INTERNAL)
+def product_of_scales(left: LazyTensor, right: LazyTensor) -> LazyTensor:
+    return _factors(*of_one_type(left, right))
 
 
 def requantized(
@@ -65,7 +76,7 @@ def requantized(
     def element(value: Value, factor: Value, shift: Value) -> Value:
         return saturated(value.to(F32) * factor, shift, dtype)
 
-    parameters = _factors(left, right, scale), reshape(zero, []) if zero.count == 1 else zero
+    parameters = _factors(left, right, scale), reshape(as_uniform(zero), []) if zero.count == 1 else zero
     return codes_of(element, sums, *(broadcast_to(each, sums.shape) for each in parameters), dtype=dtype)
 
 

@@ -18,6 +18,7 @@ from anygpu_kernels.tensor.constants import from_array
 from anygpu_kernels.tensor.lazy import LazyTensor
 from anygpu_kernels.tensor.movement import broadcast_to, reshape
 from anygpu_kernels.tensor.pointwise import pointwise
+from anygpu_kernels.tensor.uniforms import as_uniform
 from anygpu_shaders import maths
 from anygpu_shaders.language import F32, I32, Scalar, Value, constant, fma
 from anygpu_shaders.maths import special
@@ -44,7 +45,7 @@ operator("QLinearConv", domain=MICROSOFT)(in_either_layout(qlinear_conv))
 def _parameters(x: LazyTensor, scale: LazyTensor, zero: LazyTensor | None) -> tuple[LazyTensor, LazyTensor]:
     """The one scale and the one zero point of x, or of a result of its type."""
     zero = of_one_type(x, zero or from_array(0, x.dtype))[1]
-    return scalar(scale, "scale"), scalar(zero, "zero point")
+    return as_uniform(scalar(scale, "scale")), as_uniform(scalar(zero, "zero point"))
 
 
 def _real(x: LazyTensor, scale: LazyTensor, zero: LazyTensor | None) -> LazyTensor:

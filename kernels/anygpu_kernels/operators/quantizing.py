@@ -3,20 +3,25 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
+
+import numpy as np
 
 from anygpu_graph.errors import Error
 from anygpu_graph.nodes import INTERNAL
 from anygpu_graph.symbolic import shapes
 from anygpu_graph.symbolic.sizes import ceil_div, typical
+from anygpu_kernels.context import capabilities
 from anygpu_kernels.integer.rounding import less_zero, quantized, saturated
 from anygpu_kernels.quantized.linear import LinearCodes
-from anygpu_kernels.tensor.constants import from_array
+from anygpu_kernels.tensor.constants import constant_array, from_array
+from anygpu_kernels.tensor.extremes import extremes
 from anygpu_kernels.tensor.lazy import CHEAP, LazyTensor, computed
-from anygpu_kernels.tensor.movement import broadcast_to, narrow, replaced, reshape
+from anygpu_kernels.tensor.movement import broadcast_to, replaced, reshape
 from anygpu_kernels.tensor.pointwise import pointwise
-from anygpu_kernels.tensor.reduction import MAXIMUM, reduce
+from anygpu_kernels.tensor.uniforms import as_uniform
 from anygpu_shaders import maths
-from anygpu_shaders.language import F32, I32, U8, Index, Scalar, Value, cast, where
+from anygpu_shaders.language import F32, I32, U8, Scalar, Value, cast, where
 
 from .arguments import type_of
 from .registry import operator
@@ -25,7 +30,7 @@ from .registry import operator
 def _spread(parameter: LazyTensor, x: LazyTensor, axis: int, block_size: int = 0) -> LazyTensor:
     """A scale or a zero point, for the whole tensor, each position of an axis, or each block, in x's shape."""
     if parameter.count == 1:
-        return broadcast_to(reshape(parameter, []), x.shape)
+        return broadcast_to(reshape(as_uniform(parameter), []), x.shape)
     axis = shapes.axis_of(axis, x.rank)
     if block_size <= 0 and parameter.shape == (x.shape[axis],):
         return broadcast_to(reshape(parameter, replaced([1] * x.rank, axis, x.shape[axis])), x.shape)
@@ -58,12 +63,18 @@ def quantize(
     real = type_of(precision) if precision else scale.dtype if scale.dtype.is_float else F32
 
     def element(value: Value, step: Value, shift: Value) -> Value:
-        if real is F32:
-            return quantized(cast(value, real), cast(step, real), shift, dtype)
         return saturated(cast(maths.divide(cast(value, real), cast(step, real)), real), shift, dtype)
 
     parameters = (_spread(each, x, axis, block_size) for each in (scale, zero or from_array(0, dtype)))
+    if real is scale.dtype is x.dtype is F32 and dtype.bits <= 16 and (reciprocal := _reciprocal(scale)):
+        return codes_of(partial(quantized, dtype=dtype), x, *parameters, _spread(reciprocal, x, axis), dtype=dtype)
     return codes_of(element, x, *parameters, dtype=dtype)
+
+
+def _reciprocal(scale: LazyTensor) -> LazyTensor | None:
+    """That of one constant scale, where the device can divide exactly with it."""
+    array = constant_array(scale) if scale.count == 1 and capabilities().architecture.fused_fma else None
+    return from_array(np.float32(1) / array, F32) if array is not None and 1e-20 < array.item() < 1e20 else None
 
 
 @operator("DequantizeLinear")
@@ -136,14 +147,8 @@ def rounded_dynamically(value: Value, below: Value, above: Value) -> Value:
 
 @operator("DynamicQuantizeLinear")
 def dynamic_quantize(x: LazyTensor) -> list[LazyTensor]:
-    def signed(side: Index, *indices: Index) -> Value:
-        return maths.maximum(where(side < 1, -x[indices], x[indices]), 0)
-
-    # One reduction finds how far the values reach on both sides of zero.
     x = x.cheap()
-    sides = computed([2, *x.shape], x.dtype, signed, [x], order=[0, *(axis + 1 for axis in x.layout.order)])
-    reach = reduce(sides, range(1, sides.rank), MAXIMUM)
-    below, above = (reshape(narrow(reach, 0, side, 1), []) for side in (0, 1))
+    below, above = extremes(x)
     scale = pointwise(_dynamic_scale, below, above)
     zero = pointwise(_dynamic_zero, below, scale, dtype=U8)
     return [quantize(x, scale, zero), scale, zero]

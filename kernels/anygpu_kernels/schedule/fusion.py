@@ -13,7 +13,7 @@ from anygpu_kernels.context import capabilities
 from anygpu_kernels.tensor.layout import Indices
 from anygpu_kernels.tensor.lazy import Fill, LazyTensor, Step
 from anygpu_kernels.tensor.limits import refuse_large_targets
-from anygpu_kernels.tensor.steps import Reduction, TemplateKernel, steps_writing
+from anygpu_kernels.tensor.steps import Extremes, Reduction, TemplateKernel, steps_writing
 from anygpu_kernels.tensor.storage import Storage
 
 from . import donation
@@ -59,6 +59,8 @@ class _Scheduler:
     def _needs(self, step: Step) -> Iterator[Step]:
         """The steps that must run first: those that write what it reads, or fill what it amends."""
         amended = [view.storage for view in step.targets] if isinstance(step, TemplateKernel) else []
+        if isinstance(step, Extremes):  # Clearing comes first, so that it does not part the step from its input.
+            yield steps_writing(step.targets[0].storage)[0]
         for storage in sorted(self.footprints[step].reads, key=lambda storage: storage.age):
             yield from self.awaited.get(storage, steps_writing(storage))
         for storage in amended:

@@ -14,6 +14,10 @@ from .layout import Indices
 from .storage import Storage
 
 
+class Uniform(int):
+    """The 32 bits of a number that a kernel reads from its parameters. Equal ones are still distinct."""
+
+
 class KernelAccess(Protocol):
     """What a kernel's body may ask of its writer."""
 
@@ -21,6 +25,9 @@ class KernelAccess(Protocol):
 
     def read(self, storage: Storage, address: Callable[[], Index], type: Scalar | None = None) -> Value:
         """One element: from registers if this kernel computes it, or else from memory, as any `type`."""
+
+    def uniform(self, word: Uniform) -> Value:
+        """The word, as int32."""
 
     def memory(self, storage: Storage) -> Memory:
         """The storage's buffer."""

@@ -17,6 +17,10 @@ class Copy(Fill):
     """A Fill that is needless if its target takes over the memory of the storage that it `replaces`."""
 
 
+class Extremes(Fill):
+    """Raise the target's two elements to how far the tensor reaches below and above zero. Any kernel can do so."""
+
+
 @dataclass(frozen=True)
 class Reducer:
     """An associative operation, and its identity in each type."""

@@ -145,7 +145,16 @@ def _words(loaded: Op) -> list[Value]:
 
 def shared(type: Scalar, length: int) -> Memory:
     """Memory that one workgroup shares. Store narrow types in whole words: lone ones cost two atomics."""
-    return Memory(type, [Region("shared", -(-length * type.bytes // VECTOR_BYTES), written=True)])
+    region = Region("shared", -(-length * type.bytes // VECTOR_BYTES), written=True)
+    current().lasting.setdefault(shared, region)
+    return Memory(type, [region])
+
+
+def spent(type: Scalar, length: int) -> Memory:
+    """Shared memory for after a kernel's last barrier. It is some that the kernel has finished with, if it has any."""
+    region = current().lasting.get(shared)
+    is_enough = region and region.length * VECTOR_BYTES >= length * type.bytes
+    return Memory(type, [region]) if region and is_enough else shared(type, length)
 
 
 def scratch(purpose: str, type: Scalar, length: int) -> Memory:
