@@ -32,7 +32,7 @@ from anygpu_shaders.language import (
     where,
     workgroup_id,
 )
-from anygpu_shaders.language.control import loops_still_run, most_iterations
+from anygpu_shaders.language.control import loops_still_run, most_iterations, unmasked
 from anygpu_shaders.language.conversions import wrap
 from anygpu_shaders.language.index import LIMIT
 from anygpu_shaders.targets.word_pairs import split_wide_integers
@@ -189,10 +189,8 @@ class KernelWriter:
 
     def _parameter(self, key: Hashable, number: Size | Uniform) -> Value:
         self._parameters.setdefault(key, number)
-        mask, self.builder.mask = self.builder.mask, None
-        value = self._parameter_memory[list(self._parameters).index(key)]
-        self.builder.mask = mask
-        return value
+        with unmasked():
+            return self._parameter_memory[list(self._parameters).index(key)]
 
     def check(self, condition: Value, origin: Origin, problem: str) -> None:
         assert self._fault, "a tensor that reports faults must be made with checks=True"

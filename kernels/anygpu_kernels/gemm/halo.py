@@ -15,7 +15,7 @@ from anygpu_kernels.tensor.layout import Indices
 from anygpu_kernels.tensor.lazy import LazyTensor, computed
 from anygpu_kernels.tensor.storage import Writer
 from anygpu_kernels.tensor.templates import blank, launch
-from anygpu_shaders.ir.architectures import TENSOR_CORE
+from anygpu_shaders.ir.architectures import MatrixInstruction
 from anygpu_shaders.ir.tree import Op
 from anygpu_shaders.language import Index, Value, barrier, cooperative, loop, masked, unravel, where
 
@@ -48,7 +48,9 @@ def halo_pixels(rows: int, dilation: int) -> int:
 def convolve_with_halo(image: Image, filters: Fragments, arithmetic: Arithmetic, blocking: Blocking) -> LazyTensor:
     """The result is (N, H, W, M). `blocking.k` counts channels."""
     x, windows = image
-    result = blank((x.shape[0], *(window.outputs for window in windows), filters.outer), x.dtype, None, result_width())
+    assert arithmetic.matrix
+    shape = (x.shape[0], *(window.outputs for window in windows), filters.outer)
+    result = blank(shape, x.dtype if x.dtype.is_float else arithmetic.sum, None, result_width())
     vertical, horizontal = windows
     height = blocking.rows // WIDTH
     blocks = (x.shape[0], ceil_div(vertical.outputs, height), ceil_div(horizontal.outputs, WIDTH))
@@ -61,10 +63,11 @@ def convolve_with_halo(image: Image, filters: Fragments, arithmetic: Arithmetic,
             return x[image, channel, row, column]
 
     halos = computed((*blocks, product(sides), x.shape[1]), x.dtype, pixel, [x])
-    kernel = _Kernel(
-        Operand(halos, zero_when_masked=True), filters, blocking, result.shape, sides[1], windows[0].dilation
-    )
-    workgroups, flops = product(blocks) * ceil_div(filters.outer, blocking.columns), 2 * result.count * filters.k
+    halos.stays_lazy = True
+    operand = Operand(halos, zero_when_masked=True)
+    kernel = _Kernel(operand, filters, arithmetic.matrix, blocking, shape, sides[1], windows[0].dilation)
+    workgroups = product(blocks) * ceil_div(filters.outer, blocking.columns)
+    flops = 2 * result.count * filters.k * x.dtype.packing
     reads, threads = [halos, filters.tensor], blocking.threads(arithmetic)
     launch("halo_conv", reads, [result], workgroups, threads, kernel.body, takes_epilogue=True, flops=flops)
     return result
@@ -76,13 +79,14 @@ class _Kernel:
 
     halos: Operand
     filters: Fragments
+    matrix: MatrixInstruction
     blocking: Blocking
     shape: Sequence[Dim]
     pitch: int  # Pixels in a row of the shared tile.
     dilation: int
 
     def body(self, number: Index, write: Writer) -> None:
-        cooperative.select(TENSOR_CORE)
+        cooperative.select(self.matrix)
         blocking, blocks = self.blocking, self.halos.tensor.shape[:3]
         block, strip = unravel(number, [product(blocks), ceil_div(self.filters.outer, blocking.columns)])
         tile = SharedTile(self.filters.type, int(self.halos.outer), blocking.k, k_major=True, stages=2)

@@ -109,7 +109,7 @@ def _launch(a: Operand, b: Operand | Fragments, arithmetic: Arithmetic, blocking
             write_rows(write, unravel(place, batches), rows, top, left, result.shape[-2:])
 
     workgroups, threads = product(batches) * down * across, blocking.threads(arithmetic)
-    flops = 2 * a.tensor.count * b.outer
+    flops = 2 * a.tensor.count * b.outer * arithmetic.operand.packing
     launch("matrix", [a.tensor, b.tensor], [result], workgroups, threads, body, takes_epilogue=True, flops=flops)
 
 

@@ -4,19 +4,33 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
-from anygpu_graph.symbolic.sizes import product
+from anygpu_graph.symbolic.sizes import ceil_div, product
 from anygpu_graph.symbolic.windows import Window
 from anygpu_kernels.conv.depthwise import channels_last, depthwise, window_position
+from anygpu_kernels.gemm.shared_tiles import Image
 from anygpu_kernels.tensor.constants import constant_array, from_array, packed
 from anygpu_kernels.tensor.lazy import LazyTensor, computed
-from anygpu_kernels.tensor.movement import move_axis, permute, reshape
+from anygpu_kernels.tensor.movement import move_axis, permute, replaced, reshape
 from anygpu_kernels.tensor.pointwise import pointwise
 from anygpu_kernels.tensor.uniforms import as_uniform
-from anygpu_shaders.language import I8X4, I16, I32, U32, Index, Value, constant, masked, unravel, where
+from anygpu_shaders.language import I8X4, I16, I32, U32, Index, Value, active, constant, masked, unravel, where
+from anygpu_shaders.language.control import unmasked
 
 from .matmul import column_sums, less_product, multiply_words, row_sums
-from .words import EVERY_BYTE, WORD, padded, padded_length, right_words, sign_bits, signed_zero, unstored, words_of
+from .words import (
+    EVERY_BYTE,
+    VECTOR,
+    WORD,
+    padded,
+    padded_length,
+    right_words,
+    sign_bits,
+    signed_zero,
+    unstored,
+    words_of,
+)
 
 
 def integer_convolve(
@@ -34,12 +48,18 @@ def integer_convolve(
     channels, filters = int(weights.shape[1]), int(weights.shape[0]) // group
     if channels == 1 and group > 1:
         return depthwise(*_centred_operands(x, weights, x_zero, weights_zero), windows, shape, I32)
-    length = int(padded_length(channels))
-    patches = _patches(x, x_zero and _read_in_loop(x_zero), windows, group, length)
-    kernels = reshape(right_words(move_axis(weights, 1, -1), length), (group, filters, patches.shape[-1]))
-    sums = multiply_words(patches, kernels, order=[1, 0, 2])
-    x_zero, weights_zero = signed_zero(x_zero, x.dtype), signed_zero(weights_zero, weights.dtype)
-    if x_zero := x_zero and reshape(x_zero, []):
+    point, length = x_zero and _read_in_loop(x_zero), int(padded_length(channels))
+    x_zero, weights_zero = signed_zero(point, x.dtype), signed_zero(weights_zero, weights.dtype)
+    if x.shape[1] < WORD and group == 1:
+        x, windows = _narrow_image(x, point, windows, may_widen=not weights_zero)  # Row sums would count new taps.
+    else:
+        x = padded(x, replaced(x.shape, 1, group * length), point, groups=group)
+    image = _signed_image(x, point, windows)
+    patches = _patches(image, windows, group)
+    kernels = right_words(move_axis(weights, 1, -1), (weights.shape[0], *(window.taps for window in windows), length))
+    kernels = reshape(kernels, (group, filters, patches.shape[-1]))
+    sums = multiply_words(patches, kernels, [1, 0, 2], Image(image, windows) if group == 1 else None)
+    if x_zero:
         totals = column_sums(reshape(weights, (group, filters, weights.count // (group * filters))), kernels)
         sums = less_product(sums, x_zero, reshape(totals, (group, 1, filters)))
     if weights_zero:
@@ -53,22 +73,51 @@ def _read_in_loop(zero: LazyTensor) -> LazyTensor:
     return reshape(zero.stored() if zero.leaves else as_uniform(zero), [])
 
 
-def _patches(x: LazyTensor, zero: LazyTensor | None, windows: Sequence[Window], group: int, length: int) -> LazyTensor:
-    """Each group's signed words for each pixel: `length` channels for every tap. All padding is the zero point."""
-    words, flip = words_of(padded(x, 1, length, zero, group), channels_last(x)), sign_bits(x.dtype)
-    point, each = zero or from_array(0, x.dtype), length // WORD
-    pixels, taps = (x.shape[0], *(window.outputs for window in windows)), [window.taps for window in windows]
+def _narrow_image(
+    x: LazyTensor, zero: LazyTensor | None, windows: Sequence[Window], may_widen: bool
+) -> tuple[LazyTensor, list[Window]]:
+    """An image of fewer than four channels as one word for each pixel, and windows over it that need no padding.
+
+    It has to be copied anyway. If a window's rows are widened to whole vectors too, they load as they lie.
+    """
+    *others, last = windows
+    if may_widen and last.dilation == 1 and last.taps > 1:
+        last = replace(last, taps=last.taps + -last.taps % (VECTOR // WORD))
+    sizes = [(each.outputs - 1) * each.stride + (each.taps - 1) * each.dilation + 1 for each in (*others, last)]
+    sizes[-1] = ceil_div(sizes[-1], VECTOR // WORD) * (VECTOR // WORD)
+    copy = padded(x, (x.shape[0], WORD, *sizes), zero, [0, 0, *(window.before for window in windows)])
+    return copy, [replace(each, size=size, before=0, after=0) for each, size in zip((*others, last), sizes)]
+
+
+def _signed_image(x: LazyTensor, zero: LazyTensor | None, windows: Sequence[Window]) -> LazyTensor:
+    """Signed words of channels. Under a mask that fails, as in the padding, it reads as the zero point."""
+    words, flip = words_of(x, channels_last(x)), sign_bits(x.dtype)
+    is_padded = any(window.before > 0 or window.after > 0 for window in windows)
+    point = zero if zero and is_padded else from_array(0, x.dtype)
+
+    def element(*indices: Index) -> Value:
+        with unmasked():
+            padding = (point[()].to(U32) & 0xFF) * EVERY_BYTE ^ flip
+        # A masked load gives zero, so one XOR both pads and signs it.
+        change = constant(flip, U32) if padding.number == flip else where(active(), constant(flip, U32), padding)
+        return words[indices] ^ change
+
+    return unstored(computed(words.shape, I8X4, element, [words, point], cost=0))
+
+
+def _patches(image: LazyTensor, windows: Sequence[Window], group: int) -> LazyTensor:
+    """Each group's words for each pixel of the result."""
+    pixels, taps = (image.shape[0], *(window.outputs for window in windows)), [window.taps for window in windows]
+    each = int(image.shape[1]) // group
 
     def patch(part: Index, pixel: Index, k: Index) -> Value:
-        (image, *place), (*tap, word) = unravel(pixel, pixels), unravel(k, [*taps, each])
+        (number, *place), (*tap, word) = unravel(pixel, pixels), unravel(k, [*taps, each])
         positions, inside = window_position(windows, place, tap)
         with masked(inside):
-            value = words[(image, part * each + word, *positions)]
-        # A masked load gives zero, so one XOR both pads and signs it.
-        return value ^ where(inside, constant(flip, U32), (point[()].to(U32) & 0xFF) * EVERY_BYTE ^ flip)
+            return image[(number, part * each + word, *positions)]
 
     shape = (group, product(pixels), math.prod(taps) * each)
-    return unstored(computed(shape, I8X4, patch, [words, point], cost=math.prod(taps) - 1))
+    return unstored(computed(shape, I8X4, patch, [image], cost=math.prod(taps) - 1))
 
 
 def _centred_operands(

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from anygpu_graph.symbolic.sizes import Dim, product, same
 from anygpu_kernels.context import integer_matrix_instruction
 from anygpu_kernels.gemm.selection import contract, right_operand
-from anygpu_kernels.gemm.shared_tiles import Operand
+from anygpu_kernels.gemm.shared_tiles import Image, Operand
 from anygpu_kernels.matmul import as_matrices
 from anygpu_kernels.tensor.constants import from_array, from_weight
 from anygpu_kernels.tensor.lazy import LazyTensor, computed
@@ -40,7 +40,8 @@ def integer_matmul(
             broadcast_to(zero, lines)
     length = padded_length(right.shape[-1] if isinstance(right.shape[-1], int) else left.shape[-1])
     # Zero points pad A, so whatever pads B adds nothing.
-    words, weights = signed_words(padded(left, -1, length, a_zero)), right_words(right, length)
+    words = signed_words(padded(left, (*left.shape[:-1], length), a_zero))
+    weights = right_words(right, (*right.shape[:-1], length))
     sums = reshape(_batched(words, weights, batch), (*batch, left.shape[-2], right.shape[-2]))
     a_zero, b_zero = signed_zero(a_zero, a.dtype), signed_zero(b_zero, b.dtype)
     if a_zero:
@@ -57,12 +58,16 @@ def _batched(left: LazyTensor, right: LazyTensor, batch: Sequence[Dim]) -> LazyT
     return multiply_words(broadcast_to(left, (*batch, *left.shape[-2:])), right)
 
 
-def multiply_words(left: LazyTensor, right: LazyTensor, order: Sequence[int] | None = None) -> LazyTensor:
-    """Sum the dot products of left[..., m, k] and right[..., n, k] over k."""
+def multiply_words(
+    left: LazyTensor, right: LazyTensor, order: Sequence[int] | None = None, image: Image | None = None
+) -> LazyTensor:
+    """Sum the dot products of left[..., m, k] and right[..., n, k] over k. `left` may be the windows of an image."""
     if integer_matrix_instruction():
         left, right = as_pairs(left), as_pairs(right)
+        image = image and image._replace(tensor=as_pairs(image.tensor, 1))
     # Beyond K, the right operand is zero, so the left one may be anything.
-    return contract(Operand(left, zero_when_masked=True), right_operand(right, left.shape[:-2], left.shape[-2]), order)
+    operand = Operand(left, zero_when_masked=True, image=image)
+    return contract(operand, right_operand(right, left.shape[:-2], left.shape[-2]), order)
 
 
 def column_sums(right: LazyTensor, words: LazyTensor) -> LazyTensor:

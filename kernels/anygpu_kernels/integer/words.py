@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from anygpu_graph.symbolic.sizes import Dim, ceil_div, divides, same
+from anygpu_graph.symbolic.sizes import Dim, ceil_div, divides, same, same_shape
 from anygpu_kernels.tensor.access import current_kernel
 from anygpu_kernels.tensor.constants import constant_array, from_array, from_weight
 from anygpu_kernels.tensor.lazy import LazyTensor, computed
@@ -17,7 +17,7 @@ from anygpu_kernels.tensor.movement import broadcast_to, replaced
 from anygpu_kernels.tensor.pointwise import pointwise
 from anygpu_kernels.tensor.reduction import SUM, reduce
 from anygpu_kernels.tensor.uniforms import as_uniform
-from anygpu_shaders.language import I8X2, I8X4, I32, U8, U32, Index, Scalar, Value, constant, masked, where
+from anygpu_shaders.language import BOOL, I8X2, I8X4, I32, U8, U32, Index, Scalar, Value, constant, masked, where
 from anygpu_shaders.language.conversions import dot_bytes, unpack
 
 WORD, VECTOR = 4, 16  # In bytes.
@@ -44,21 +44,28 @@ def padded_length(length: Dim) -> Dim:
     return WORD if isinstance(length, int) and length < WORD else ceil_div(length, VECTOR) * VECTOR
 
 
-def padded(x: LazyTensor, axis: int, length: Dim, fill: LazyTensor | None, groups: int = 1) -> LazyTensor:
-    """Lengthen each of an axis's groups to `length`, with `fill` or with zeros."""
-    present = x.shape[axis] // groups
-    if same(present, length):
+def padded(
+    x: LazyTensor, shape: Sequence[Dim], fill: LazyTensor | None, starts: Sequence[Dim] = (), groups: int = 1
+) -> LazyTensor:
+    """x in a tensor of this shape that is otherwise `fill`, or zeros. Each group of axis 1 is padded on its own."""
+    if same_shape(x.shape, shape) and all(same(start, 0) for start in starts):
         return x
     if any(leaf.writers for leaf in x.leaves):  # So that it is an epilogue of the kernel that it comes from.
         x = x.stored()
-    shape = replaced(x.shape, axis, groups * length)
-    filler = broadcast_to(as_uniform(fill or from_array(0, x.dtype)), shape)
+    filler, sizes = broadcast_to(as_uniform(fill or from_array(0, x.dtype)), shape), x.shape
 
     def element(*indices: Index) -> Value:
-        group, place = divmod(indices[axis], length) if groups > 1 else (Index(), indices[axis])
-        with masked(place < present):
-            value = x[replaced(indices, axis, group * present + place)]
-        return where(place < present, value, filler[indices])
+        source = [index if same(start, 0) else index - start for index, start in zip(indices, starts)] or list(indices)
+        inside = constant(True, BOOL)
+        if groups > 1:
+            group, place = divmod(indices[1], shape[1] // groups)
+            source[1], inside = group * (sizes[1] // groups) + place, place < sizes[1] // groups
+        for axis, index in enumerate(source):
+            if not (same(sizes[axis], shape[axis]) and index is indices[axis]) and (axis != 1 or groups == 1):
+                inside &= index.within(sizes[axis])
+        with masked(inside):
+            value = x[source]
+        return where(inside, value, filler[indices])
 
     return computed(shape, x.dtype, element, [x, filler], order=x.layout.order)
 
@@ -85,23 +92,23 @@ def signed_words(x: LazyTensor) -> LazyTensor:
     return unstored(pointwise(lambda word: word ^ flip, words_of(x, range(x.rank))))
 
 
-def right_words(x: LazyTensor, length: Dim) -> LazyTensor:
-    """The same of a right operand, padded to `length` bytes. A weight is packed so, and its padding sums to zero."""
+def right_words(x: LazyTensor, shape: Sequence[Dim]) -> LazyTensor:
+    """The same of a right operand, padded to this shape. A weight is packed so, and its padding sums to zero."""
     if x.is_weight and not x.layout.is_broadcast:
-        return from_weight(x.recipe.signed().resized((*x.shape[:-1], length)).view(np.uint32), I8X4)
-    return signed_words(padded(x, -1, length, None))
+        return from_weight(x.recipe.signed().resized(shape).view(np.uint32), I8X4)
+    return signed_words(padded(x, shape, None))
 
 
-def as_pairs(words: LazyTensor) -> LazyTensor:
-    """Each word as two pairs of bytes."""
+def as_pairs(words: LazyTensor, axis: int = -1) -> LazyTensor:
+    """Each word as two pairs of bytes, along its axis."""
     if words.is_weight:
         return from_weight(words.recipe.view(np.uint16), I8X2)
 
     def pair(*indices: Index) -> Value:
-        word, half = divmod(indices[-1], 2)
-        return unpack([words[(*indices[:-1], word)]], half, I8X2)
+        word, half = divmod(indices[axis], 2)
+        return unpack([words[replaced(indices, axis, word)]], half, I8X2)
 
-    return unstored(computed((*words.shape[:-1], 2 * words.shape[-1]), I8X2, pair, [words], cost=0))
+    return unstored(computed(replaced(words.shape, axis, 2 * words.shape[axis]), I8X2, pair, [words], cost=0))
 
 
 def line_sums(words: LazyTensor) -> LazyTensor:

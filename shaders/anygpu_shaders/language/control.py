@@ -76,6 +76,15 @@ class masked:
         current().mask = self._outer
 
 
+@contextmanager
+def unmasked() -> Iterator[None]:
+    """Lift the enclosing masks, for loads that are always in range."""
+    builder = current()
+    mask, builder.mask = builder.mask, None
+    yield
+    builder.mask = mask
+
+
 def active() -> Value:
     """Whether the enclosing `masked` blocks all hold."""
     mask = current().mask

@@ -9,11 +9,11 @@ import pytest
 from conftest import DEVICES
 from matrix_emulation import HARDWARE, pretend
 from quantized_support import integers
-from support import build, check, node, on_reference, plans_of
+from support import build, check, kernels_of, node, on_reference, plans_of
 
 from anygpu.compile import matrix_probe
 from anygpu.device.discovery import open_device
-from anygpu_kernels.gemm import blocking, main_loop
+from anygpu_kernels.gemm import blocking, fragment_blocking, main_loop
 from anygpu_kernels.gemm.arithmetic import Arithmetic
 from anygpu_shaders.ir.architectures import INTEGER_TENSOR_CORE
 from anygpu_shaders.ir.opcodes import Opcode
@@ -135,6 +135,18 @@ def test_a_convolution_on_tensor_cores(device, tensor_cores):
     check_conv(device, (1, 8, 5, 4), (8, 8, 3, 3), pads=[1] * 4)
 
 
+def test_a_convolution_from_a_tile_with_a_halo(device, tensor_cores, monkeypatch):
+    monkeypatch.setattr(main_loop, "candidates", lambda *_: [blocking.Blocking(32, 32, 32, 1, 1, has_halo=True)])
+    assert "halo_conv" in kernels_of(check_conv(device, (1, 64, 3, 5), (32, 64, 3, 3), pads=[1] * 4))
+
+
+@pytest.mark.parametrize("fed", ["x", "xw"])
+def test_a_first_layer_whose_windows_are_widened(device, fed):
+    x, w = integers(2, 3, 9, 10), integers(8, 3, 5, 5, dtype=np.int8)
+    options = {"pads": [2, 1, 0, 2], "strides": [2, 2], "dynamic": {"x": {3: "width"}} if fed == "x" else None}
+    check(device, *layer("ConvInteger", (x, w, np.uint8(77)), fed, **options), reference=on_reference)
+
+
 def test_a_gemv_reads_fragments(device, tensor_cores):
     check_matmul(device, (2, 136), (136, 70))
 
@@ -159,10 +171,11 @@ def test_every_blocking_that_a_gpu_may_get(device, monkeypatch, kind):
     if (kind != "dot" and not matrix) or not os.environ.get("ANYGPU_TEST_ALL"):
         pytest.skip("it takes ANYGPU_TEST_ALL=1, and for matrices a device that has them")
     monkeypatch.setattr(matrix_probe, "_probe", lambda *_: matrix)
-    monkeypatch.setattr(blocking, "MOST_CANDIDATES", None)
+    for module in (blocking, fragment_blocking):
+        monkeypatch.setattr(module, "MOST_CANDIDATES", None)
     arithmetic = Arithmetic(I8X2 if matrix else I8X4, I32, matrix)
     problem = blocking.Problem(1, 150, 264, 720 // arithmetic.operand.packing, arithmetic, kind == "fragments")
-    for option in blocking.candidates(problem, capabilities):
+    for option in main_loop.candidates(problem, capabilities):
         if option.split_k == 1:
             monkeypatch.setattr(main_loop, "candidates", lambda *_, option=option: [option])
             check_matmul(device, (150, 720), (720, 264), fed="xw" if kind == "shared tiles" else "x")
