@@ -88,6 +88,32 @@ def quantized(g, rows, size=2048, **more):
     g.MatMulNBits(g.input(rows, size), codes, scales, K=size, N=size, bits=4, block_size=32, domain=MICROSOFT, **more)
 
 
+def rounded(g, x, zero):
+    return g.DequantizeLinear(g.QuantizeLinear(x, 0.03, zero), 0.03, zero)
+
+
+def qdq_conv(g, batch, channels, size, filters, side, stride=1, group=1, dtype=np.int8, is_residual=False):
+    """As onnxruntime's quantiser writes it. Unsigned weights have zero points."""
+    scales, zero = values(filters) / 1024, dtype(7)
+    codes = values(filters, channels // group, side, side, dtype=dtype)
+    weights = g.DequantizeLinear(codes, scales, np.full(filters, 120 * (dtype is np.uint8), dtype), axis=0)
+    bias = g.DequantizeLinear(values(filters, dtype=np.int32), scales * np.float32(0.03), axis=0)
+    x = rounded(g, g.input(batch, channels, size, size), zero)
+    y = rounded(g, g.Conv(x, weights, bias, pads=[side // 2] * 4, strides=[stride] * 2, group=group), zero)
+    g.Transpose(g.QuantizeLinear(g.Add(y, x) if is_residual else y, 0.03, zero), perm=[0, 2, 3, 1])
+
+
+def dynamic_linear(g, x, k, n):
+    g.DynamicQuantizeLinear(x, outputs=3)
+    codes, scale, zero = g.nodes[-1].output
+    sums = g.MatMulInteger(codes, values(k, n, dtype=np.int8), zero)
+    return g.Add(g.Mul(g.Cast(sums, to=1), g.Mul(scale, 0.01)), values(n))
+
+
+def dynamic_perceptron(g):
+    dynamic_linear(g, g.Gelu(dynamic_linear(g, norm(g, g.input(4096, 384), 384), 384, 1536)), 1536, 384)
+
+
 def resnet50(g, batch):
     """Each stage has its first two blocks. The others repeat the second."""
     x = g.Relu(conv(g, g.input(batch, 3, 224, 224), 3, 64, 7, 2))
@@ -154,6 +180,12 @@ OPERATORS = {
     "topk": lambda g: g.TopK(g.input(8, 8400), [300], outputs=2),
     "gridsample": lambda g: g.GridSample(g.input(2, 64, 256, 256), g.input(2, 256, 256, 2), align_corners=1),
     "int8": lambda g: g.MatMulInteger(g.input(512, 768, dtype=np.uint8), values(768, 768, dtype=np.int8)),
+    "int8_conv3x3": lambda g: qdq_conv(g, 32, 128, 28, 128, 3),
+    "int8_residual": lambda g: qdq_conv(g, 32, 256, 14, 256, 1, is_residual=True),
+    "int8_conv7x7": lambda g: qdq_conv(g, 8, 3, 224, 64, 7, 2),
+    "int8_unsigned": lambda g: qdq_conv(g, 1, 64, 56, 64, 3, dtype=np.uint8),
+    "int8_depthwise": lambda g: qdq_conv(g, 8, 144, 56, 144, 3, group=144),
+    "int8_dynamic": dynamic_perceptron,
     "nbits_m1": lambda g: quantized(g, 1),
     "nbits_m8": lambda g: quantized(g, 8),
     "nbits_m8_integers": lambda g: quantized(g, 8, accuracy_level=4),

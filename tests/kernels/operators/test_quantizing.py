@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support import build, check, node, normal, on_reference, plans_of, single
+from support import assert_same, build, check, kernels_of, node, normal, on_onnxruntime, on_reference, plans_of, single
 
 import anygpu
 
@@ -46,6 +46,55 @@ def test_dynamic_quantisation(device):
     model = build([node("DynamicQuantizeLinear", "x", "y scale zero")], feeds)
     for x in (feeds["x"], abs(feeds["x"]) + 1, -abs(feeds["x"]), feeds["x"] * 0):
         check(device, model, {"x": x}, tolerance=1e-7)
+
+
+@pytest.mark.parametrize(("op_type", "kernel"), [("MatMul", "matrix"), ("Softmax", "reduce"), ("Abs", "pointwise")])
+def test_the_kernel_that_makes_a_tensor_finds_its_range(device, op_type, kernel):
+    """Blocks overhang the result, whose range shrinks from one run to the next."""
+    x, weights = np.round(normal(21, 10)), {"w": np.round(normal(10, 19, seed=1))} if op_type == "MatMul" else {}
+    nodes = [
+        node(op_type, ["x", *weights], "t"),
+        node("Sub", "t one", "u"),
+        node("DynamicQuantizeLinear", "u", "y s z"),
+    ]
+    model = build(nodes, {"x": x}, weights | {"one": np.float32(-300 if weights else 2)}, outputs=["y", "s", "z", "u"])
+    session = anygpu.InferenceSession(model, device, fallback=False)
+    for feed in (3 * x, x):
+        *found, u = session.run(None, {"x": feed})
+        alone = build(nodes[-1:], {"u": u})
+        assert_same(found, on_onnxruntime(alone, {"u": u}), tolerance=1e-7)
+    assert kernels_of(session)[:2] == ["clear", kernel] and "reduce" not in kernels_of(session)[2:]
+
+
+def test_layers_with_different_scales_share_their_kernels(device):
+    nodes, constants = [], {}
+    for n in range(3):
+        constants |= {f"w{n}": integers(16, 16, dtype=np.int8, seed=n) // 2, f"s{n}": np.float32(2.0 ** -(6 + n))}
+        nodes += [
+            node("DynamicQuantizeLinear", f"x{n}", f"q{n} scale{n} zero{n}"),
+            node("MatMulInteger", f"q{n} w{n} zero{n}", f"sums{n}"),
+            node("Cast", f"sums{n}", f"real{n}", to=1),
+            node("Mul", f"scale{n} s{n}", f"factor{n}"),
+            node("Mul", f"real{n} factor{n}", f"x{n + 1}"),
+        ]
+    feeds = {"x0": normal(8, 16)}
+    session = check(device, build(nodes, feeds, constants), feeds)
+    assert kernels_of(session).count("matrix") == 3
+    assert [kernel.name for kernel in plans_of(session)[0].executable.kernels].count("matrix") == 2  # One is the last.
+
+
+@pytest.mark.parametrize("scale", [7, 0.1, 1 / 3, 255, 1e-25, 1e25])
+def test_a_constant_scale_divides_exactly(device, scale):
+    halves = (np.arange(-140, 140, dtype=np.float32) + 0.5) * np.float32(scale)
+    x = np.concatenate([halves, *(np.nextafter(halves, np.float32(side)) for side in (-np.inf, np.inf))])
+    x = np.append(x, np.float32([np.inf, -np.inf, 3e38, 0]))
+    with np.errstate(over="ignore"):
+        expected = np.clip(np.rint(x / np.float32(scale)) + 3, -128, 127).astype(np.int8)
+    check(
+        device,
+        *with_weights("QuantizeLinear", x, [np.float32(scale), np.int8(3)], True),
+        reference=lambda *_: [expected],
+    )
 
 
 @pytest.mark.parametrize("as_constants", [False, True])
