@@ -60,7 +60,9 @@ def check_step(session, arrays, new, *lengths):
 
 @pytest.fixture(scope="module")
 def session(device):
-    return plugin_session(MODEL, device)
+    with pytest.MonkeyPatch.context() as patch:  # It is opened before any test's `unguarded_memory`.
+        patch.delenv("ANYGPU_CHECK_MEMORY", raising=False)
+        return plugin_session(MODEL, device)
 
 
 def test_only_live_rows_go_up_and_new_rows_come_down(session, device, monkeypatch):
