@@ -8,11 +8,10 @@ from functools import partial
 from anygpu_graph.symbolic.sizes import capped_bound, ceil_div
 from anygpu_kernels.context import tuned
 from anygpu_kernels.schedule.fusion import schedule
-from anygpu_kernels.schedule.geometry import Geometry, Space
+from anygpu_kernels.schedule.geometry import MOST_IN_REGISTERS, Geometry, Space
 from anygpu_kernels.schedule.groups import FusionGroup
 from anygpu_kernels.schedule.text import format_schedule
 from anygpu_kernels.tensor.layout import Indices
-from anygpu_kernels.tensor.reduction import MOST_IN_REGISTERS
 from anygpu_kernels.tensor.steps import Reduction, TemplateKernel
 from anygpu_kernels.tensor.storage import Storage, View
 from anygpu_shaders.language import (

@@ -18,6 +18,7 @@ class Measured(NamedTuple):
     """What the model cannot work out of a blocking."""
 
     registers: int
+    gathering_registers: int  # With a convolution's masks and addresses.
     cost: float  # Its time, over the model's.
 
 
@@ -32,50 +33,50 @@ def _halo(height: int, columns: int, channels: int, subgroups: tuple[int, int, i
 
 
 BLOCKS = {
-    _gemm(144, 128, 64, (1, 4, 1), depth=1): Measured(256, 1.03),
-    _gemm(64, 256, 64, (1, 4, 1), depth=1): Measured(256, 0.92),
-    _gemm(128, 128, 64, (1, 4, 1), depth=1): Measured(248, 0.99),
-    _gemm(112, 128, 64, (1, 4, 1), depth=1): Measured(216, 0.94),
-    _gemm(96, 128, 64, (1, 4, 1), depth=1): Measured(208, 0.96),
-    _gemm(80, 128, 64, (1, 4, 1), depth=1): Measured(192, 0.93),
-    _gemm(80, 128, 64, (1, 4, 1), depth=2): Measured(232, 1.08),
-    _gemm(64, 128, 64, (1, 4, 1), depth=1): Measured(168, 0.94),
-    _gemm(128, 64, 64, (2, 2, 1), depth=1): Measured(184, 1.00),
-    _gemm(64, 128, 64, (1, 4, 1), depth=2): Measured(216, 1.03),
-    _gemm(48, 128, 64, (1, 4, 1), depth=2): Measured(168, 1.01),
-    _gemm(48, 128, 64, (1, 4, 1), depth=3): Measured(232, 0.96),
-    _gemm(48, 96, 64, (1, 3, 1), depth=2): Measured(168, 1.02),
-    _gemm(32, 128, 64, (1, 4, 1), depth=2): Measured(128, 0.94),
-    _gemm(64, 64, 64, (2, 2, 1), depth=2): Measured(176, 1.07),
-    _gemm(64, 32, 64, (2, 1, 1), depth=2): Measured(200, 1.11),
-    _gemm(80, 128, 128, (1, 4, 2), depth=1): Measured(192, 1.02),
-    _gemm(64, 128, 128, (1, 4, 2), depth=1): Measured(176, 1.01),
-    _gemm(48, 128, 128, (1, 4, 2), depth=2): Measured(184, 1.12),
-    _gemm(32, 64, 128, (1, 2, 2), depth=2): Measured(176, 1.06),
-    _gemm(32, 64, 64, (1, 2, 2), depth=2): Measured(128, 0.94),
-    _gemm(80, 64, 128, (1, 2, 4), depth=2): Measured(216, 1.11),
-    _gemm(32, 32, 128, (1, 1, 4), depth=2): Measured(144, 1.05),
-    _gemm(16, 64, 128, (1, 2, 4), depth=3): Measured(120, 1.01),
-    _gemm(16, 32, 256, (1, 1, 8), depth=3): Measured(128, 1.00),
-    _halo(4, 64, 32, (1, 2, 1)): Measured(208, 0.92),
-    _halo(7, 128, 32, (1, 4, 2)): Measured(256, 1.08),
-    _halo(4, 160, 32, (1, 5, 2)): Measured(168, 1.23),
-    _halo(7, 64, 32, (1, 2, 2)): Measured(256, 1.06),
-    _halo(4, 64, 32, (1, 2, 2)): Measured(200, 0.91),
-    _halo(4, 32, 32, (1, 1, 2)): Measured(216, 0.91),
-    _halo(2, 64, 64, (1, 2, 4)): Measured(160, 0.94),
-    _halo(4, 32, 64, (1, 1, 4)): Measured(224, 0.95),
-    _halo(2, 32, 64, (1, 1, 4)): Measured(168, 0.87),
+    _gemm(144, 128, 64, (1, 4, 1), depth=1): Measured(256, 256, 1.03),
+    _gemm(64, 256, 64, (1, 4, 1), depth=1): Measured(256, 256, 0.92),
+    _gemm(128, 128, 64, (1, 4, 1), depth=1): Measured(248, 248, 0.98),
+    _gemm(112, 128, 64, (1, 4, 1), depth=1): Measured(216, 224, 0.94),
+    _gemm(96, 128, 64, (1, 4, 1), depth=1): Measured(208, 208, 0.96),
+    _gemm(80, 128, 64, (1, 4, 1), depth=1): Measured(192, 192, 0.93),
+    _gemm(80, 128, 64, (1, 4, 1), depth=2): Measured(232, 232, 1.07),
+    _gemm(64, 128, 64, (1, 4, 1), depth=1): Measured(168, 176, 0.91),
+    _gemm(128, 64, 64, (2, 2, 1), depth=1): Measured(184, 200, 1.00),
+    _gemm(64, 128, 64, (1, 4, 1), depth=2): Measured(216, 216, 1.03),
+    _gemm(48, 128, 64, (1, 4, 1), depth=2): Measured(168, 168, 1.01),
+    _gemm(48, 128, 64, (1, 4, 1), depth=3): Measured(232, 232, 0.95),
+    _gemm(48, 96, 64, (1, 3, 1), depth=2): Measured(168, 208, 1.01),
+    _gemm(32, 128, 64, (1, 4, 1), depth=2): Measured(128, 160, 0.94),
+    _gemm(64, 64, 64, (2, 2, 1), depth=2): Measured(176, 184, 1.06),
+    _gemm(64, 32, 64, (2, 1, 1), depth=2): Measured(200, 216, 1.10),
+    _gemm(80, 128, 128, (1, 4, 2), depth=1): Measured(192, 192, 1.01),
+    _gemm(64, 128, 128, (1, 4, 2), depth=1): Measured(176, 176, 1.00),
+    _gemm(48, 128, 128, (1, 4, 2), depth=2): Measured(184, 192, 1.12),
+    _gemm(32, 64, 128, (1, 2, 2), depth=2): Measured(176, 184, 1.05),
+    _gemm(32, 64, 64, (1, 2, 2), depth=2): Measured(128, 128, 0.94),
+    _gemm(80, 64, 128, (1, 2, 4), depth=2): Measured(216, 224, 1.11),
+    _gemm(32, 32, 128, (1, 1, 4), depth=2): Measured(144, 152, 1.04),
+    _gemm(16, 64, 128, (1, 2, 4), depth=3): Measured(120, 120, 1.01),
+    _gemm(16, 32, 256, (1, 1, 8), depth=3): Measured(80, 128, 1.04),
+    _halo(4, 64, 32, (1, 2, 1)): Measured(208, 208, 0.92),
+    _halo(7, 128, 32, (1, 4, 2)): Measured(256, 256, 1.09),
+    _halo(4, 160, 32, (1, 5, 2)): Measured(168, 168, 1.23),
+    _halo(7, 64, 32, (1, 2, 2)): Measured(256, 256, 1.06),
+    _halo(4, 64, 32, (1, 2, 2)): Measured(200, 200, 0.92),
+    _halo(4, 32, 32, (1, 1, 2)): Measured(224, 224, 0.91),
+    _halo(2, 64, 64, (1, 2, 4)): Measured(160, 160, 0.94),
+    _halo(4, 32, 64, (1, 1, 4)): Measured(224, 224, 0.95),
+    _halo(2, 32, 64, (1, 1, 4)): Measured(168, 168, 0.88),
 }
 
 # The model counts cycles of one compute unit. Only the ratios matter.
-LOAD_BYTES, STORE_BYTES, PARTIAL_SUM_BYTES = 98, 14, 8  # In a cycle, beyond what arithmetic hides.
-BUSY_MMA, LONE_MMA = 0.25, 0.48  # The share of an MMA's time that counts for its unit, and for its subgroup.
+LOAD_BYTES, STORE_BYTES, PARTIAL_SUM_BYTES = 97, 13, 7.8  # In a cycle, beyond what arithmetic hides.
+BUSY_MMA, LONE_MMA = 0.25, 0.49  # The share of an MMA's time that counts for its unit, and for its subgroup.
 STEP_LATENCY = 440  # From one barrier to the next.
-GATHER_LATENCY = 22  # The address and the mask of one vector of a convolution's window.
-SUM_LATENCY, SLICE_LATENCY = 17, 18  # For each sum of a thread: the epilogue, and a trip through shared memory.
+GATHER_LATENCY = 25  # The address and the mask of one vector of a convolution's window.
+SUM_LATENCY, SLICE_LATENCY = 15, 18  # For each sum of a thread: the epilogue, and a trip through shared memory.
 # For each instruction. A transformer repeats its kernels, but a convolution's code seldom stays in a cache.
-GEMM_FETCH_LATENCY, CONV_FETCH_LATENCY = 0.12, 2.2
+GEMM_FETCH_LATENCY, CONV_FETCH_LATENCY = 0.12, 2.3
 EPILOGUE_INSTRUCTIONS = 8
 
 
@@ -109,12 +110,12 @@ def _cycles(problem: Problem, blocking: Blocking, measured: Measured, device: Ca
     work, threads = _iteration(problem, blocking), blocking.threads(problem.arithmetic)
     area, iterations = blocking.rows * blocking.columns, math.ceil(math.ceil(problem.k / work.k) / blocking.split_k)
     share = _workgroups(problem, blocking) / device.compute_units
-    resident = max(device.architecture.unit_registers // (threads * measured.registers), 1)
+    registers = measured.gathering_registers if problem.gathers else measured.registers
+    resident = max(device.architecture.unit_registers // (threads * registers), 1)
     multiplying = area * work.k / problem.arithmetic.matrix.multiply_adds
     loading = (work.left_bytes + 2 * work.k * blocking.columns) / LOAD_BYTES
-    busy = (
-        math.ceil(share) * (iterations * multiplying * BUSY_MMA + 2 * area / STORE_BYTES) + share * iterations * loading
-    )
+    busy = math.ceil(share) * (iterations * multiplying * BUSY_MMA + 2 * area / STORE_BYTES)
+    busy += share * iterations * loading
     step_waits = work.steps * STEP_LATENCY + LONE_MMA * multiplying * 128 / threads
     gathering = GATHER_LATENCY * work.left_bytes / 16 / threads if problem.gathers else 0
     ending = area / threads * (SUM_LATENCY + (SLICE_LATENCY * blocking.slices if blocking.slices > 1 else 0))
@@ -136,9 +137,8 @@ def _variants(problem: Problem, blocking: Blocking, device: Capabilities) -> Ite
     if blocking.has_halo and not (image and problem.k % (blocking.k * TAPS**2) == 0):
         return
     lines = halo_pixels(blocking.rows, image.dilation) if image else blocking.rows
-    needed = max(
-        shared_tile_bytes(problem.arithmetic.operand, lines, 2 * blocking.k, way) for way in (True, bool(image))
-    )
+    k_majors = [True] if image else [True, False]
+    needed = max(shared_tile_bytes(problem.arithmetic.operand, lines, 2 * blocking.k, each) for each in k_majors)
     if needed <= device.shared_bytes and blocking.threads(problem.arithmetic) <= device.workgroup_size:
         yield from [blocking] if image else with_split_k(problem, blocking)
 

@@ -22,12 +22,12 @@ from anygpu_graph.symbolic.sizes import (
 from anygpu_kernels.context import capabilities
 from anygpu_kernels.tensor.layout import Indices, Layout
 from anygpu_kernels.tensor.lazy import Tiling
-from anygpu_kernels.tensor.reduction import MOST_IN_REGISTERS
 from anygpu_kernels.tensor.steps import Reduction
 from anygpu_shaders.language import Index, Value, unravel
 
 from .groups import FusionGroup
 
+MOST_IN_REGISTERS = 64  # Elements that a thread keeps between the passes over a row.
 LONG_ROW = 1 << 15  # From this length on, every geometry gives a row the largest workgroup.
 THREADS_PER_UNIT = 512  # With fewer threads than this on each compute unit, latency shows.
 Counts = tuple[tuple[int, int], ...]
@@ -145,7 +145,7 @@ class Space:
         lanes = _widest(self.inner_run, self.vector)
         vectors = capped_bound(self.length, LONG_ROW) / lanes
         together = math.prod(count for _, count in cell)
-        row_threads = _power_above(vectors * lanes * min(together, 2) / 16)
+        row_threads = _power_above(vectors * lanes / 16)
         while row_threads < min(vectors, 8) or (
             row_threads < vectors / 2 and self._leaves_idle(row_threads / together)
         ):

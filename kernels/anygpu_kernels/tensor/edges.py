@@ -11,8 +11,8 @@ from anygpu_shaders.language import Index, Value, as_index, where
 from .access import current_kernel
 from .storage import Writer
 
-MOST_PRELOADED = 40  # A thread with more results has no registers to spare for whole operands.
-MOST_WITH_PRELOADS = 96
+# The results in a thread that leave it registers to preload whole operands, and to preload a bias.
+MOST_PRELOADED, MOST_WITH_PRELOADS = 40, 56
 
 
 def clamped(index: Index, size: Dim) -> Index | None:

@@ -13,7 +13,9 @@ from .constants import from_array
 from .lazy import LazyTensor, computed
 from .movement import broadcast_to, reshape
 from .pointwise import pointwise
-from .reduction import MOST_IN_REGISTERS, SUM, chunk_count, chunked, reduce_whole
+from .reduction import SUM, chunk_count, chunked, reduce_whole
+
+MOST_IN_A_THREAD = 24  # Of a row that one workgroup takes whole. With more, two further kernels cost less.
 
 
 def moments(x: LazyTensor, axes: Sequence[int]) -> tuple[LazyTensor, LazyTensor]:
@@ -25,7 +27,7 @@ def moments(x: LazyTensor, axes: Sequence[int]) -> tuple[LazyTensor, LazyTensor]
     reduced = tuple(axis for axis in order if axis in axes)
     length = product(x.shape[axis] for axis in reduced)
     outer = _outermost_run(order, reduced)
-    fits_workgroup = typical(length) <= MOST_IN_REGISTERS * capabilities().workgroup_size and order[-1] in reduced
+    fits_workgroup = typical(length) <= MOST_IN_A_THREAD * capabilities().workgroup_size and order[-1] in reduced
     if fits_workgroup or (chunks := chunk_count(x, outer)) == 1:
         mean = _share(reduce_whole(x, reduced, SUM), length)
         return mean, _share(reduce_whole(pointwise(_squared_distance, x, mean), reduced, SUM), length)

@@ -21,7 +21,6 @@ PRODUCT = Reducer("product", lambda type: 1, operator.mul)
 MAXIMUM = Reducer("maximum", lambda type: type.lowest, maths.maximum)
 MINIMUM = Reducer("minimum", lambda type: type.highest, maths.minimum)
 
-MOST_IN_REGISTERS = 64  # Elements that a thread keeps between the passes over a row.
 LONG_ROW = 8192  # Longer rows are shared among workgroups, if too few rows would leave the device idle.
 
 
