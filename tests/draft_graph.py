@@ -19,8 +19,8 @@ OPSET = 21
 MOST_ELEMENTS, LARGEST = 100_000, 1000
 STEPWISE = {"Floor", "Ceil", "Round", "Sign", "TopK"}
 APPROXIMATE = {
-    "AveragePool", "Div", "Erf", "Exp", "LayerNormalization", "LogSoftmax", "ReduceL2", "ReduceMean", "Sigmoid",
-    "Softmax", "Tanh",
+    "AveragePool", "Div", "Erf", "Exp", "InstanceNormalization", "LayerNormalization", "LogSoftmax", "ReduceL2",
+    "ReduceMean", "Sigmoid", "Softmax", "Tanh",
 }  # fmt: skip
 
 

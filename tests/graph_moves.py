@@ -131,6 +131,13 @@ def mirror(g, x):
     return g.add("Sub", x, g.add("Slice", x, *(g.constant([n]) for n in (-1, -FAR, axis, -1))))
 
 
+@move(0.7)
+def roll(g, x):
+    axis, start = g.constant([g.axis(x)]), g.constant([g.pick([-3, -1, 0, 1, 2, 5])])
+    tail, head = g.add("Slice", x, start, g.constant([FAR]), axis), g.add("Slice", x, g.constant([0]), start, axis)
+    return g.add("Concat", tail, head, axis=int(axis.arrays[0][0]))
+
+
 @move(3)
 def expand(g, x):
     if x.rank and g.chance(0.3):
@@ -178,6 +185,16 @@ def normalise(g, x):
     if g.chance(0.6):
         return g.add(g.pick(["Softmax", "LogSoftmax"]), x, axis=axis)
     return g.add("LayerNormalization", x, *(g.fresh(x.dims[axis:], x.dtype) for _ in range(2)), axis=axis)
+
+
+@move(0.7)
+def normalise_groups(g, x):
+    """GroupNorm, as PyTorch spells it."""
+    require(x.rank > 2 and is_fixed(x.dims[1]) and min(map(min, x.dims)))
+    x, groups = g.real(x), g.pick([count for count in (1, 2, 3, 4) if x.dims[1][0] % count == 0])
+    scale, bias = (g.fresh([g.fixed(groups)], x.dtype) for _ in range(2))
+    rows = g.add("InstanceNormalization", g.add("Reshape", x, g.constant([0, groups, -1])), scale, bias)
+    return g.add("Reshape", rows, g.add("Shape", x))
 
 
 @move(1)
@@ -268,6 +285,32 @@ def layers(g, x):
     return with_epilogue(g, x)
 
 
+@move(0.5)
+def project(g, x):
+    """Layers that share their input, and so become one GEMM."""
+    require(x.rank > 1 and is_fixed(x.dims[-1]) and 0 < x.dims[-1][0] <= 200)
+    x, results = g.real(x), []
+    for width in [g.pick([3, 8, 32, 64]) for _ in range(g.pick([2, 3]))]:
+        y = g.add("MatMul", x, g.constant(g.rng.integers(-2, 3, (x.dims[-1][0], width)) / 4, x.dtype))
+        y = g.add("Add", y, g.constant(g.rng.integers(-8, 9, width) / 4, x.dtype)) if g.chance(0.6) else y
+        y = g.add("Mul", y, g.constant(0.5, x.dtype)) if g.chance(0.3) else y
+        results.append(g.add("Neg", transpose(g, y)))
+    return results
+
+
+@move(0.3)
+def convolve_wide(g, x):
+    """Enough channels for the kernels that reuse a window's inputs."""
+    require(x.rank == 4 and is_fixed(x.dims[1]) and 0 < x.dims[1][0] <= 32 and min(map(min, x.dims[2:])))
+    require(max(array.size // array.shape[1] for array in x.arrays) <= 400)  # The reference is slow.
+    x = g.real(x)
+    for filters, side in (g.pick([32, 64]), 1), (g.pick([32, 40, 64]), 3):
+        shape = filters, x.dims[1][0], side, side
+        weights = g.constant(g.rng.standard_normal(shape) / math.sqrt(math.prod(shape[1:])), x.dtype)
+        x = g.add("Conv", x, weights, pads=[side // 2] * 4)
+    return with_epilogue(g, x)
+
+
 @move(1.5)
 def convolve(g, x):
     require(3 <= x.rank <= 4 and is_fixed(x.dims[1]) and 0 < x.dims[1][0] <= 32 and min(map(min, x.dims[2:])))
@@ -355,4 +398,4 @@ def quantized_layer(g, x):
     return with_epilogue(g, rounded(g, result) if g.chance(0.7) else result)
 
 
-MATRIX_MOVES = (matmul, layers, convolve, attend, quantized_layer)
+MATRIX_MOVES = (matmul, project, convolve_wide, layers, convolve, attend, quantized_layer)

@@ -24,7 +24,7 @@ from support import (
 import anygpu
 from anygpu.compile.matrix_probe import probe
 from anygpu.device.discovery import open_device
-from anygpu_kernels.gemm import blocking, fragments, main_loop
+from anygpu_kernels.gemm import blocking, fragment_blocking, fragments, main_loop
 from anygpu_kernels.gemm.arithmetic import Arithmetic
 from anygpu_shaders.ir.architectures import TENSOR_CORE
 from anygpu_shaders.language import F16, F32
@@ -82,10 +82,11 @@ def test_every_blocking_that_the_device_may_get(device, monkeypatch, precision, 
     if has_fragments and capabilities.matrix != TENSOR_CORE:
         pytest.skip("the device takes no fragments")
     monkeypatch.setattr(fragments, "can_take_fragments", lambda: has_fragments)
-    monkeypatch.setattr(blocking, "MOST_CANDIDATES", None)
+    for module in (blocking, fragment_blocking):
+        monkeypatch.setattr(module, "MOST_CANDIDATES", None)
     matrix = capabilities.matrix if precision == "fp16" else None
     problem = blocking.Problem(1, 270, 264, 360, Arithmetic(F16 if matrix else F32, F32, matrix), has_fragments)
-    options = blocking.candidates(problem, dataclasses.replace(capabilities, is_gpu=True))
+    options = main_loop.candidates(problem, dataclasses.replace(capabilities, is_gpu=True))
     options = [each for each in options if each.split_k == 1]
     feeds = {"a": normal(270, 360)}
     model = build(

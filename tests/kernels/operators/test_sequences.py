@@ -1,12 +1,15 @@
 """Recurrent networks and Fourier transforms."""
 
+import dataclasses
+
 import numpy as np
 import pytest
 from spatial_support import check_one_plan_serves, with_constants
 from support import build, check, i64, kernels_of, node, normal, on_reference
 
 import anygpu
-from anygpu_kernels.operators import recurrence
+from anygpu.device.discovery import open_device
+from anygpu_kernels.operators import recurrence, recurrent
 
 GATES = {"RNN": 1, "GRU": 3, "LSTM": 4}
 
@@ -53,6 +56,22 @@ NETWORKS = {
 def test_recurrent_networks(device, name, units):
     op_type, attributes = NETWORKS[name]
     assert "recur" in kernels_of(check(device, *network(op_type, 6, units, **attributes)))
+
+
+@pytest.mark.parametrize(("name", "units"), [("lstm", 20), ("coupled", 7), ("linear gru", 9), ("rnn", 300)])
+def test_a_kernel_for_each_step(device, monkeypatch, name, units):
+    monkeypatch.setattr(recurrent, "pays_to_launch", lambda _: True)
+    op_type, attributes = NETWORKS[name]
+    cases = [network(op_type, steps, units, {"x": {0: "steps"}}, **attributes) for steps in (6, 16, 3)]
+    session = check_one_plan_serves(device, cases[0][0], *(feeds for _, feeds in cases))
+    assert kernels_of(session).count("recur_step") == 16
+
+
+def test_wide_layers_of_few_sequences_launch_each_step(device, monkeypatch):
+    opened = open_device(device)
+    claims = {"is_gpu": True, "compute_units": 132, "launch_cycles": 4000}
+    monkeypatch.setattr(opened, "capabilities", dataclasses.replace(opened.capabilities, **claims))
+    assert "recur_step" in kernels_of(check(device, *network("LSTM", 3, 256)))
 
 
 @pytest.mark.parametrize("name", ["lstm", "gru"])
