@@ -22,6 +22,7 @@ class Telltales:
     narrowest_subgroup: int = 0  # 0 if the driver does not say.
     integer_dot: bool = False
     mixed_sign_dot: bool = False
+    float16: bool = False
     float8: bool = False
     pci_id: int = 0
     waves_per_simd: int = 0  # AMD's.
@@ -43,7 +44,7 @@ def _family(info: DeviceInfo, telltales: Telltales) -> Architecture:
 
 def _amd(telltales: Telltales) -> Architecture:
     if telltales.narrowest_subgroup == 64:
-        return architectures.GCN
+        return replace(architectures.GCN, packed_halves=telltales.float16)  # Vega has them, and Polaris does not.
     if telltales.float8 or telltales.pci_id in RDNA4_IDS:
         return architectures.RDNA4
     if telltales.mixed_sign_dot:

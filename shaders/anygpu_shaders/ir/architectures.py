@@ -148,6 +148,7 @@ class Architecture:
     unit_bytes: int = 8  # Roughly, its share of what memory and the last cache deliver in one cycle.
     fused_fma: bool = False  # fma rounds once. Vulkan lets it round twice.
     packed_halves: bool = False  # One instruction computes two float16 results.
+    splits_halves: bool = False  # Its compilers move a word's two halves apart first, which costs what packing saves.
     integer_dot: bool = False  # One instruction sums four products of 8-bit integers.
     unified_memory: bool = False  # The GPU works in the host's memory. It depends on the device, not on its family.
     matrix: MatrixInstruction | None = None  # The one that is worth using, if the driver offers it.
@@ -177,6 +178,7 @@ RDNA4 = _modern("AMD RDNA4", 32, 192, (65_536, 128, 6), WMMA_GFX12)
 
 # A subgroup has 128 vector registers, as wide as the narrowest subgroup, and the compiler keeps a few.
 # At twice that width, a thread would have half as many.
-GEN9 = Architecture("Intel Gen9", 8, 120, 57_344, 64, fused_fma=True, packed_halves=True)
-XE = _modern("Intel Xe", 8, 120, (114_688, 128, 8))  # Arc A has matrix units, but llama.cpp measured them slower.
-XE2 = _modern("Intel Xe2", 16, 120, (131_072, 128, 8), DPAS_XE2)
+GEN9 = Architecture("Intel Gen9", 8, 120, 57_344, 64, fused_fma=True, packed_halves=True, splits_halves=True)
+# Arc A has matrix units, but llama.cpp measured them slower.
+XE = replace(_modern("Intel Xe", 8, 120, (114_688, 128, 8)), splits_halves=True)
+XE2 = replace(_modern("Intel Xe2", 16, 120, (131_072, 128, 8), DPAS_XE2), splits_halves=True)

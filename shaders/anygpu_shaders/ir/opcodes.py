@@ -47,6 +47,8 @@ class Opcode(StrEnum):
     MAX = auto()
     FMA = auto()
     DOT_BYTES = auto()  # The sum of the products of two words' signed bytes, plus a third operand.
+    FMA_HALVES = auto()  # An FMA in each of the two float16 that a word holds.
+    SUM_HALVES = auto()  # Their sum, rounded to float16 and then widened.
 
     CONVERT = auto()
     BITCAST = auto()
@@ -171,6 +173,8 @@ SPECS: dict[Opcode, Spec] = {
     Opcode.THREAD_ID: Spec((), I32),
     Opcode.WORKGROUP_ID: Spec((), I32),
     Opcode.DOT_BYTES: Spec((U32, U32, I32), I32),
+    Opcode.FMA_HALVES: Spec((U32, U32, U32), U32),
+    Opcode.SUM_HALVES: Spec((U32,), F32),
     Opcode.SHUFFLE: Spec((U32,), U32),
     Opcode.BARRIER: Spec((), None, has_effect=True),
     Opcode.IF: Spec((BOOL,), None, has_body=True),

@@ -72,6 +72,10 @@ class Kernel:
         return Opcode.MATRIX_LOAD in self.codes or Opcode.MMA in self.codes
 
     @property
+    def uses_packed_halves(self) -> bool:
+        return Opcode.FMA_HALVES in self.codes or Opcode.SUM_HALVES in self.codes
+
+    @property
     def uses_subgroups(self) -> bool:
         return Opcode.SHUFFLE in self.codes or self.uses_matrices
 

@@ -19,7 +19,7 @@ class Scalar:
     name: str
     kind: Literal["bool", "int", "uint", "float"]
     bits: int
-    packing: int = 1  # How many signed bytes it holds, if it is such a pack. Its register holds their bits.
+    packing: int = 1  # How many signed bytes or halves it holds, if it is a pack. Its register holds their bits.
 
     def __repr__(self) -> str:
         return self.name
@@ -63,6 +63,7 @@ U8, U16, U32, U64 = (Scalar(f"uint{bits}", "uint", bits) for bits in (8, 16, 32,
 F16, F32, F64 = (Scalar(f"float{bits}", "float", bits) for bits in (16, 32, 64))
 BF16 = Scalar("bfloat16", "float", 16)
 I8X2, I8X4 = (Scalar(f"int8x{count}", "uint", 8 * count, count) for count in (2, 4))  # Neighbours in a GEMM's K.
+F16X2 = Scalar("float16x2", "uint", 32, 2)
 SCALARS = {each.numpy: each for each in (BOOL, I8, I16, I32, I64, U8, U16, U32, U64, F16, BF16, F32, F64)}
 
 
@@ -105,6 +106,7 @@ class Capabilities:
     buffer_addresses: bool = False  # Vulkan kernels reach their buffers by address, with no descriptors.
     narrow_stores: bool = False  # A lone 8- or 16-bit element can be stored.
     integer_dot: bool = False  # Kernels can ask for the dot product of two words of bytes.
+    packed_halves: bool = False  # Kernels can ask for arithmetic on a word's two float16.
     int64: bool = False  # Without it, `word_pairs` stands in.
     float64: bool = False
     float16: bool = False  # It is a type of the target's, and converting to it rounds to nearest even.

@@ -43,6 +43,8 @@ FUNCTIONS = {
     Opcode.MAX: "fmax",
     Opcode.FMA: "fma",
     Opcode.DOT_BYTES: "dot_bytes",
+    Opcode.FMA_HALVES: "fma_halves",
+    Opcode.SUM_HALVES: "sum_halves",
     Opcode.PACK_HALVES: "pack_halves",
     Opcode.MMA: "tile_multiply",
 }
@@ -69,6 +71,11 @@ NATIVE_HALVES = """
 uint pack_halves(float a, float b) { return as_uint(convert_half2_rte((float2)(a, b))); }
 float unpack_half(uint w, int i) { half2 h = as_half2(w); return i ? h.y : h.x; }
 """
+NATIVE_PACKED = """
+#pragma OPENCL EXTENSION cl_khr_fp16 : enable
+uint fma_halves(uint a, uint b, uint c) { return as_uint(fma(as_half2(a), as_half2(b), as_half2(c))); }
+float sum_halves(uint w) { half2 h = as_half2(w); return h.x + h.y; }
+"""
 INTEL_SHUFFLE = """
 #pragma OPENCL EXTENSION cl_intel_subgroups : enable
 #define shuffle_xor intel_sub_group_shuffle_xor
@@ -79,6 +86,16 @@ inline uint pack_halves(float a, float b) {
 }
 inline float unpack_half(uint w, int i) {
   float x; __asm__("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"((ushort)(w >> 16 * i))); return x;
+}
+"""
+PTX_PACKED = """
+inline uint fma_halves(uint a, uint b, uint c) {
+  uint r; __asm__("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(r) : "r"(a), "r"(b), "r"(c)); return r;
+}
+inline float sum_halves(uint w) {
+  float x;
+  __asm__("{.reg .f16 a, b; mov.b32 {a, b}, %1; add.rn.f16 a, a, b; cvt.f32.f16 %0, a;}" : "=f"(x) : "r"(w));
+  return x;
 }
 """
 PTX_DOT = """
@@ -173,6 +190,8 @@ class _Printer:
             parts.append(NATIVE_ROUNDING)
         if codes & {Opcode.PACK_HALVES, Opcode.UNPACK_HALF}:
             parts.append(PTX_HALVES if device.ptx >= 8 else NATIVE_HALVES if device.float16 else PORTABLE_HALVES)
+        if self.kernel.uses_packed_halves:
+            parts.append(PTX_PACKED if self.on_nvidia else NATIVE_PACKED)
         if Opcode.DOT_BYTES in codes:
             parts.append(PTX_DOT)
         if Opcode.SHUFFLE in codes:

@@ -91,6 +91,7 @@ def _capabilities(info: DeviceInfo, device: Any) -> Capabilities:
         matrix=architecture.matrix if ptx >= 8 else None,
         integer_matrix=architecture.integer_matrix if ptx >= 8 else None,
         integer_dot=ptx >= 7,
+        packed_halves=ptx >= 7 or ("cl_khr_fp16" in extensions and not is_nvidia(device)),
         narrow_stores=True,
         int64=device.profile == "FULL_PROFILE" or "cles_khr_int64" in extensions,
         float64="cl_khr_fp64" in extensions,

@@ -48,6 +48,7 @@ def capabilities_of(adapter: Adapter, info: DeviceInfo) -> Capabilities:
         integer_matrix=_matrix(adapter, architecture.integer_matrix, subgroup_size),
         buffer_addresses=by_address,
         integer_dot=_integer_dot(adapter),
+        packed_halves=_packed_halves(adapter, info),
         narrow_stores=_narrow_stores(adapter),
         int64=bool(basic.shaderInt64),
         float64=bool(basic.shaderFloat64),
@@ -71,6 +72,7 @@ def _telltales(adapter: Adapter) -> Telltales:
         narrowest_subgroup=adapter.query(control[1]).minSubgroupSize if adapter.has(*control) else 0,
         integer_dot=adapter.has(*dot, "integerDotProduct4x8BitPackedSignedAccelerated"),
         mixed_sign_dot=adapter.has(*dot, "integerDotProduct4x8BitPackedMixedSignednessAccelerated"),
+        float16=adapter.has(*FLOAT16),
         float8="VK_EXT_shader_float8" in adapter.offered,
         pci_id=adapter.properties.deviceID,
         waves_per_simd=adapter.query(core[1]).wavefrontsPerSimd if adapter.has(*core) else 0,
@@ -169,6 +171,17 @@ def _float16(adapter: Adapter, float64: bool) -> bool:
     names = [f"shaderRoundingModeRTEFloat{bits}" for bits in ((16, 32, 64) if float64 else (16, 32))]
     controls = "VK_KHR_shader_float_controls", vk.VkPhysicalDeviceFloatControlsProperties
     return adapter.enable(*controls, *names, "shaderSignedZeroInfNanPreserveFloat16") and adapter.enable(*FLOAT16)
+
+
+def _packed_halves(adapter: Adapter, info: DeviceInfo) -> bool:
+    """Whether there is float16 arithmetic that keeps infinities and subnormals, and is not known to be slow."""
+    if info.vendor_id == NVIDIA and "VK_NV_cooperative_matrix" not in adapter.offered:
+        return False  # Before Turing, most cards run it at a 64th of float32's rate.
+    names = ["shaderSignedZeroInfNanPreserveFloat16"]
+    if info.is_gpu:
+        names.append("shaderDenormPreserveFloat16")
+    controls = "VK_KHR_shader_float_controls", vk.VkPhysicalDeviceFloatControlsProperties
+    return adapter.enable(*controls, *names) and adapter.enable(*FLOAT16)
 
 
 def _is_moltenvk(adapter: Adapter) -> bool:

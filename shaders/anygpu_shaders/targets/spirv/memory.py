@@ -8,7 +8,7 @@ from typing import Any
 
 from anygpu_shaders.ir.opcodes import Opcode
 from anygpu_shaders.ir.tree import Kernel, Op, Region
-from anygpu_shaders.ir.types import I64, U8, U16, U32, Words
+from anygpu_shaders.ir.types import I32, I64, U8, U16, U32, Words
 
 from .function import Function
 from .module import Capability, Code, Decoration, Storage
@@ -17,6 +17,14 @@ UNITS = {1: U8, 2: U16, 4: U32, 8: Words(2), 16: Words(4)}
 STORAGES = {"buffer": Storage.StorageBuffer, "parameters": Storage.Uniform, "shared": Storage.Workgroup}
 ALIGNED, NON_PRIVATE_POINTER = 0x2, 0x20
 FARTHEST_OFFSET = 1 << 24  # Taking less than this from a slot of a word or more cannot overflow.
+
+
+def _parted(slot: Op) -> tuple[Op, int]:
+    """A slot as the sum of a value and a constant."""
+    last = slot.args[-1] if slot.code is Opcode.INDEX_ADD else None
+    if last and last.code is Opcode.CONSTANT and abs(last.attr) < FARTHEST_OFFSET:
+        return slot.args[0], last.attr
+    return slot, 0
 
 
 class Pointers:
@@ -36,7 +44,12 @@ class Pointers:
         if region.space == "buffer" or size == 16:
             return [self._chain(storage, UNITS[size], *path, number)]
         words = size // 4
-        vector = make(Code.ShiftRightLogical, U32, number, uint(3 - words))
+        # Drivers do not see that slots whole vectors apart share their arithmetic, so the distance is added last.
+        base, offset = _parted(slot)
+        vectors, rest = divmod(offset, 4 // words)
+        number = make(Code.IAdd, U32, self.function.id_of(base), uint(rest)) if rest else self.function.id_of(base)
+        vector = make(Code.ShiftRightArithmetic, I32, number, uint(3 - words))
+        vector = make(Code.IAdd, I32, vector, self.module.constant(I32, vectors))
         first = make(Code.BitwiseAnd, U32, make(Code.IMul, U32, number, uint(words)), uint(3))
         lanes = [first] + [make(Code.BitwiseOr, U32, first, uint(1))] * (words - 1)
         return [self._chain(storage, U32, *path, vector, lane) for lane in lanes]
@@ -96,10 +109,8 @@ class Pointers:
 
     def _by_address(self, region: Region, size: int, slot: Op) -> int:
         """A slot's constant part is added in 64 bits, so that neighbouring accesses share one address register."""
-        module, function, make, offset = self.module, self.function, self.function.make, 0
-        last = slot.args[-1] if slot.code is Opcode.INDEX_ADD and size >= 4 else None
-        if last and last.code is Opcode.CONSTANT and abs(last.attr) < FARTHEST_OFFSET:
-            slot, offset = slot.args[0], last.attr
+        module, function, make = self.module, self.function, self.function.make
+        slot, offset = _parted(slot) if size >= 4 else (slot, 0)
         zero, binding = function.uint(0), function.uint(self.kernel.bindings.index(region))
         start = make(Code.Load, I64, self._chain(Storage.PushConstant, I64, self._addresses, zero, binding))
         distance = make(Code.IMul, I64, make(Code.SConvert, I64, function.id_of(slot)), module.constant(I64, size))

@@ -41,6 +41,7 @@ class Capability(IntEnum):
     Shader, Float16, Float64, Int64, GroupNonUniform, GroupNonUniformShuffle = 1, 9, 10, 11, 61, 65
     StorageBuffer16BitAccess, StorageBuffer8BitAccess, SignedZeroInfNanPreserve = 4433, 4448, 4466
     Int8, RoundingModeRTE = 39, 4467
+    DenormPreserve = 4464
     DotProductInput4x8BitPacked, DotProduct = 6018, 6019
     VulkanMemoryModel, PhysicalStorageBufferAddresses, CooperativeMatrix = 5345, 5347, 6022
 
@@ -61,6 +62,7 @@ class Scope(IntEnum):
 EXTENSIONS = {
     Capability.StorageBuffer8BitAccess: "SPV_KHR_8bit_storage",
     Capability.SignedZeroInfNanPreserve: "SPV_KHR_float_controls",
+    Capability.DenormPreserve: "SPV_KHR_float_controls",
     Capability.RoundingModeRTE: "SPV_KHR_float_controls",
     Capability.VulkanMemoryModel: "SPV_KHR_vulkan_memory_model",
     Capability.PhysicalStorageBufferAddresses: "SPV_KHR_physical_storage_buffer",

@@ -58,6 +58,7 @@ PACKED_BYTES = 0
 ALL_SIGNED = 0xF  # An MMA's three operands, and its result.
 UNROLL, DONT_UNROLL = 1, 2
 GL_COMPUTE, LOCAL_SIZE, PRESERVE_SPECIAL_FLOATS, ROUND_TO_NEAREST_EVEN = 5, 17, 4461, 4462
+PRESERVE_SUBNORMALS = 4459
 
 
 def _is_zero(op: Op) -> bool:
@@ -94,6 +95,10 @@ class Printer(Function):
             for type in (F16, F32, F64):
                 if type in module.known:
                     write(entry, Code.ExecutionMode, main, ROUND_TO_NEAREST_EVEN, type.bits)
+        if kernel.uses_packed_halves and kernel.capabilities.is_gpu:  # lavapipe keeps them, but does not promise to.
+            module.capabilities.add(Capability.DenormPreserve)
+            write(entry, Code.ExecutionMode, main, PRESERVE_SUBNORMALS, F16.bits)
+        if self.converts_to_halves or kernel.uses_packed_halves:
             module.capabilities.add(Capability.SignedZeroInfNanPreserve)
             write(entry, Code.ExecutionMode, main, PRESERVE_SPECIAL_FLOATS, F16.bits)
         return module.assemble(entry, self.finish(main))
@@ -143,6 +148,16 @@ class Printer(Function):
     def on_dot_bytes(self, op: Op, a: int, b: int, addend: int) -> int:
         self.module.capabilities |= {Capability.DotProduct, Capability.DotProductInput4x8BitPacked}
         return self.make(Code.IAdd, I32, self.make(Code.SDot, I32, a, b, PACKED_BYTES), addend)
+
+    def on_fma_halves(self, op: Op, *words: int) -> int:
+        pair = self.module.pair(F16)
+        pairs = [self.make(Code.Bitcast, pair, word) for word in words]
+        return self.make(Code.Bitcast, U32, self.make(Code.ExtInst, pair, self.module.glsl, GLSL[Opcode.FMA], *pairs))
+
+    def on_sum_halves(self, op: Op, word: int) -> int:
+        pair = self.make(Code.Bitcast, self.module.pair(F16), word)
+        halves = [self.make(Code.CompositeExtract, F16, pair, position) for position in (0, 1)]
+        return self.make(Code.FConvert, F32, self.make(Code.FAdd, F16, *halves))
 
     def on_bitcast(self, op: Op, value: int) -> int:
         return self.make(Code.Bitcast, op.type, value)
