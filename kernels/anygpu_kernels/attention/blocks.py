@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from anygpu_kernels.gemm import registers
 from anygpu_kernels.gemm.blocking import MOST_CANDIDATES
 from anygpu_kernels.gemm.shared_tiles import exchange_bytes, shared_tile_bytes
-from anygpu_shaders.language import F16, Capabilities, Scalar
+from anygpu_shaders.language import F16, F16X2, Capabilities, Scalar
 
 THREADS_ACROSS = 8  # Threads across a block, without matrix instructions.
 MOST_SUMS = 64  # Of the output, in one thread.
@@ -24,6 +24,12 @@ class Heads:
     type: Scalar
     size: int
     width: int
+
+    @staticmethod
+    def padded(type: Scalar, size: int, width: int) -> Heads:
+        """Matrices take 16 of each. In float32, padding the width until threads read whole vectors repays itself."""
+        size_step, width_step = {F16: (16, 16), F16X2: (8, THREADS_ACROSS)}.get(type, (8, 4 * THREADS_ACROSS))
+        return Heads(type, size + -size % size_step, width + -width % width_step)
 
 
 @dataclass(frozen=True)
@@ -45,6 +51,7 @@ class Blocks:
             sides.append((self.queries, heads.size))
         if heads.type is not F16:
             sides.append((self.queries, self.keys))
+        sides = [(outer, k // heads.type.packing) for outer, k in sides]
         total = sum(max(shared_tile_bytes(heads.type, *side, k_major) for k_major in (True, False)) for side in sides)
         if device.subgroup_size < THREADS_ACROSS:  # Rows are reduced through shared memory.
             total += 32 * self.threads(heads.type, device)
@@ -56,8 +63,10 @@ class Blocks:
         sums = registers.accumulators(type, self.queries * heads.width, threads)
         scores = registers.accumulators(type, self.queries * self.keys * self.across, threads)
         weights = 0 if type is F16 else scores  # They come back from shared memory.
-        staged = registers.staged(type, self.keys * (heads.size + heads.width), threads) if self.prefetches else 0
-        return 2 * sums + scores + weights + staged + OTHER_REGISTERS
+        fetched = self.keys * (heads.size + heads.width) // type.packing if self.prefetches else 0
+        staged = registers.staged(type, fetched, threads)
+        partials = registers.partial_sums(type, self.queries * heads.width, threads)
+        return 2 * sums + partials + scores + weights + staged + OTHER_REGISTERS
 
 
 # The most promising first.
@@ -80,6 +89,8 @@ SCALAR_BLOCKS = [
     Blocks(16, 32, 16),
     Blocks(16, 16, 8),
 ]
+
+PACKED_BLOCKS = [Blocks(64, 32, 16), Blocks(32, 32, 8), Blocks(32, 32, 16), Blocks(16, 32, 16), Blocks(16, 16, 8)]
 
 # The same, where registers are scarce.
 LEAN_MMA_BLOCKS = [
@@ -108,6 +119,8 @@ def _options(heads: Heads, queries: int, device: Capabilities) -> list[Blocks]:
         if heads.type is F16 and device.matrix:
             options = [blocks for blocks in LEAN_MMA_BLOCKS if heads.width % (blocks.across * device.matrix.n) == 0]
         return [blocks for blocks in options if blocks.registers(heads, device) <= device.architecture.registers]
+    if heads.type is F16X2:
+        return PACKED_BLOCKS
     if heads.type is not F16:
         return SCALAR_BLOCKS
     # With 32 queries, a subgroup reads half as much shared memory for each. Narrow heads leave registers for that.

@@ -16,6 +16,7 @@ from anygpu_shaders import maths
 from anygpu_shaders.ir.tree import Op
 from anygpu_shaders.language import (
     F16,
+    F16X2,
     F32,
     Index,
     Scalar,
@@ -31,6 +32,7 @@ from anygpu_shaders.language import (
 )
 
 from .blocks import THREADS_ACROSS, Blocks
+from .packed import PackedOutput, PackedProducts
 from .softmax import Softmax, larger, weigh
 
 
@@ -60,7 +62,7 @@ class FlashAttention:
         else:
             products = _products(q, k, blocks)
             q.put(q.fetch(self.queries, batch, top, 0))
-        output = _MmaOutput(blocks, v) if self.type is F16 else _ScalarOutput(blocks, v)
+        output = _output(blocks, v)
         output.clear()
         count = len(output.rows())
         maxima = [Variable(constant(-maths.INF, F32)) for _ in range(count)]
@@ -68,7 +70,7 @@ class FlashAttention:
 
         def fetch(iteration: Index) -> list[Fetched]:
             left = begin + iteration * blocks.keys
-            return [k.fetch(self.keys, batch, left, 0), v.fetch(self.values, batch, 0, left)]
+            return [k.fetch(self.keys, batch, left, 0), v.fetch(self.values, batch, 0, left // self.type.packing)]
 
         main_loop = prefetching if blocks.prefetches else fetching
         for iteration in main_loop([k, v], fetch, iterations):
@@ -91,11 +93,12 @@ class FlashAttention:
         if self.type is F16:
             q, k, v = map(mma_k_major, (self.queries, self.keys, self.values))
         else:
-            q, k, v = True, self.keys.k_major, False
+            q, k, v = True, self.keys.k_major or self.type is F16X2, False
+        packing = self.type.packing
         return (
-            SharedTile(self.type, self.blocks.queries, self.head_size, q),
-            SharedTile(self.type, self.blocks.keys, self.head_size, k),
-            SharedTile(self.type, self.width, self.blocks.keys, v),
+            SharedTile(self.type, self.blocks.queries, self.head_size // packing, q),
+            SharedTile(self.type, self.blocks.keys, self.head_size // packing, k),
+            SharedTile(self.type, self.width, self.blocks.keys // packing, v),
         )
 
     def place(self, number: Index) -> tuple[Index, Index]:
@@ -149,7 +152,15 @@ class FlashAttention:
 def _products(q: SharedTile, k: SharedTile, blocks: Blocks) -> SharedMmaAccumulator | ScalarAccumulator:
     if q.type is F16:
         return SharedMmaAccumulator(q, k, blocks.down, 1, may_permute=False, copies=blocks.across)
+    if q.type is F16X2:
+        return PackedProducts(q, k, blocks)
     return ScalarAccumulator(q, k, blocks.down, THREADS_ACROSS)
+
+
+def _output(blocks: Blocks, values: SharedTile) -> _MmaOutput | PackedOutput | _ScalarOutput:
+    if values.type is F16:
+        return _MmaOutput(blocks, values)
+    return PackedOutput(blocks, values) if values.type is F16X2 else _ScalarOutput(blocks, values)
 
 
 class _HeldQueries(MmaAccumulator):

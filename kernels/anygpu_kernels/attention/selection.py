@@ -11,7 +11,8 @@ from dataclasses import replace
 
 from anygpu_graph.symbolic.sizes import Shape, ceil_div, is_symbolic, product, same, same_shape, typical
 from anygpu_kernels.context import capabilities, tuned
-from anygpu_kernels.gemm.operands import compute_type, prepared, result_width, swapped
+from anygpu_kernels.gemm.operands import arithmetic_of, compute_type, prepared, result_width, swapped
+from anygpu_kernels.gemm.packed_halves import Pairs
 from anygpu_kernels.gemm.shared_tiles import Operand
 from anygpu_kernels.schedule.footprints import footprint
 from anygpu_kernels.tensor.layout import Layout
@@ -19,7 +20,7 @@ from anygpu_kernels.tensor.lazy import LazyTensor
 from anygpu_kernels.tensor.movement import broadcast_to
 from anygpu_kernels.tensor.storage import Storage
 from anygpu_kernels.tensor.templates import blank, launch
-from anygpu_shaders.language import F16, F32, Scalar
+from anygpu_shaders.language import F16, F16X2, F32, Scalar
 
 from .blocks import Heads, candidates
 from .cache import Append
@@ -121,10 +122,12 @@ def _flash(attention: Attention, batch: Shape, dtype: Scalar) -> LazyTensor | No
     head_size, width = queries.shape[-1], values.shape[-1]
     if not (isinstance(head_size, int) and isinstance(width, int)) or compute_type(values) is not type:
         return None
-    head_size, width = head_size + -head_size % 16, width + -width % (16 if type is F16 else 32)
-    fitting = candidates(
-        Heads(type, head_size, width), typical(scores.shape[-2]), typical(product(batch)), capabilities()
-    )
+    is_packed = arithmetic_of(queries).operand is F16X2 and all(x.storage_type is F16 for x in (queries, keys))
+    for each in (F16X2, type) if is_packed else (type,):
+        heads = Heads.padded(each, head_size, width)
+        if fitting := candidates(heads, typical(scores.shape[-2]), typical(product(batch)), capabilities()):
+            break
+    type, head_size, width = heads.type, heads.size, heads.width
     if not fitting:
         return None
     rank = len(batch) + 2
@@ -133,6 +136,8 @@ def _flash(attention: Attention, batch: Shape, dtype: Scalar) -> LazyTensor | No
     key = f"attention {[typical(size) for size in scores.shape]} {head_size} {width} {type} {softmax.key}"
     with tuned(key, fitting) as blocks:
         operands = Operand(queries), Operand(keys), _values(attention, batch)
+        if type is F16X2:
+            operands = Pairs.of(operands[0]), Pairs.of(operands[1]), Pairs.of(operands[2])
         kernel = FlashAttention(softmax, attention.product, *operands, result, type, blocks, head_size, width)
         launch(
             "attention",

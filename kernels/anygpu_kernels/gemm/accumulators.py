@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
@@ -10,10 +11,11 @@ from typing import Any
 
 from anygpu_shaders.ir.architectures import LaneMap
 from anygpu_shaders.ir.tree import Op, current
-from anygpu_shaders.language import I32, Array, Index, Value, cooperative, loop, thread_id
+from anygpu_shaders.language import Array, Index, Value, cooperative, loop, thread_id, unravel
 from anygpu_shaders.language.cooperative import RUN
 
-from .arithmetic import multiply_add
+from .arithmetic import multiply_add, sum_type_of
+from .registers import is_scarce
 from .shared_tiles import SharedTile
 
 Row = tuple[Index, list[tuple[Index, Value]]]  # A row of the block, and some of its columns with their sums.
@@ -70,17 +72,16 @@ class ScalarAccumulator(Accumulator):
         """The workgroup's threads form `down` rows of `across`."""
         self.a, self.b, self.down, self.sharers = a, b, down, across
         self.height, self.width = a.outer // down, b.outer // across
-        self.sums = Array(I32 if a.type.packing > 1 else a.type, self.height * self.width)
-        if across > 8 and down % 4 == 0:  # Patches of 4 x 8 threads read the fewest distinct words.
-            patch, lane = divmod(thread_id(), 32)
-            self.y, self.x = patch // (across // 8) * 4 + lane // 8, patch % (across // 8) * 8 + lane % 8
-        else:
-            self.y, self.x = divmod(thread_id(), across)
+        self.sums = Array(sum_type_of(a.type), self.height * self.width)
+        # NVIDIA reads shared vectors faster if neighbouring threads form squares, so that pairs want the same one.
+        self.spacing = 1 if down % 2 or is_scarce(current().capabilities) else 2
+        pair, self.x, side = unravel(thread_id(), [down // self.spacing, across, self.spacing])
+        self.y = pair * self.spacing + side
 
     @staticmethod
     def _line(tile: SharedTile, thread: Index, threads: int, number: Any) -> Index:
         """A thread takes whole vectors where lines are neighbours in shared memory; otherwise threads alternate."""
-        run = 1 if tile.k_major else min(tile.lanes, tile.outer // threads)
+        run = 1 if tile.k_major else math.gcd(tile.lanes, tile.outer // threads)
         return (number // run * threads + thread) * run + number % run
 
     def _row(self, number: Any) -> Row:
@@ -93,18 +94,24 @@ class ScalarAccumulator(Accumulator):
             self.sums[number] = 0
 
     def accumulate(self, unroll: bool = True) -> None:
+        self.add_products(self.sums, unroll, range(self.a.k))
+
+    def lines(self) -> tuple[list[Index], list[Index]]:
+        """This thread's lines of the two shared tiles."""
+        rows = [self._line(self.a, self.y, self.down, i) for i in range(self.height)]
+        return rows, [self._line(self.b, self.x, self.sharers, j) for j in range(self.width)]
+
+    def add_products(self, totals: Array, unroll: bool, span: range) -> None:
         a, b = self.a, self.b
         steps = a.lanes if a.k_major or b.k_major else 1
-        rows = [self._line(a, self.y, self.down, i) for i in range(self.height)]
-        columns = [self._line(b, self.x, self.sharers, j) for j in range(self.width)]
-        for iteration in _along_k(a.k // steps, unroll, steps):
-            sums = [self.sums[number] for number in range(self.height * self.width)]
+        rows, columns = self.lines()
+        for iteration in _along_k(len(span) // steps, unroll, steps):
+            sums = [totals[number] for number in range(self.height * self.width)]
             for step in range(steps):
-                left = [a.memory[a.position(row, iteration * steps + step)] for row in rows]
-                right = [b.memory[b.position(column, iteration * steps + step)] for column in columns]
+                left = [a.memory[a.position(row, span.start + iteration * steps + step)] for row in rows]
+                right = [b.memory[b.position(column, span.start + iteration * steps + step)] for column in columns]
                 sums = [multiply_add(x, y, total, a.type) for (x, y), total in zip(product(left, right), sums)]
-            for number, value in enumerate(sums):
-                self.sums[number] = value
+            totals.assign(sums)
 
     def rows(self) -> list[Row]:
         return [self._row(number) for number in range(self.height)]

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from anygpu_shaders.language import Capabilities
+from anygpu_shaders.language import F16X2, Capabilities
 
 from . import registers
 from .arithmetic import Arithmetic
@@ -72,6 +72,7 @@ class Blocking:
         threads, rows, columns = self.threads(arithmetic), self.rows // self.down, self.columns // self.across
         return (
             registers.accumulators(arithmetic.sum, self.rows * self.columns, threads)
+            + registers.partial_sums(arithmetic.operand, self.rows * self.columns, threads)
             + registers.staged(arithmetic.operand, (self.rows + self.columns) * self.k, threads)
             + registers.operands(arithmetic, rows, columns, self.k, k_major=not self.transposes)
             + registers.ADDRESSES
@@ -91,6 +92,20 @@ SCALAR_BLOCKS = {
     Blocking(16, 64, 32, 8, 16, transposes=False): 0.34,
     Blocking(128, 16, 16, 32, 4): 0.34,
     Blocking(32, 32, 8, 8, 8): 0.30,
+}
+# K counts pairs, and so does the peak.
+PACKED_BLOCKS = {
+    Blocking(64, 128, 16, 8, 16): 0.56,
+    Blocking(128, 64, 16, 16, 8): 0.55,
+    Blocking(64, 64, 16, 8, 16): 0.54,
+    Blocking(128, 32, 16, 16, 8): 0.51,
+    Blocking(128, 32, 8, 16, 8): 0.42,
+    Blocking(64, 32, 16, 16, 8): 0.42,
+    Blocking(32, 64, 16, 8, 16): 0.43,
+    Blocking(32, 32, 16, 16, 8, transposes=False): 0.30,
+    Blocking(16, 64, 16, 8, 16, transposes=False): 0.29,
+    Blocking(128, 16, 16, 32, 4): 0.29,
+    Blocking(32, 32, 8, 8, 8): 0.26,
 }
 MMA_BLOCKS = {
     Blocking(128, 128, 64, 2, 2): 0.62,
@@ -132,14 +147,14 @@ LEAN_MMA_BLOCKS = MMA_BLOCKS | {
 LOAD_LATENCY, WORKGROUP_LATENCY, SUM_LATENCY = 550, 2500, 30
 
 
-def _cycles(problem: Problem, blocking: Blocking, efficiency: float, capabilities: Capabilities) -> float:
+def estimated_cycles(problem: Problem, blocking: Blocking, efficiency: float, capabilities: Capabilities) -> float:
     """A unit is either busy, or waiting with too few workgroups to hide latency; the result blends the two."""
     arithmetic, units, architecture = problem.arithmetic, capabilities.compute_units, capabilities.architecture
     peak = arithmetic.matrix.multiply_adds if arithmetic.matrix else architecture.unit_lanes
     threads, area = blocking.threads(arithmetic), blocking.rows * blocking.columns
     blocks = problem.batch * math.ceil(problem.rows / blocking.rows) * math.ceil(problem.columns / blocking.columns)
     queued = math.ceil(blocks * blocking.split_k / units)
-    held = area + 56 * threads
+    held = area + registers.partial_sums(arithmetic.operand, area, 1) + 56 * threads
     resident = max(1, min(queued, architecture.unit_registers // held))
     iterations = math.ceil(problem.k / blocking.k / blocking.split_k)
     iteration = area * blocking.k / (peak * efficiency)
@@ -163,7 +178,9 @@ def _fits(problem: Problem, blocking: Blocking, capabilities: Capabilities) -> b
 def _table(problem: Problem, capabilities: Capabilities) -> dict[Blocking, float]:
     """The blockings that fit the device's limits, and its registers if any does."""
     arithmetic, is_scarce = problem.arithmetic, registers.is_scarce(capabilities)
-    if is_scarce:
+    if arithmetic.operand is F16X2:
+        table = PACKED_BLOCKS
+    elif is_scarce:
         table = LEAN_MMA_BLOCKS if arithmetic.matrix else LEAN_SCALAR_BLOCKS
     else:
         table = MMA_BLOCKS if arithmetic.matrix else SCALAR_BLOCKS
@@ -192,15 +209,24 @@ def _in_software(problem: Problem) -> Blocking:
     return Blocking(side, side, 4, 4, 4, split_k=split_k)
 
 
+def _costs(problem: Problem, capabilities: Capabilities) -> dict[Blocking, float]:
+    return {
+        split: estimated_cycles(problem, split, efficiency, capabilities)
+        for blocking, efficiency in _table(problem, capabilities).items()
+        for split in with_split_k(problem, blocking)
+    }
+
+
+def least_cycles(problem: Problem, capabilities: Capabilities) -> float:
+    """The estimate for the best blocking, to weigh a GEMM against another algorithm."""
+    return min(_costs(problem, capabilities).values())
+
+
 def candidates(problem: Problem, capabilities: Capabilities) -> list[Blocking]:
     """The blockings that fit the device, the most promising first."""
     if not capabilities.is_gpu:
         return [_in_software(problem)]
-    costs = {
-        split: _cycles(problem, split, efficiency, capabilities)
-        for blocking, efficiency in _table(problem, capabilities).items()
-        for split in with_split_k(problem, blocking)
-    }
+    costs = _costs(problem, capabilities)
     ranked = sorted(costs, key=costs.__getitem__)
     best = ranked[:MOST_CANDIDATES]
     if registers.is_scarce(capabilities):  # The last resort, if the driver says that all the others spill.

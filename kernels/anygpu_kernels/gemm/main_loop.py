@@ -13,7 +13,7 @@ from anygpu_kernels.tensor.pointwise import pointwise
 from anygpu_kernels.tensor.reduction import SUM, reduce
 from anygpu_kernels.tensor.storage import Writer
 from anygpu_kernels.tensor.templates import blank, launch
-from anygpu_shaders.language import Capabilities, Index, Scalar, cooperative, unravel
+from anygpu_shaders.language import F16X2, Capabilities, Index, Scalar, cooperative, unravel
 
 from . import blocking as blocking_of_tiles
 from . import fragment_blocking
@@ -24,6 +24,7 @@ from .fragment_loop import Left, Right, accumulate, accumulator
 from .fragments import Fragments
 from .halo import convolve_with_halo, extent_of
 from .operands import result_width
+from .packed_halves import PackedAccumulator, Pairs
 from .shared_tiles import Fetched, Operand, SharedTile, mma_k_major, prefetching
 
 MOST_ADDED_POINTWISE = 8
@@ -34,6 +35,8 @@ def multiply(
     a: Operand, b: Operand | Fragments, arithmetic: Arithmetic, dtype: Scalar, width: Width, order: Sequence[int] | None
 ) -> LazyTensor:
     """Sum a[..., m, k] * b[..., n, k] over k."""
+    if arithmetic.operand is F16X2 and isinstance(b, Operand):
+        a, b = Pairs.of(a), Pairs.of(b)
     shape = (*a.tensor.shape[:-1], b.outer)
     batch, rows, columns, k = map(typical, (product(shape[:-2]), a.outer, b.outer, _k_extent(a, b)))
     problem = Problem(batch, rows, columns, k, arithmetic)
@@ -52,11 +55,11 @@ def multiply(
             result = blank((blocking.split_k, *shape), dtype.register, [0, *inner])
         _launch(a, b, arithmetic, blocking, result)
         if blocking.split_k > 1:
-            result = _summed(result, dtype, width)
+            result = summed(result, dtype, width)
     return result
 
 
-def _summed(partial_sums: LazyTensor, dtype: Scalar, width: Width) -> LazyTensor:
+def summed(partial_sums: LazyTensor, dtype: Scalar, width: Width) -> LazyTensor:
     """The sum along the first axis. A few terms are added pointwise, so that a norm which follows can do it."""
     count, *shape = partial_sums.shape
     if count > MOST_ADDED_POINTWISE:
@@ -131,6 +134,8 @@ def _accumulate(
     sums: SharedMmaAccumulator | ScalarAccumulator
     if matrix:
         sums = SharedMmaAccumulator(tiles[0], tiles[1], blocking.down, blocking.across, may_permute=b.k_major)
+    elif type is F16X2:
+        sums = PackedAccumulator(tiles[0], tiles[1], blocking.down, blocking.across)
     else:
         sums = ScalarAccumulator(tiles[0], tiles[1], blocking.down, blocking.across)
 
@@ -139,6 +144,10 @@ def _accumulate(
         return [tiles[0].fetch(a, batch, top, k), tiles[1].fetch(b, batch, left, k)]
 
     sums.clear()
-    for _ in prefetching(tiles, fetch, iterations):
+    for iteration in prefetching(tiles, fetch, iterations):
         sums.accumulate()
+        if isinstance(sums, PackedAccumulator):
+            sums.partials.end_iteration(iteration, iterations)
+    if isinstance(sums, PackedAccumulator):
+        sums.recover(a, b, batch, top, left, first * blocking.k, iterations * blocking.k)
     return sums

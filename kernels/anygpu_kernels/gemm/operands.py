@@ -6,11 +6,11 @@ import itertools
 
 from anygpu_graph.passes.folding import HUGE_WEIGHT
 from anygpu_graph.symbolic.sizes import divides, same, typical
-from anygpu_kernels.context import context, integer_matrix_instruction, matrix_instruction
+from anygpu_kernels.context import capabilities, context, integer_matrix_instruction, matrix_instruction
 from anygpu_kernels.tensor.constants import packed
 from anygpu_kernels.tensor.lazy import LazyTensor, Width
 from anygpu_kernels.tensor.movement import narrow, permute
-from anygpu_shaders.language import F16, F32, I8X2, I8X4, I32, Scalar
+from anygpu_shaders.language import F16, F16X2, F32, I8X2, I8X4, I32, Scalar
 
 from .arithmetic import Arithmetic
 
@@ -26,7 +26,16 @@ def arithmetic_of(x: LazyTensor) -> Arithmetic:
         return Arithmetic(x.dtype, I32, integer_matrix_instruction() if x.dtype is I8X2 else None)
     if kept_type(x) is F16 and (matrix := matrix_instruction()):
         return Arithmetic(F16, F32, matrix)
+    if kept_type(x) is F16 and packs_halves():
+        return Arithmetic(F16X2, F32)
     return Arithmetic(x.dtype.register, x.dtype.register)
+
+
+def packs_halves() -> bool:
+    """Whether to sum in float16 for short runs. That rounds more, so it needs the user's `precision="fp16"`."""
+    device = capabilities()
+    is_faster = device.architecture.packed_halves and not device.architecture.splits_halves
+    return context().halves and device.packed_halves and is_faster
 
 
 def compute_type(x: LazyTensor) -> Scalar:
@@ -50,7 +59,7 @@ def prepared(x: LazyTensor, is_right: bool) -> LazyTensor:
     if x.is_weight and not x.layout.is_broadcast:
         if is_huge(x):
             return x
-        k_major = not is_right or arithmetic_of(x).matrix
+        k_major = not is_right or arithmetic_of(x).matrix or arithmetic_of(x).operand is F16X2
         return _packed_weight(x, type) if k_major else swapped(_packed_weight(swapped(x), type))
     inner = [axis for axis in x.layout.order if not same(x.shape[axis], 1)][-1:]
     is_good = x.layout.is_broadcast or inner in ([x.rank - 1], [x.rank - 2])

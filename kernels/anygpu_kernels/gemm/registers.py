@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 from anygpu_shaders.ir.architectures import NVIDIA
-from anygpu_shaders.language import Capabilities, Scalar
+from anygpu_shaders.language import F16X2, Capabilities, Scalar
 
 from .arithmetic import Arithmetic
 
@@ -30,6 +30,11 @@ def within_budget(options: Sequence[T], estimate: Callable[[T], int], device: Ca
 def accumulators(type: Scalar, elements: int, threads: int) -> int:
     """For a workgroup's block of sums."""
     return elements * type.register.bytes // 4 // threads
+
+
+def partial_sums(type: Scalar, elements: int, threads: int) -> int:
+    """For the packed halves that feed such a block, if the operands are of that type."""
+    return elements // threads if type is F16X2 else 0
 
 
 def staged(type: Scalar, elements: int, threads: int) -> int:

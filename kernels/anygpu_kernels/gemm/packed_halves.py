@@ -1,0 +1,122 @@
+"""Multiplying float16 with no matrix instruction: a word holds two neighbours in K, and one FMA takes both.
+
+Pairs along K need no broadcast of a half, which would idle one of the two float16 pipes of NVIDIA's data-centre GPUs.
+Only short runs of products are summed in float16. If such a sum overflows, its thread sums again in float32.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import operator
+from collections.abc import Sequence
+
+from anygpu_graph.symbolic.sizes import Dim, ceil_div
+from anygpu_shaders.language import F16, F32, U32, Array, Index, Value, fma, loop, when
+from anygpu_shaders.language.conversions import pack, unpack
+from anygpu_shaders.language.halves import sum_halves
+
+from .accumulators import ScalarAccumulator
+from .shared_tiles import Operand, SharedTile
+
+LONGEST_RUN = 32  # Of products in one float16 sum. Its rounding errors are then twice those of float16 storage alone.
+EXPONENT = 0x7F80_0000
+
+
+def word_of(parts: Sequence[Value]) -> Value:
+    """One float as it is, or two as packed halves."""
+    return parts[0] if len(parts) == 1 else pack(parts, F16)[0]
+
+
+def is_spoiled(sums: Sequence[Value]) -> Value:
+    """Whether any may be an infinity or a NaN. It tests bits, since a driver may assume that floats are finite."""
+    return functools.reduce(operator.add, sums).bitcast(U32) & EXPONENT == EXPONENT
+
+
+def add_outer_product(sums: Array, lefts: Sequence[Value], rights: Sequence[Value]) -> None:
+    for number, (x, y) in enumerate(itertools.product(lefts, rights)):
+        sums[number] = fma(x, y, sums[number])
+
+
+class Pairs(Operand):
+    """An operand whose elements are words, so that its K counts pairs."""
+
+    @staticmethod
+    def of(operand: Operand) -> Pairs:
+        return Pairs(operand.tensor, operand.zero_when_masked)
+
+    @property
+    def k(self) -> Dim:
+        return ceil_div(self.tensor.shape[-1], 2)
+
+    def element(self, batch: Index, outer: Index, k: Index) -> Value:
+        return word_of([_halves(self).element(batch, outer, 2 * k + side) for side in (0, 1)])
+
+
+def _halves(pairs: Operand) -> Operand:
+    return Operand(pairs.tensor, pairs.zero_when_masked)
+
+
+class PartialSums(Array):
+    """Packed halves that gather products for float32 totals, `length` of them in each iteration of a main loop."""
+
+    def __init__(self, totals: Array, length: int) -> None:
+        super().__init__(U32, totals.region.length, 0)
+        self.totals = totals
+        self.period = max(LONGEST_RUN // length, 1)
+
+    def end_iteration(self, iteration: Index, iterations: Dim) -> None:
+        """Move them to the totals, if a run ends here."""
+        with when(((iteration + 1) % self.period < 1) | (iteration + 1 >= iterations)):
+            for number in loop(self.region.length, unroll=True):
+                self.totals[number] += sum_halves(self[number])
+                self[number] = 0
+
+
+class PackedAccumulator(ScalarAccumulator):
+    """A GEMM's. It looks for overflow once, after the main loop."""
+
+    def __init__(self, a: SharedTile, b: SharedTile, down: int, across: int) -> None:
+        super().__init__(a, b, down, across)
+        self.partials = PartialSums(self.sums, a.k)
+
+    def accumulate(self, unroll: bool = True) -> None:
+        self.add_products(self.partials, unroll, range(self.a.k))
+
+    def recover(self, a: Operand, b: Operand, batch: Index, top: Index, left: Index, first: Index, count: Dim) -> None:
+        """If a sum has overflowed, compute this thread's again from device memory: `count` pairs from the `first`."""
+        rows, columns = self.lines()
+        with when(is_spoiled([self.sums[number] for number in range(self.height * self.width)])):
+            self.clear()
+            for term in loop(2 * count):
+                lefts = [_halves(a).element(batch, top + row, 2 * first + term) for row in rows]
+                rights = [_halves(b).element(batch, left + column, 2 * first + term) for column in columns]
+                add_outer_product(self.sums, lefts, rights)
+
+
+class CheckedAccumulator(ScalarAccumulator):
+    """It looks for overflow after each pair of shared tiles, and mends it from them, for sums that cannot wait."""
+
+    def accumulate(self, unroll: bool = True) -> None:
+        count, runs = self.height * self.width, -(-self.a.k // LONGEST_RUN)
+        length = -(-self.a.k // (runs * self.a.lanes)) * self.a.lanes
+        block = Array(F32, count)
+        for first in range(0, self.a.k, length):
+            partials = Array(U32, count, 0)
+            self.add_products(partials, unroll, range(first, min(first + length, self.a.k)))
+            for number in loop(count, unroll=True):
+                block[number] = block[number] + sum_halves(partials[number]) if first else sum_halves(partials[number])
+        with when(is_spoiled([block[number] for number in range(count)])):
+            self._sum_in_float32(block)
+        for number in loop(count, unroll=True):
+            self.sums[number] += block[number]
+
+    def _sum_in_float32(self, sums: Array) -> None:
+        for number in loop(self.height * self.width, unroll=True):
+            sums[number] = 0
+        rows, columns = self.lines()
+        for term in loop(2 * self.a.k):
+            word, side = divmod(term, 2)
+            lefts = [unpack([self.a.memory[self.a.position(row, word)]], side, F16) for row in rows]
+            rights = [unpack([self.b.memory[self.b.position(column, word)]], side, F16) for column in columns]
+            add_outer_product(sums, lefts, rights)
