@@ -323,6 +323,22 @@ def convolve(g, x):
     return with_epilogue(g, g.add("Conv", x, weights, bias, group=group, pads=pads, strides=strides))
 
 
+@move(1)
+def convolve_image(g, x):
+    """A layer that Winograd can take. A matrix becomes an image, so that its sizes may change."""
+    require(2 <= x.rank <= 4 and min(map(min, x.dims)))
+    x = g.real(x)
+    if x.rank < 4:
+        x = g.add("Unsqueeze", x, g.constant(g.pick([[0], [1]]) if x.rank == 3 else [0, 1]))
+    require(is_fixed(x.dims[1]) and x.dims[1][0] <= 32 and max(array.size for array in x.arrays) < 5000)
+    for _ in range(g.pick([1, 2])):
+        shape = g.pick([1, 6, 16, 24]), x.dims[1][0], 3, 3
+        weights = g.constant(g.rng.standard_normal(shape) / math.sqrt(9 * shape[1]), x.dtype)
+        dilations = [g.pick([1, 1, 1, 2]) for _ in range(2)]
+        x = g.add("Conv", x, weights, dilations=dilations, pads=[g.pick([d, d, d, 0, 3]) for d in dilations * 2])
+    return with_epilogue(g, x)
+
+
 @move(0.5)
 def attend(g, x):
     require(x.rank > 1 and max(x.dims[-1]) <= 64 and max(x.dims[-2]) <= 200)
@@ -398,4 +414,4 @@ def quantized_layer(g, x):
     return with_epilogue(g, rounded(g, result) if g.chance(0.7) else result)
 
 
-MATRIX_MOVES = (matmul, project, convolve_wide, layers, convolve, attend, quantized_layer)
+MATRIX_MOVES = (matmul, project, convolve_wide, layers, convolve, convolve_image, attend, quantized_layer)

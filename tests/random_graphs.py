@@ -8,6 +8,7 @@ import numpy as np
 from draft_graph import MOST_ELEMENTS, Draft, Rejected, mismatch
 from graph_moves import MATRIX_MOVES, MOVES, TYPES, is_fixed, replaced, require
 from onnx import helper
+from plain_gpu import plain_gpu
 
 import anygpu
 from anygpu.device.discovery import find_device
@@ -20,7 +21,9 @@ class RandomGraph(Draft):
     def __init__(self, seed, matrices=True):
         self.random = random.Random(seed)
         self.pick = self.random.choice
-        super().__init__(np.random.default_rng(seed), self.pick([1, 4, 4]), self.pick(["fp32"] * 4 + ["fp16"]))
+        self.on_plain_gpu = seed % 4 == 3  # Or else software drivers would never meet Winograd or packed halves.
+        precisions = ["fp32", "fp16"] if self.on_plain_gpu else ["fp32"] * 4 + ["fp16"]
+        super().__init__(np.random.default_rng(seed), self.pick([1, 4, 4]), self.pick(precisions))
         self.symbols = [self._symbol() for _ in range(self.pick([1, 2]))]
         self.pool = [self._first_input()]
         moves = [each for each in MOVES if matrices or each not in MATRIX_MOVES]
@@ -127,6 +130,10 @@ class RandomGraph(Draft):
 
     def problems(self, device):
         """Run every set of sizes on one session, with fallback off, and list what is wrong."""
+        with plain_gpu(device) if self.on_plain_gpu else contextlib.nullcontext():
+            return self._problems(device)
+
+    def _problems(self, device):
         model = self.model(self.outputs)
         session = anygpu.InferenceSession(model, device, self.precision, fallback=False)
         names, found = {each.name for each in model.graph.input}, []

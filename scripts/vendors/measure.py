@@ -27,7 +27,7 @@ from anygpu_shaders.ir.opcodes import Opcode
 
 # How many iterations each compiler's estimate of cycles gives a loop, by how deeply it is nested.
 ITERATIONS = {"anv": (10, 10, 10), "radv": (8, 4, 2)}
-MAIN_LOOPS = "matrix", "attention"
+MAIN_LOOPS = "matrix", "attention", "winograd"
 # As clinfo shows them: vector engines, the largest workgroup, the subgroup sizes.
 INTEL_DEVICES = {"tgllp": (96, 512, [8, 16, 32]), "dg2": (512, 1024, [8, 16, 32]), "bmg": (160, 1024, [16, 32])}
 INTEL_EXTENSIONS = "cl_khr_fp16 cl_khr_integer_dot_product"
@@ -111,6 +111,8 @@ def multiply_adds(block, kernel, iterations, depth=0):
             total += matrix.m * matrix.n * matrix.k // matrix.subgroup_size
         elif op.code is Opcode.FMA and depth:
             total += 1
+        elif op.code is Opcode.FMA_HALVES and depth:
+            total += 2
     return total
 
 

@@ -15,6 +15,7 @@ from anygpu_kernels.tensor.movement import move_axis, permute, reshape, zero_pad
 from anygpu_shaders.language import I32, Index, Value, constant, unravel
 
 from .depthwise import channels_last, depthwise, window_input
+from .winograd.selection import winograd
 
 
 def convolve(x: LazyTensor, weights: LazyTensor, windows: Sequence[Window], group: int) -> LazyTensor:
@@ -32,6 +33,8 @@ def convolve(x: LazyTensor, weights: LazyTensor, windows: Sequence[Window], grou
         channels += -channels % (4 if channels <= 4 else 16 // kept_type(x).bytes)
         x, weights = zero_padded(x, 1, channels), zero_padded(weights, -1, channels)
     x = x.stored(channels_last(x), kept_type(x))
+    if group == 1 and (result := winograd(x, weights, windows)):
+        return move_axis(result, -1, 1)
     pixels = (shape[0], *shape[2:])
 
     def patch(part: Index, pixel: Index, k: Index) -> Value:

@@ -1,0 +1,1 @@
+"""Winograd convolution: fewer multiplications for 3 x 3 windows."""
