@@ -1,6 +1,6 @@
 """Print the Markdown tables of docs/benchmarks.md from speed.py's results, and draw its chart.
 
-python benchmarks/report.py speed.json docs/speed.svg
+python benchmarks/report.py speed.json no_tensor_cores.json docs/speed.svg
 """
 
 import json
@@ -11,6 +11,7 @@ from pathlib import Path
 
 APIS = {"vulkan": "Vulkan", "opencl": "OpenCL"}
 PEERS = {"torch": "torch", "torch.compile": "torch.compile", "webgpu": "WebGPU"}
+TITLES = {"torch": "eager torch", "torch.compile": "torch.compile"}
 COLOURS = {"vulkan": "#c2410c", "opencl": "#2563eb"}
 
 
@@ -73,14 +74,14 @@ def errors(precision):
 
 
 def chart(results):
-    """A bar for each model and API, on a logarithmic axis that starts at torch's speed."""
+    """A bar for each model and API, on a logarithmic axis that starts at the peer's speed."""
     parts = []
-    for column, precision in enumerate(("fp32", "fp16")):
-        centre = 290 + 330 * column
-        parts.append(f'<text x="{centre}" y="18" text-anchor="middle">{precision}: speed against eager torch</text>')
+    for column, (peer, precision) in enumerate([("torch.compile", "fp16"), ("torch", "fp32")]):
+        centre = 260 + 300 * column
+        parts.append(f'<text x="{centre}" y="18" text-anchor="middle">{precision}: speed against {TITLES[peer]}</text>')
         for row, result in enumerate(results.values()):
             for offset, (api, colour) in enumerate(COLOURS.items()):
-                if ratio := speedup(result, f"{api} {precision}", f"torch {precision}", "device"):
+                if ratio := speedup(result, f"{api} {precision}", f"{peer} {precision}", "device"):
                     width, y = 62 * math.log2(ratio), 32 + 30 * row + 12 * offset
                     parts.append(f'<path d="M{centre} {y + 5}h{width:.0f}" stroke-width="11" stroke="{colour}"/>')
                     parts.append(
@@ -97,7 +98,21 @@ def chart(results):
     return "\n".join([head, '<rect width="100%" height="100%" fill="white"/>', *parts, "</svg>\n"])
 
 
-def main(source, picture):
+def halves_table(results):
+    """Our own two precisions, from a run with ANYGPU_LIMITS=tile."""
+    print_row("no tensor cores", *(f"{api} {column}" for api in APIS.values() for column in ("fp32", "fp16", "gain")))
+    print("|---|" + "--:|" * 3 * len(APIS))
+    gains = {api: [speedup(each, f"{api} fp16", f"{api} fp32", "device") for each in results.values()] for api in APIS}
+    for number, (name, result) in enumerate(results.items()):
+        cells = []
+        for api in APIS:
+            cells += [cell(figure(result, f"{api} {precision}")) for precision in ("fp32", "fp16")]
+            cells.append(cell(gains[api][number], "{:.2f}x"))
+        print_row(name, *cells)
+    print_row("geometric mean", *(each for api in APIS for each in ("", "", cell(mean(gains[api]), "**{:.2f}x**"))))
+
+
+def main(source, without_tensor_cores, picture):
     results = json.loads(Path(source).read_text())
     print(results.pop("hardware"), "\n")
     groups = {}
@@ -112,7 +127,9 @@ def main(source, picture):
         table(members, f"{group}, fp32", "torch fp32", "fp32", "device", errors("fp32"))
         table(members, f"{group}, fp16", "torch fp16", "fp16", "device", errors("fp16"))
         table(members, f"{group}, numpy to numpy", "webgpu fp32", "fp32", "host", plugin)
-    Path(picture).write_text(chart(groups["models"] | groups["other_models"]))
+    limited = json.loads(Path(without_tensor_cores).read_text())
+    halves_table({name: limited[name] for name in groups["models"]})
+    Path(picture).write_text(chart(groups["models"]))
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from anygpu_kernels.gemm import registers
 from anygpu_kernels.gemm.blocking import MOST_CANDIDATES
@@ -13,7 +14,7 @@ THREADS_ACROSS = 8  # Threads across a block, without matrix instructions.
 MOST_SUMS = 64  # Of the output, in one thread.
 MOST_ACROSS = 5  # With more subgroups repeating the scores, storing them once is cheaper.
 WIDEST_FOR_32_QUERIES = 48
-WIDEST_HELD = 96  # Wider queries would take too many registers.
+FULL_ENOUGH = 0.75  # With this share of the units at work, smaller blocks gain nothing.
 OTHER_REGISTERS = 32  # Operands, addresses, and each row's maximum and total.
 
 
@@ -32,6 +33,14 @@ class Heads:
         return Heads(type, size + -size % size_step, width + -width % width_step)
 
 
+class Lengths(NamedTuple):
+    """Typical sizes."""
+
+    batches: int
+    queries: int
+    keys: int | None  # None if it changes from run to run.
+
+
 @dataclass(frozen=True)
 class Blocks:
     queries: int
@@ -40,15 +49,12 @@ class Blocks:
     across: int = 1  # Subgroups that share a row of the output. Each of them computes all of its scores.
     unrolls: bool = True  # Unrolling the product of queries and keys lets compilers load all of it at once.
     prefetches: bool = True  # The next keys and values wait in registers.
-    holds_queries: bool = False  # In registers, and not in a shared tile.
 
     def threads(self, type: Scalar, device: Capabilities) -> int:
         return self.down * self.across * (device.subgroup_size if type is F16 else THREADS_ACROSS)
 
     def shared_bytes(self, heads: Heads, device: Capabilities) -> int:
-        sides = [(self.keys, heads.size), (heads.width, self.keys)]
-        if not self.holds_queries:
-            sides.append((self.queries, heads.size))
+        sides = [(self.queries, heads.size), (self.keys, heads.size), (heads.width, self.keys)]
         if heads.type is not F16:
             sides.append((self.queries, self.keys))
         sides = [(outer, k // heads.type.packing) for outer, k in sides]
@@ -113,7 +119,7 @@ LEAN_SCALAR_BLOCKS = [
 ]
 
 
-def _options(heads: Heads, queries: int, device: Capabilities) -> list[Blocks]:
+def _options(heads: Heads, lengths: Lengths, device: Capabilities) -> list[Blocks]:
     if device.is_gpu and registers.is_scarce(device):
         options = LEAN_SCALAR_BLOCKS
         if heads.type is F16 and device.matrix:
@@ -123,25 +129,37 @@ def _options(heads: Heads, queries: int, device: Capabilities) -> list[Blocks]:
         return PACKED_BLOCKS
     if heads.type is not F16:
         return SCALAR_BLOCKS
+    options = [*_fitted_to_keys(heads, lengths, device), *MMA_BLOCKS]
     # With 32 queries, a subgroup reads half as much shared memory for each. Narrow heads leave registers for that.
-    is_narrow = max(heads.size, heads.width) <= WIDEST_FOR_32_QUERIES and queries > Blocks(64, 64, 4).queries
-    tall = [Blocks(128, 64 if queries >= 512 else 32, 4)] if is_narrow else []
-    holds = bool(device.matrix and not device.matrix.needs_exchange) and heads.size <= WIDEST_HELD
-    return [*tall, *(replace(blocks, holds_queries=holds) for blocks in MMA_BLOCKS)]
+    if max(heads.size, heads.width) <= WIDEST_FOR_32_QUERIES and lengths.queries > 64:
+        is_long = lengths.queries >= 512
+        options.insert(len(options) - len(MMA_BLOCKS), Blocks(128, 64 if is_long else 32, 4))
+    return options
 
 
-def candidates(heads: Heads, queries: int, batches: int, device: Capabilities) -> list[Blocks]:
-    """The blocks that fit the device, the most promising for this many queries first. There may be none."""
+def _fitted_to_keys(heads: Heads, lengths: Lengths, device: Capabilities) -> list[Blocks]:
+    """A short sequence in one or two equal blocks, with little padding. Its time is mostly the waits between blocks."""
+    is_one_wave = lengths.batches * -(-lengths.queries // 64) <= 2 * device.compute_units
+    most = 128 if is_one_wave and heads.width <= 64 else 80  # Longer blocks leave room for two workgroups on a unit.
+    if not (device.is_gpu and lengths.keys and 64 < lengths.keys <= (2 * most if is_one_wave else most)):
+        return []
+    keys = -(-lengths.keys // (16 if lengths.keys <= most else 32)) * 16
+    return [Blocks(16 * down, keys, down) for down in (4, 2)]
+
+
+def candidates(heads: Heads, lengths: Lengths, device: Capabilities) -> list[Blocks]:
+    """The blocks that fit the device, the most promising for these lengths first. There may be none."""
     fitting = [
         blocks
-        for blocks in _options(heads, queries, device)
+        for blocks in _options(heads, lengths, device)
         if blocks.shared_bytes(heads, device) <= device.shared_bytes
         and blocks.threads(heads.type, device) <= device.workgroup_size
     ]
     if not device.is_gpu:
         return fitting[-1:]
     fitting = [each for each in fitting if each.queries * heads.width <= MOST_SUMS * each.threads(heads.type, device)]
-    ranked = sorted(fitting, key=lambda blocks: max(device.compute_units * blocks.queries / (queries * batches), 1))
+    rows_for_each_unit = lengths.batches * lengths.queries / (FULL_ENOUGH * device.compute_units)
+    ranked = sorted(fitting, key=lambda blocks: max(blocks.queries, rows_for_each_unit))
     if len(ranked) <= MOST_CANDIDATES or not registers.is_scarce(device):
         return ranked
     return [*ranked[:MOST_CANDIDATES], min(ranked, key=lambda blocks: blocks.registers(heads, device))]

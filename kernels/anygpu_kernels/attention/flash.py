@@ -13,7 +13,6 @@ from anygpu_kernels.tensor.access import current_kernel
 from anygpu_kernels.tensor.lazy import LazyTensor
 from anygpu_kernels.tensor.storage import Storage, Writer
 from anygpu_shaders import maths
-from anygpu_shaders.ir.tree import Op
 from anygpu_shaders.language import (
     F16,
     F16X2,
@@ -56,12 +55,8 @@ class FlashAttention:
         batch, top = self.place(number)
         begin, iterations = self.span(batch, top)
         q, k, v = self.shared_tiles()
-        products: _HeldQueries | SharedMmaAccumulator | ScalarAccumulator
-        if blocks.holds_queries:
-            products = _HeldQueries(self.queries, batch, top, k, blocks)
-        else:
-            products = _products(q, k, blocks)
-            q.put(q.fetch(self.queries, batch, top, 0))
+        products = _products(q, k, blocks)
+        q.put(q.fetch(self.queries, batch, top, 0))
         output = _output(blocks, v)
         output.clear()
         count = len(output.rows())
@@ -161,25 +156,6 @@ def _output(blocks: Blocks, values: SharedTile) -> _MmaOutput | PackedOutput | _
     if values.type is F16:
         return _MmaOutput(blocks, values)
     return PackedOutput(blocks, values) if values.type is F16X2 else _ScalarOutput(blocks, values)
-
-
-class _HeldQueries(MmaAccumulator):
-    """Each lane loads its own part of the queries once, and holds it in registers."""
-
-    def __init__(self, queries: Operand, batch: Index, top: Index, keys: SharedTile, blocks: Blocks) -> None:
-        super().__init__(blocks.queries, blocks.keys, blocks.down, 1, may_permute=False)
-        self.keys = keys
-
-        def matrix(row: Index, k: int) -> Op:
-            places = cooperative.positions("a")
-            return cooperative.matrix_of("a", [queries.element(batch, row + line, k + at) for line, at in places])
-
-        rows = [top + self.top + i * self.m for i in range(self.height)]
-        self.queries = {k: [matrix(row, k) for row in rows] for k in range(0, keys.k, self.k)}
-
-    def accumulate(self, unroll: bool = True) -> None:
-        for k, left in self.queries.items():
-            self.add(left, list(self.keys.matrices("b", self.left, self.width, k)))
 
 
 class _ScalarOutput(ScalarAccumulator):

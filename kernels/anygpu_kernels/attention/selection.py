@@ -22,7 +22,7 @@ from anygpu_kernels.tensor.storage import Storage
 from anygpu_kernels.tensor.templates import blank, launch
 from anygpu_shaders.language import F16, F16X2, F32, Scalar
 
-from .blocks import Heads, candidates
+from .blocks import Heads, Lengths, candidates
 from .cache import Append
 from .flash import FlashAttention
 from .softmax import Attention, Softmax
@@ -125,7 +125,7 @@ def _flash(attention: Attention, batch: Shape, dtype: Scalar) -> LazyTensor | No
     is_packed = arithmetic_of(queries).operand is F16X2 and all(x.storage_type is F16 for x in (queries, keys))
     for each in (F16X2, type) if is_packed else (type,):
         heads = Heads.padded(each, head_size, width)
-        if fitting := candidates(heads, typical(scores.shape[-2]), typical(product(batch)), capabilities()):
+        if fitting := candidates(heads, _lengths(scores, batch), capabilities()):
             break
     type, head_size, width = heads.type, heads.size, heads.width
     if not fitting:
@@ -151,6 +151,11 @@ def _flash(attention: Attention, batch: Shape, dtype: Scalar) -> LazyTensor | No
             supplies={scores: [attention.product]},
         )
     return result
+
+
+def _lengths(scores: LazyTensor, batch: Shape) -> Lengths:
+    queries, keys = scores.shape[-2:]
+    return Lengths(typical(product(batch)), typical(queries), keys if isinstance(keys, int) else None)
 
 
 def _values(attention: Attention, batch: Shape) -> Operand:

@@ -10,6 +10,7 @@ from anygpu_graph.symbolic.sizes import Dim, ceil_div, divides, product, typical
 from anygpu_graph.symbolic.windows import Window
 from anygpu_kernels.context import capabilities, tuned
 from anygpu_kernels.gemm.operands import kept_type, result_width
+from anygpu_kernels.gemm.registers import is_scarce
 from anygpu_kernels.schedule.geometry import THREADS_PER_UNIT
 from anygpu_kernels.tensor.constants import packed
 from anygpu_kernels.tensor.lazy import LazyTensor
@@ -20,6 +21,7 @@ from anygpu_shaders.language import Array, Index, Scalar, Value, fma, loop, mask
 
 THREADS = 128
 MOST_UNROLLED_TAPS = 9  # Unrolling more keeps too many loads in registers.
+MOST_TAPS_IN_FLIGHT = 49  # But with too few threads to hide latency, a loop would wait for memory in each iteration.
 
 
 def channels_last(x: LazyTensor) -> list[int]:
@@ -48,6 +50,10 @@ def window_position(
     return positions, inside
 
 
+def _has_spare_registers() -> bool:
+    return capabilities().is_gpu and not is_scarce(capabilities())
+
+
 def depthwise(
     x: LazyTensor, weights: LazyTensor, windows: Sequence[Window], shape: Sequence[Dim], dtype: Scalar
 ) -> LazyTensor:
@@ -66,9 +72,10 @@ def depthwise(
     threads = min(THREADS, capabilities().workgroup_size)
     spare = typical(product(shape)) // (widest * capabilities().compute_units * THREADS_PER_UNIT)
     cells = [(widest, pixels) for pixels in (4, 2, 1) if pixels <= max(spare, 1)] + [(widest, 8), (widest, 4)]
-    unrolled = next(
-        axes for axes in range(len(taps), -1, -1) if product(taps[len(taps) - axes :]) <= MOST_UNROLLED_TAPS
-    )
+    most_taps = MOST_UNROLLED_TAPS
+    if spare < 4 and most_taps < product(taps) <= MOST_TAPS_IN_FLIGHT and _has_spare_registers():
+        cells, most_taps = [(min(widest, 2), pixels) for pixels in (2, 1)], MOST_TAPS_IN_FLIGHT
+    unrolled = next(axes for axes in range(len(taps), -1, -1) if product(taps[len(taps) - axes :]) <= most_taps)
     looped = taps[: len(taps) - unrolled]
     reach = [(w.taps, w.stride, w.dilation, str(w.before), str(w.after)) for w in windows]
     key = f"depthwise {list(map(typical, shape))} {reach} {order} {x.storage_type}"

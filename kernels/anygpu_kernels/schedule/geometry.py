@@ -145,7 +145,7 @@ class Space:
         lanes = _widest(self.inner_run, self.vector)
         vectors = capped_bound(self.length, LONG_ROW) / lanes
         together = math.prod(count for _, count in cell)
-        row_threads = _power_above(vectors * lanes / 16)
+        row_threads = _power_above(vectors * lanes / (64 if cell else 16))  # A cell has more sums to combine.
         while row_threads < min(vectors, 8) or (
             row_threads < vectors / 2 and self._leaves_idle(row_threads / together)
         ):

@@ -58,7 +58,7 @@ def test_the_least_limits_leave_a_gemm(family):
 def test_common_heads_stay_fused(family, size):
     device = gpu(family)
     for type in (F32, F16) if device.matrix else (F32,):
-        assert blocks.candidates(Heads(type, size, size), 512, 8, device)
+        assert blocks.candidates(Heads(type, size, size), blocks.Lengths(8, 512, 512), device)
 
 
 def check_attention(device, monkeypatch, chosen, size, precision, tolerance):
