@@ -93,19 +93,22 @@ SCALAR_BLOCKS = {
     Blocking(128, 16, 16, 32, 4): 0.34,
     Blocking(32, 32, 8, 8, 8): 0.30,
 }
-# K counts pairs, and so does the peak.
+# On an H100, where a few follow their neighbours. K counts pairs, and so does the peak.
+# A sum takes two registers, so threads hold half as many.
 PACKED_BLOCKS = {
-    Blocking(64, 128, 16, 8, 16): 0.56,
-    Blocking(128, 64, 16, 16, 8): 0.55,
+    Blocking(64, 128, 16, 16, 16): 0.55,
+    Blocking(128, 64, 16, 16, 16): 0.54,
     Blocking(64, 64, 16, 8, 16): 0.54,
-    Blocking(128, 32, 16, 16, 8): 0.51,
-    Blocking(128, 32, 8, 16, 8): 0.42,
-    Blocking(64, 32, 16, 16, 8): 0.42,
-    Blocking(32, 64, 16, 8, 16): 0.43,
-    Blocking(32, 32, 16, 16, 8, transposes=False): 0.30,
-    Blocking(16, 64, 16, 8, 16, transposes=False): 0.29,
-    Blocking(128, 16, 16, 32, 4): 0.29,
-    Blocking(32, 32, 8, 8, 8): 0.26,
+    Blocking(64, 64, 16, 16, 16): 0.51,
+    Blocking(128, 32, 16, 16, 8): 0.52,
+    Blocking(128, 32, 8, 16, 8): 0.45,
+    Blocking(64, 32, 16, 16, 8): 0.48,
+    Blocking(32, 64, 16, 8, 16): 0.48,
+    Blocking(32, 32, 16, 8, 8): 0.45,
+    Blocking(32, 32, 16, 16, 8, transposes=False): 0.37,
+    Blocking(16, 64, 16, 8, 16, transposes=False): 0.35,
+    Blocking(128, 16, 16, 32, 4): 0.35,
+    Blocking(32, 32, 8, 8, 8): 0.35,
 }
 MMA_BLOCKS = {
     Blocking(128, 128, 64, 2, 2): 0.62,

@@ -144,10 +144,8 @@ def _accumulate(
         return [tiles[0].fetch(a, batch, top, k), tiles[1].fetch(b, batch, left, k)]
 
     sums.clear()
-    for iteration in prefetching(tiles, fetch, iterations):
+    for _ in prefetching(tiles, fetch, iterations):
         sums.accumulate()
-        if isinstance(sums, PackedAccumulator):
-            sums.partials.end_iteration(iteration, iterations)
     if isinstance(sums, PackedAccumulator):
         sums.recover(a, b, batch, top, left, first * blocking.k, iterations * blocking.k)
     return sums

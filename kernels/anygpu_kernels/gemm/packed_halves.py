@@ -9,7 +9,8 @@ from __future__ import annotations
 import functools
 import itertools
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 from anygpu_graph.symbolic.sizes import Dim, ceil_div
 from anygpu_shaders.language import F16, F32, U32, Array, Index, Value, fma, loop, when
@@ -17,9 +18,9 @@ from anygpu_shaders.language.conversions import pack, unpack
 from anygpu_shaders.language.halves import sum_halves
 
 from .accumulators import ScalarAccumulator
-from .shared_tiles import Operand, SharedTile
+from .shared_tiles import Operand
 
-LONGEST_RUN = 32  # Of products in one float16 sum. Its rounding errors are then twice those of float16 storage alone.
+LONGEST_RUN = 16  # Of products in one float16 sum. Longer ones round more, and measured no faster.
 EXPONENT = 0x7F80_0000
 
 
@@ -57,31 +58,22 @@ def _halves(pairs: Operand) -> Operand:
     return Operand(pairs.tensor, pairs.zero_when_masked)
 
 
-class PartialSums(Array):
-    """Packed halves that gather products for float32 totals, `length` of them in each iteration of a main loop."""
-
-    def __init__(self, totals: Array, length: int) -> None:
-        super().__init__(U32, totals.region.length, 0)
-        self.totals = totals
-        self.period = max(LONGEST_RUN // length, 1)
-
-    def end_iteration(self, iteration: Index, iterations: Dim) -> None:
-        """Move them to the totals, if a run ends here."""
-        with when(((iteration + 1) % self.period < 1) | (iteration + 1 >= iterations)):
-            for number in loop(self.region.length, unroll=True):
-                self.totals[number] += sum_halves(self[number])
-                self[number] = 0
+@contextmanager
+def partial_sums(totals: Array) -> Iterator[Array]:
+    """Packed halves that start at zero, and are added to the float32 totals when the block ends."""
+    partials = Array(U32, totals.region.length, 0)
+    yield partials
+    for number in loop(totals.region.length, unroll=True):
+        totals[number] += sum_halves(partials[number])
 
 
 class PackedAccumulator(ScalarAccumulator):
-    """A GEMM's. It looks for overflow once, after the main loop."""
-
-    def __init__(self, a: SharedTile, b: SharedTile, down: int, across: int) -> None:
-        super().__init__(a, b, down, across)
-        self.partials = PartialSums(self.sums, a.k)
+    """A GEMM's. Each block of K is one run, and it looks for overflow once, after the main loop."""
 
     def accumulate(self, unroll: bool = True) -> None:
-        self.add_products(self.partials, unroll, range(self.a.k))
+        assert self.a.k <= LONGEST_RUN
+        with partial_sums(self.sums) as partials:
+            self.add_products(partials, unroll, range(self.a.k))
 
     def recover(self, a: Operand, b: Operand, batch: Index, top: Index, left: Index, first: Index, count: Dim) -> None:
         """If a sum has overflowed, compute this thread's again from device memory: `count` pairs from the `first`."""

@@ -125,23 +125,23 @@ class Blocks:
         return min(self.rows, wanted, self.shared_bytes // row_bytes)
 
 
+# Each with the share of the device's peak that its main loop reaches on an H100. A few follow their neighbours.
 FLOAT_BLOCKS = {
-    Blocks(F4, 8, 4, 64, 8, 4): 0.575,
-    Blocks(F4, 6, 8, 32, 8, 8): 0.55,
-    Blocks(F4, 8, 8, 32, 4, 8): 0.52,
-    Blocks(F4, 6, 8, 32, 4, 8): 0.50,
-    Blocks(F4, 8, 4, 32, 4, 8): 0.51,
-    Blocks(F4, 7, 4, 32, 4, 8): 0.50,
-    Blocks(F4, 4, 16, 32, 8, 8): 0.51,
-    Blocks(F4, 4, 4, 32, 4, 8): 0.45,
+    Blocks(F4, 8, 4, 64, 8, 4): 0.60,
+    Blocks(F4, 7, 4, 64, 8, 4): 0.58,
+    Blocks(F4, 8, 4, 32, 4, 8): 0.55,
+    Blocks(F4, 7, 4, 32, 4, 8): 0.53,
+    Blocks(F4, 6, 8, 32, 4, 8): 0.52,
+    Blocks(F4, 4, 4, 32, 4, 8): 0.47,
 }
 PACKED_BLOCKS = {
-    Blocks(F2, 8, 16, 32, 4, 8): 0.44,
-    Blocks(F2, 8, 8, 64, 4, 8): 0.43,
-    Blocks(F2, 7, 8, 32, 4, 8): 0.38,
-    Blocks(F2, 6, 8, 32, 8, 8): 0.43,
-    Blocks(F2, 4, 8, 32, 4, 8): 0.36,
-    Blocks(F2, 4, 4, 32, 4, 8): 0.32,
+    Blocks(F2, 8, 16, 32, 4, 8): 0.45,
+    Blocks(F2, 8, 8, 64, 4, 8): 0.45,
+    Blocks(F2, 7, 8, 64, 4, 8): 0.42,
+    Blocks(F2, 6, 8, 32, 4, 8): 0.42,
+    Blocks(F2, 7, 8, 32, 4, 8): 0.40,
+    Blocks(F2, 4, 8, 32, 4, 8): 0.41,
+    Blocks(F2, 4, 4, 32, 4, 8): 0.38,
 }
 
 

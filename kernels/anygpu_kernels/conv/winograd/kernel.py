@@ -60,8 +60,8 @@ class Winograd:
             first = (split * self.iterations + iteration) * blocks.words
             return [self.fetch_inputs(top, first), self.fetch_weights(left, first)]
 
-        for iteration in prefetching([sums.inputs, sums.weights], fetch, self.iterations):
-            sums.accumulate(iteration, self.iterations)
+        for _ in prefetching([sums.inputs, sums.weights], fetch, self.iterations):
+            sums.accumulate()
         for strip, row, filter, points in sums.gathered():
             self.write_outputs(write, split, self.strips[top + strip], row, left + filter, points)
 

@@ -5,11 +5,12 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 from anygpu_graph.symbolic.sizes import ceil_div
 from anygpu_kernels.gemm.arithmetic import multiply_add
-from anygpu_kernels.gemm.packed_halves import PartialSums
+from anygpu_kernels.gemm.packed_halves import partial_sums
 from anygpu_kernels.gemm.shared_tiles import Fetched, SharedTile
 from anygpu_shaders.language import F32, Array, Index, Scalar, Value, barrier, loop, thread_id, unravel, when
 
@@ -66,10 +67,13 @@ class Sums:
         self.strip = pair * 2 + side
         self.filters = [(n // VECTOR * across + part) * VECTOR + n % VECTOR for n in range(blocks.own_filters)]
         self.totals = Array(F32, blocks.rows * blocks.own_filters, 0)
-        self.partials = None if type is F32 else PartialSums(self.totals, TAPS * blocks.words)
 
-    def accumulate(self, iteration: Index, iterations: int) -> None:
-        blocks, sums = self.blocks, self.partials or self.totals
+    def accumulate(self) -> None:
+        with nullcontext(self.totals) if self.type is F32 else partial_sums(self.totals) as sums:
+            self._add_products(sums)
+
+    def _add_products(self, sums: Array) -> None:
+        blocks = self.blocks
         for word in loop(blocks.words, unroll=True):
             line = self.inputs.position(0, self.point * blocks.words + word)
             inputs = [self.memory[line + blocks.input_place(self.strip, row)] for row in range(blocks.rows + TAPS - 1)]
@@ -79,8 +83,6 @@ class Sums:
                 pairs = itertools.product(inputs[tap : tap + blocks.rows], weights)
                 totals = [multiply_add(x, weight, total, self.type) for (x, weight), total in zip(pairs, totals)]
             sums.assign(totals)
-        if self.partials:
-            self.partials.end_iteration(iteration, iterations)
 
     def gathered(self) -> Iterator[Gathered]:
         """Bring each output's points into one thread, through shared memory, a few rows at a time."""
