@@ -49,7 +49,7 @@ def vulkan_statistics(device, pipeline, kernel):
     return Statistics(device.spills(pipeline), lanes, cycles, found.get("Subgroups per SIMD"))
 
 
-def compile_with_ocloc(gpu, kernel, _cached):
+def binary_of(gpu, kernel):
     """Intel's compiler takes seconds over a kernel, so its output is kept."""
     command = targets.ocloc()
     source = targets.FOLDER / "compiled" / command[-1].name / gpu / f"{hashlib.sha256(kernel.code).hexdigest()}.cl"
@@ -60,6 +60,18 @@ def compile_with_ocloc(gpu, kernel, _cached):
         subprocess.run(
             [*command, "compile", "-q", "-file", source, "-device", gpu, "-options", "-w", *output], check=True
         )
+    return binary
+
+
+def disassembled(gpu, binary):
+    with tempfile.TemporaryDirectory() as folder:
+        command = [*targets.ocloc(), "disasm", "-file", binary, "-device", gpu, "-dump", folder]
+        subprocess.run(command, check=True, capture_output=True)
+        return next(Path(folder).glob(".text.anygpu_*.asm")).read_text()
+
+
+def compile_with_ocloc(gpu, kernel, _cached):
+    binary = binary_of(gpu, kernel)
     found = dict(re.findall(r"^\s+(simd_size|spill_size):\s+(\d+)", binary.read_text("latin1"), re.MULTILINE))
     register_bytes = 4 * INTEL_DEVICES[gpu][2][0]
     spills = -(-int(found.get("spill_size", 0)) // register_bytes)
@@ -68,10 +80,7 @@ def compile_with_ocloc(gpu, kernel, _cached):
 
 def spills_in_loop(gpu, binary):
     """Whether scratch memory is touched between a label and a jump back to it, or nowhere that can be seen."""
-    with tempfile.TemporaryDirectory() as folder:
-        command = [*targets.ocloc(), "disasm", "-file", binary, "-device", gpu, "-dump", folder]
-        subprocess.run(command, check=True, capture_output=True)
-        text = next(Path(folder).glob(".text.anygpu_*.asm")).read_text()
+    text = disassembled(gpu, binary)
     labels = {match[1]: match.start() for match in re.finditer(r"^(L\d+):", text, re.MULTILINE)}
     loops = [range(labels[match[1]], match.start()) for match in re.finditer(r" (L\d+)\b", text)]
     accesses = [match.start() for match in re.finditer(r"scratch|\bss\[", text)]
@@ -94,6 +103,13 @@ def pretend_intel_opencl(gpu):
     device.compile = functools.partial(compile_with_ocloc, gpu)
     device.reports_spills, device.spills = True, lambda statistics: statistics.spills
     device.record = lambda commands: runtime.Recording([], commands, [])
+    return device
+
+
+def pretend(target):
+    device = pretend_intel_opencl(target.gpu) if target.compiler == "ocloc" else open_device("vulkan")
+    assert device.capabilities.architecture.name == target.family, device.capabilities.architecture.name
+    DeferredError.fault = lambda _: None  # No kernel runs, so their status words hold anything.
     return device
 
 
@@ -141,15 +157,13 @@ def kept_kernels(api, name, precision):
 def main(name, precisions, *cases):
     target, written, emit = targets.TARGETS[name], {}, segments.emit
     is_opencl = target.compiler == "ocloc"
-    device = pretend_intel_opencl(target.gpu) if is_opencl else open_device("vulkan")
-    assert device.capabilities.architecture.name == target.family, device.capabilities.architecture.name
+    device = pretend(target)
 
     def emit_and_note(kernel, api):
         written[code := emit(kernel, api)] = kernel
         return code
 
     segments.emit = emit_and_note
-    DeferredError.fault = lambda _: None  # No kernel runs, so their status words hold anything.
     spills, failures = {}, 0
     for precision in precisions.split(","):
         for case in cases:
