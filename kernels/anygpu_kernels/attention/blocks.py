@@ -129,22 +129,26 @@ def _options(heads: Heads, lengths: Lengths, device: Capabilities) -> list[Block
         return PACKED_BLOCKS
     if heads.type is not F16:
         return SCALAR_BLOCKS
-    options = [*_fitted_to_keys(heads, lengths, device), *MMA_BLOCKS]
     # With 32 queries, a subgroup reads half as much shared memory for each. Narrow heads leave registers for that.
-    if max(heads.size, heads.width) <= WIDEST_FOR_32_QUERIES and lengths.queries > 64:
-        is_long = lengths.queries >= 512
-        options.insert(len(options) - len(MMA_BLOCKS), Blocks(128, 64 if is_long else 32, 4))
-    return options
+    is_narrow = max(heads.size, heads.width) <= WIDEST_FOR_32_QUERIES and lengths.queries > 64
+    tall = [Blocks(128, 64 if lengths.queries >= 512 else 32, 4)] if is_narrow else []
+    return _fitted_to_keys(heads, lengths, device) or [*tall, *MMA_BLOCKS]
 
 
 def _fitted_to_keys(heads: Heads, lengths: Lengths, device: Capabilities) -> list[Blocks]:
     """A short sequence in one or two equal blocks, with little padding. Its time is mostly the waits between blocks."""
     is_one_wave = lengths.batches * -(-lengths.queries // 64) <= 2 * device.compute_units
     most = 128 if is_one_wave and heads.width <= 64 else 80  # Longer blocks leave room for two workgroups on a unit.
-    if not (device.is_gpu and lengths.keys and 64 < lengths.keys <= (2 * most if is_one_wave else most)):
+    if not (
+        device.is_gpu
+        and heads.width <= 2 * MOST_SUMS
+        and lengths.keys
+        and 64 < lengths.keys <= (2 * most if is_one_wave else most)
+    ):
         return []
     keys = -(-lengths.keys // (16 if lengths.keys <= most else 32)) * 16
-    return [Blocks(16 * down, keys, down) for down in (4, 2)]
+    options = [Blocks(16 * down, keys, down) for down in (4, 2)]
+    return [each for each in options if each.shared_bytes(heads, device) <= device.shared_bytes]
 
 
 def candidates(heads: Heads, lengths: Lengths, device: Capabilities) -> list[Blocks]:
