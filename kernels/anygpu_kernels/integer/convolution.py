@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -40,15 +41,36 @@ def integer_convolve(
     weights_zero: LazyTensor | None,
     windows: Sequence[Window],
     group: int,
+    bias: LazyTensor | None = None,
 ) -> LazyTensor:
-    """`convolve`, in int32. x has one zero point, and the weights have one, or one for each filter."""
+    """`convolve`, in int32. x has one zero point, and the weights have one, or one for each filter, as the bias has."""
     shape = (x.shape[0], weights.shape[0], *(window.outputs for window in windows))
     if x.is_empty or weights.is_empty or any(size == 0 for size in shape):
-        return computed(shape, I32, lambda *_: constant(0, I32))
-    channels, filters = int(weights.shape[1]), int(weights.shape[0]) // group
-    if channels == 1 and group > 1:
-        return depthwise(*_centred_operands(x, weights, x_zero, weights_zero), windows, shape, I32)
-    point, length = x_zero and _read_in_loop(x_zero), int(padded_length(channels))
+        sums = computed(shape, I32, lambda *_: constant(0, I32))
+    elif weights.shape[1] == 1 and group > 1:
+        sums = depthwise(*_centred_operands(x, weights, x_zero, weights_zero), windows, shape, I32)
+    else:
+        sums = _by_gemm(x, weights, x_zero, weights_zero, windows, group, bias)
+        return move_axis(reshape(permute(sums, [1, 0, 2]), (shape[0], *shape[2:], shape[1])), -1, 1)
+    return pointwise(operator.add, sums, reshape(bias, [bias.count, *[1] * len(windows)])) if bias else sums
+
+
+def _by_gemm(
+    x: LazyTensor,
+    weights: LazyTensor,
+    x_zero: LazyTensor | None,
+    weights_zero: LazyTensor | None,
+    windows: Sequence[Window],
+    group: int,
+    bias: LazyTensor | None,
+) -> LazyTensor:
+    """The result is (group, pixel, filter)."""
+    filters, length = int(weights.shape[0]) // group, int(padded_length(int(weights.shape[1])))
+    point = x_zero and _read_in_loop(x_zero)
+
+    def by_filter(each: LazyTensor) -> LazyTensor:
+        return reshape(each, [] if each.count == 1 else (group, 1, filters))
+
     x_zero, weights_zero = signed_zero(point, x.dtype), signed_zero(weights_zero, weights.dtype)
     if x.shape[1] < WORD and group == 1:
         x, windows = _narrow_image(x, point, windows, may_widen=not weights_zero)  # Row sums would count new taps.
@@ -59,13 +81,13 @@ def integer_convolve(
     kernels = right_words(move_axis(weights, 1, -1), (weights.shape[0], *(window.taps for window in windows), length))
     kernels = reshape(kernels, (group, filters, patches.shape[-1]))
     sums = multiply_words(patches, kernels, [1, 0, 2], Image(image, windows) if group == 1 else None)
+    offsets = bias and by_filter(bias)  # They are the same for every pixel, so an epilogue works them out once.
     if x_zero:
         totals = column_sums(reshape(weights, (group, filters, weights.count // (group * filters))), kernels)
-        sums = less_product(sums, x_zero, reshape(totals, (group, 1, filters)))
+        offsets = less_product(offsets or from_array(0, I32), x_zero, by_filter(totals))
     if weights_zero:
-        weights_zero = reshape(weights_zero, [] if weights_zero.count == 1 else (group, 1, filters))
-        sums = less_product(sums, weights_zero, row_sums(patches, x_zero, WORD * patches.shape[-1]))
-    return move_axis(reshape(permute(sums, [1, 0, 2]), (shape[0], *shape[2:], shape[1])), -1, 1)
+        sums = less_product(sums, by_filter(weights_zero), row_sums(patches, x_zero, WORD * patches.shape[-1]))
+    return pointwise(operator.add, sums, offsets) if offsets else sums
 
 
 def _read_in_loop(zero: LazyTensor) -> LazyTensor:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator as python
 from collections.abc import Sequence
 from typing import Any
 
@@ -20,7 +19,7 @@ from anygpu_kernels.tensor.movement import broadcast_to, reshape
 from anygpu_kernels.tensor.pointwise import pointwise
 from anygpu_kernels.tensor.uniforms import as_uniform
 from anygpu_shaders import maths
-from anygpu_shaders.language import F32, I8, U8, Value
+from anygpu_shaders.language import F32, I8, I32, U8, Value
 
 from .arguments import of_one_type
 from .conv import check_weights
@@ -116,6 +115,7 @@ def conv_integer(
     weights: LazyTensor,
     x_zero: LazyTensor | None = None,
     weights_zero: LazyTensor | None = None,
+    bias: LazyTensor | None = None,
     *,
     auto_pad: str = "NOTSET",
     dilations: Sequence[int] | None = None,
@@ -124,6 +124,7 @@ def conv_integer(
     pads: Sequence[int] | None = None,
     strides: Sequence[int] | None = None,
 ) -> LazyTensor:
+    """The operator has no bias: that is for the layers that are built on it."""
     _check_codes(x, x_zero)
     _check_codes(weights, weights_zero)
     check_weights(x, weights, group, kernel_shape)
@@ -132,7 +133,9 @@ def conv_integer(
         raise Error(f"zero points of shape {list(weights_zero.shape)} do not fit {weights.shape[0]} filters")
     if x_zero and x_zero.count != 1:
         raise Error(f"its input takes one zero point, not shape {list(x_zero.shape)}")
-    return integer_convolve(x, weights, x_zero, weights_zero, axes, group)
+    if bias and (bias.dtype is not I32 or bias.count not in (1, weights.shape[0])):
+        raise Error(f"a bias of {bias.dtype} and shape {list(bias.shape)} does not fit {weights.shape[0]} filters")
+    return integer_convolve(x, weights, x_zero, weights_zero, axes, group, bias)
 
 
 @operator("QLinearConv")
@@ -149,7 +152,5 @@ def qlinear_conv(
     bias: LazyTensor | None = None,
     **attributes: Any,
 ) -> LazyTensor:
-    sums = conv_integer(x, weights, x_zero, weights_zero, **attributes)
-    if bias:
-        sums = pointwise(python.add, sums, broadcast_to(by_filter(bias, x.rank - 2), sums.shape))
+    sums = conv_integer(x, weights, x_zero, weights_zero, bias, **attributes)
     return requantized(sums, x_scale, by_filter(weights_scale, x.rank - 2), scale, zero)

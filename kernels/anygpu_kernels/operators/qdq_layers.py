@@ -50,11 +50,12 @@ def conv(
     *rest: LazyTensor | None,
     **attributes: Any,
 ) -> LazyTensor:
-    sums, tail = conv_integer(x, weights, x_zero, weights_zero, **attributes), _Tail(*rest)
-    if tail.bias and tail.bias.shape != sums.shape[1:2]:
-        raise Error(f"a bias of shape {list(tail.bias.shape)} does not fit {sums.shape[1]!r} output channels")
-    k = int(product(weights.shape[1:]))
-    return _finished(sums, x_scale, weights_scale, tail, k, trailing=x.rank - 2)
+    tail = _Tail(*rest)
+    if tail.bias and tail.bias.shape != weights.shape[:1]:
+        raise Error(f"a bias of shape {list(tail.bias.shape)} does not fit {weights.shape[0]!r} output channels")
+    bias, tail = _integer_bias(tail, x_scale, weights_scale, int(product(weights.shape[1:])))
+    sums = conv_integer(x, weights, x_zero, weights_zero, bias, **attributes)
+    return _finished(sums, x_scale, weights_scale, tail, trailing=x.rank - 2)
 
 
 @operator("MatMul", "Gemm", domain=INTERNAL)
@@ -69,25 +70,29 @@ def matmul(
     transB: int = 0,
 ) -> LazyTensor:
     sums = matmul_integer(a, swapped(b) if transB else b, a_zero, b_zero)
-    return _finished(sums, a_scale, b_scale, _Tail(*rest), int(a.shape[-1]), trailing=0)
+    bias, tail = _integer_bias(_Tail(*rest), a_scale, b_scale, int(a.shape[-1]))
+    return _finished(_plus(sums, bias) if bias else sums, a_scale, b_scale, tail, trailing=0)
 
 
-def _finished(sums: LazyTensor, left: LazyTensor, right: LazyTensor, tail: _Tail, k: int, trailing: int) -> LazyTensor:
-    """Add the bias and scale the sums, whose channels have `trailing` axes after them."""
+def _plus(total: LazyTensor, bias: LazyTensor) -> LazyTensor:
+    return pointwise(python.add, *of_one_type(total, broadcast_to(bias, total.shape)))
 
-    def plus(total: LazyTensor, bias: LazyTensor) -> LazyTensor:
-        spread = broadcast_to(by_filter(bias, trailing) if trailing else bias, total.shape)
-        return pointwise(python.add, *of_one_type(total, spread))
 
+def _finished(sums: LazyTensor, left: LazyTensor, right: LazyTensor, tail: _Tail, trailing: int) -> LazyTensor:
+    """Scale the sums, whose channels have `trailing` axes after them, and add a bias that is not among them yet."""
     bias, scales = tail.bias, by_filter(right, trailing)
-    if bias and _joins_sums(tail, left, right, k):
-        sums, bias = plus(sums, bias), None
     if tail.scale and tail.zero and not bias:
         return requantized(sums, left, scales, tail.scale, tail.zero)
     result = rescaled(sums, left, scales)
     if bias:
-        result = plus(result, dequantize(bias, tail.bias_scale, tail.bias_zero, axis=0) if tail.bias_scale else bias)
+        bias = dequantize(bias, tail.bias_scale, tail.bias_zero, axis=0) if tail.bias_scale else bias
+        result = _plus(result, by_filter(bias, trailing) if trailing else bias)
     return quantize(result, tail.scale, tail.zero) if tail.scale else result
+
+
+def _integer_bias(tail: _Tail, left: LazyTensor, right: LazyTensor, k: int) -> tuple[LazyTensor | None, _Tail]:
+    """The bias, if it can be added to the sums, and what is then left to do."""
+    return (tail.bias, tail._replace(bias=None)) if _joins_sums(tail, left, right, k) else (None, tail)
 
 
 def _joins_sums(tail: _Tail, left: LazyTensor, right: LazyTensor, k: int) -> bool:

@@ -3,15 +3,24 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from anygpu_shaders.ir.opcodes import Opcode
 from anygpu_shaders.ir.precision import stated_precision
-from anygpu_shaders.ir.tree import current
+from anygpu_shaders.ir.tree import Op, current
 from anygpu_shaders.ir.types import BF16, BOOL, F16, F32, I8, I32, U32, Scalar
 
 from .values import Value, call, constant, where
+
+
+class Field(NamedTuple):
+    """A narrow integer's place in a word."""
+
+    word: Op
+    position: int
+    bits: int
 
 
 def cast(value: Value, type: Scalar) -> Value:
@@ -96,15 +105,20 @@ def _pack_word(values: Sequence[Value], type: Scalar) -> Value:
         if not (builder.capabilities.rounds_halves or builder.capabilities.float16):
             return _half_bits(Value(low)) | _half_bits(Value(high)) << 16
         return Value(builder.pure(Opcode.PACK_HALVES, U32, low, high))
-    sources = [builder.known.get((unpack, value.op, position, type.bits)) for position, value in enumerate(values)]
-    if len(values) * type.bits == 32 and sources[0] and all(source is sources[0] for source in sources):
-        return Value(sources[0])
+    fields = [field_of(value) for value in values]
+    if fields[0] and fields == [Field(fields[0].word, n, type.bits) for n in range(32 // type.bits)]:
+        return Value(fields[0].word)
     values = [builder.known.get((wrap, value.op, type.bits), value) for value in values]
     word = constant(0, U32)
     for position, value in enumerate(values):
         bits = _round_to_bfloat(value).bitcast(U32) >> 16 if type is BF16 else value.to(U32)
         word |= (bits & (1 << type.bits) - 1) << position * type.bits
     return word
+
+
+def field_of(element: Value) -> Field | None:
+    """Where a narrow integer lies, if it was unpacked from a known place."""
+    return current().known.get((Field, element.op))
 
 
 def unpack(words: Sequence[Value], position: Value, type: Scalar) -> Value:
@@ -124,5 +138,6 @@ def unpack(words: Sequence[Value], position: Value, type: Scalar) -> Value:
     if type is BOOL:
         return (word & 0xFF) != 0
     element = wrap(word.to(type), type)
-    builder.known[unpack, element.op, position.number, type.bits] = words[0].op  # Packing it again gives this word.
+    if position.number is not None:
+        builder.known[Field, element.op] = Field(words[0].op, position.number, type.bits)
     return element

@@ -307,10 +307,12 @@ class Printer(Function):
     on_matrix_element = on_lane
 
     def on_matrix_pack(self, op: Op, *words: int) -> int:
-        type, count = op.type.element, 32 // op.type.element.bits
-        vector = self.module.declare(Code.TypeVector, self.module.type(type), count)
-        vectors = [self.make(Code.Bitcast, vector, word) for word in words]
-        elements = [self.make(Code.CompositeExtract, type, each, i) for each in vectors for i in range(count)]
+        if op.type.element is F16:
+            pairs = [self.make(Code.Bitcast, self.module.pair(F16), word) for word in words]
+            elements = [self.make(Code.CompositeExtract, F16, pair, half) for pair in pairs for half in (0, 1)]
+        else:  # NVIDIA's compiler does take words apart into bytes, and shifts cost it the least.
+            parts = [self.make(Code.ShiftRightLogical, U32, word, self.uint(8 * n)) for word in words for n in range(4)]
+            elements = [self.make(Code.SConvert, op.type.element, part) for part in parts]
         return self.on_matrix_make(op, *elements)
 
     def on_matrix_make(self, op: Op, *elements: int) -> int:
