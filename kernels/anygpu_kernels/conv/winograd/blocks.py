@@ -27,6 +27,7 @@ VECTOR = 4  # Words that move together.
 
 
 FEWEST_CHANNELS = 16  # With fewer, the transforms of the outputs cost what the multiplications save.
+HOISTED = 8  # Registers to spare for a compiler that starts loads early even if it then spills.
 MARGIN = 0.95  # It rounds more than a GEMM, so it has to be clearly faster.
 
 
@@ -111,10 +112,11 @@ class Blocks:
         )
 
     def fits(self, arithmetic: Arithmetic, device: Capabilities) -> bool:
+        spare = HOISTED if device.hoists_loads else 0
         return (
             self.threads <= device.workgroup_size
             and self.shared_bytes <= device.shared_bytes
-            and self.registers(arithmetic) <= device.architecture.registers
+            and self.registers(arithmetic) + spare <= device.architecture.registers
         )
 
     @property

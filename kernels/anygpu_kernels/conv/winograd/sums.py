@@ -12,6 +12,7 @@ from anygpu_graph.symbolic.sizes import ceil_div
 from anygpu_kernels.gemm.arithmetic import multiply_add
 from anygpu_kernels.gemm.packed_halves import partial_sums
 from anygpu_kernels.gemm.shared_tiles import Fetched, SharedTile
+from anygpu_shaders.ir.tree import current
 from anygpu_shaders.language import F32, Array, Index, Scalar, Value, barrier, loop, thread_id, unravel, when
 
 from .blocks import VECTOR, Blocks
@@ -74,7 +75,7 @@ class Sums:
 
     def _add_products(self, sums: Array) -> None:
         blocks = self.blocks
-        for word in loop(blocks.words, unroll=True):
+        for word in loop(blocks.words, unroll=not current().capabilities.hoists_loads):
             line = self.inputs.position(0, self.point * blocks.words + word)
             inputs = [self.memory[line + blocks.input_place(self.strip, row)] for row in range(blocks.rows + TAPS - 1)]
             totals = [sums[number] for number in range(blocks.rows * blocks.own_filters)]
