@@ -11,6 +11,7 @@ from text_models import function, parsed
 from anygpu_graph.importing.loading import load
 from anygpu_graph.passes import folding
 from anygpu_graph.passes.simplify import simplify
+from anygpu_graph.weights.buffers import Buffers
 from anygpu_graph.weights.model_file import ModelFile
 
 
@@ -73,3 +74,9 @@ def test_a_weight_is_read_only_if_it_is_folded(monkeypatch):
     model.graph.node[0].op_type = "Neg"
     simplified(file := ModelFile(model.SerializeToString()))
     assert len(file.buffers.inspected) == 1
+
+
+def test_a_transpose_of_short_axes_gives_what_numpy_does():
+    array, axes = np.arange(9 * 4 * 2 * 3 * 2, dtype=np.uint32).reshape(9, 4, 2, 3, 2), (0, 3, 1, 4, 2)
+    buffers = Buffers()
+    np.testing.assert_array_equal(buffers.build(buffers.weight_of(array).transpose(axes)), array.transpose(axes))

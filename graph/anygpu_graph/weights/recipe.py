@@ -160,6 +160,16 @@ def _strided(array: np.ndarray, numbers: tuple[int, ...], _: str) -> np.ndarray:
     return np.ndarray(numbers[1 : 1 + rank], array.dtype, flat, numbers[0] * item, strides)  # It checks the bounds.
 
 
+def _transpose(array: np.ndarray, axes: tuple[int, ...], _: str) -> np.ndarray:
+    """numpy copies short axes slowly. Where many slabs are shuffled alike, one table of indices serves them all."""
+    view = array.transpose(axes)
+    if not (array.ndim > 4 and axes[0] == 0 and len(array) >= 8 and view.shape[-1] < 8 and array.flags.c_contiguous):
+        return view
+    indices = np.arange(array[0].size).reshape(1, *array.shape[1:]).transpose(axes).ravel()
+    # With a mode, `take` skips its checks of the indices.
+    return array.reshape(len(array), len(indices)).take(indices, axis=1, mode="wrap").reshape(view.shape)
+
+
 def _resize(array: np.ndarray, shape: tuple[int, ...], _: str) -> np.ndarray:
     common = tuple(slice(min(pair)) for pair in zip(shape, array.shape, strict=True))
     if array[common].shape == shape:
@@ -188,7 +198,7 @@ def _pack(array: np.ndarray, numbers: tuple[int, ...], _: str) -> np.ndarray:
 
 STEPS: dict[str, Callable[[np.ndarray, tuple[int, ...], str], np.ndarray]] = {
     "reshape": lambda array, shape, _: array.reshape(shape),
-    "transpose": lambda array, axes, _: array.transpose(axes),
+    "transpose": _transpose,
     "view": lambda array, _, dtype: np.ascontiguousarray(array).view(dtype),
     "strided": _strided,
     "resize": _resize,
