@@ -12,6 +12,7 @@ from .blocking import MOST_CANDIDATES, Blocking, Problem, with_split_k
 from .fragments import STEP
 from .halo import TAPS, WIDTH, halo_pixels
 from .shared_tiles import shared_tile_bytes
+from .sliced_k import bytes_to_add_slices
 
 
 class Measured(NamedTuple):
@@ -139,6 +140,9 @@ def _variants(problem: Problem, blocking: Blocking, device: Capabilities) -> Ite
     lines = halo_pixels(blocking.rows, image.dilation) if image else blocking.rows
     k_majors = [True] if image else [True, False]
     needed = max(shared_tile_bytes(problem.arithmetic.operand, lines, 2 * blocking.k, each) for each in k_majors)
+    if blocking.slices > 1:
+        assert problem.arithmetic.matrix
+        needed = max(needed, bytes_to_add_slices(blocking, problem.arithmetic.matrix.m))
     if needed <= device.shared_bytes and blocking.threads(problem.arithmetic) <= device.workgroup_size:
         yield from [blocking] if image else with_split_k(problem, blocking)
 

@@ -17,6 +17,11 @@ from .blocking import Blocking
 PADDING = 4  # Of a row of sums, against bank conflicts.
 
 
+def bytes_to_add_slices(blocking: Blocking, rows: int) -> int:
+    """The shared memory that holds every slice's sums for that many rows of a block."""
+    return 4 * blocking.slices * rows * (blocking.columns + PADDING)
+
+
 class SlicedAccumulator(MmaAccumulator):
     """Cooperative matrices, of which each slice of K has its own."""
 
@@ -25,7 +30,7 @@ class SlicedAccumulator(MmaAccumulator):
         assert blocking.down == 1
         super().__init__(blocking.rows, blocking.columns, 1, blocking.across, may_permute=True, copies=blocking.slices)
         self.slices, self.columns, self.pitch = blocking.slices, blocking.columns, blocking.columns + PADDING
-        matrix_row_bytes = 4 * self.slices * self.m * self.pitch
+        matrix_row_bytes = bytes_to_add_slices(blocking, self.m)
         room = current().capabilities.shared_bytes * 3 // 4
         self.together = min(self.height, max(room // matrix_row_bytes, 1))
         self.memory = spent.as_type(cooperative.element_type("c"))

@@ -97,8 +97,8 @@ def dequantize(
 
     parameters = (_spread(each, x, axis, block_size) for each in (scale, zero or from_array(0, x.dtype)))
     result = pointwise(element, x, *parameters, dtype=dtype, cost=2)
-    assert result.expression
-    result.expression.widens = x.dtype.bits < dtype.bits
+    if result.expression:  # Of codes that are broadcast, it may be a view already.
+        result.expression.widens = x.dtype.bits < dtype.bits
     return result
 
 

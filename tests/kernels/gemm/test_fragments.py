@@ -10,8 +10,11 @@ from support import assert_same, build, check, kernels_of, node, normal, on_onnx
 
 import anygpu
 from anygpu.device.discovery import open_device
-from anygpu_kernels.gemm import blocking, fragments, main_loop
-from anygpu_shaders.ir.architectures import TENSOR_CORE
+from anygpu_kernels.gemm import blocking, fragment_blocking, fragments, main_loop
+from anygpu_kernels.gemm.arithmetic import Arithmetic
+from anygpu_kernels.gemm.sliced_k import bytes_to_add_slices
+from anygpu_shaders.ir.architectures import NVIDIA, TENSOR_CORE
+from anygpu_shaders.language import F16, F32, Capabilities
 
 pytestmark = pytest.mark.usefixtures("guarded_memory")
 
@@ -117,3 +120,11 @@ def test_keys_that_qualify_for_fragments_are_still_stored_for_attention(device, 
     session = check(device, build(nodes, feeds), feeds, TOLERANCE, precision="fp16")
     *_, attention = plans_of(session)[0].executable.dispatches
     assert kernels_of(session)[-1] == "attention" and "Erf" not in [origin.op_type for origin in attention.origins]
+
+
+def test_slices_of_k_are_offered_only_where_their_sums_fit():
+    device = Capabilities(architecture=NVIDIA, compute_units=20, workgroup_size=1024, shared_bytes=16 << 10)
+    problem = blocking.Problem(1, 33, 32, 768, Arithmetic(F16, F32, TENSOR_CORE), has_fragments=True)
+    offered = fragment_blocking.candidates(problem, device)
+    assert offered
+    assert all(bytes_to_add_slices(each, TENSOR_CORE.m) <= device.shared_bytes for each in offered)

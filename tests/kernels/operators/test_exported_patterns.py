@@ -4,7 +4,7 @@ import dataclasses
 
 import numpy as np
 import pytest
-from onnx import numpy_helper
+from onnx import TensorProto, numpy_helper
 from support import assert_same, build, check, i64, kernels_of, node, normal, on_onnxruntime, plans_of
 
 import anygpu
@@ -103,3 +103,13 @@ def test_a_padding_mask_is_not_stored_for_every_query(device):
     assert "attention" in kernels_of(session)
     (plan,) = plans_of(session)
     assert 4 * 40 * 40 not in [plan.last_run[1].numbers[slot.bytes] for slot in plan.executable.slots]
+
+
+@pytest.mark.parametrize("steps", range(5))
+def test_expanded_codes_are_dequantised_whatever_they_cost(device, steps):
+    """At some length of the chain, the floats are worth storing before they are broadcast."""
+    feeds = {"x": normal(3, 1)}
+    nodes = [node("Exp", "x", "c0"), *(node("Abs", f"c{n}", f"c{n + 1}") for n in range(steps))]
+    nodes += [node("Cast", f"c{steps}", "codes", to=TensorProto.UINT8), node("Expand", "codes shape", "wide")]
+    nodes.append(node("DequantizeLinear", "wide scale"))
+    check(device, build(nodes, feeds, {"shape": i64(3, 5), "scale": np.float32(0.1)}), feeds)
