@@ -1,4 +1,5 @@
 import json
+import os
 
 import numpy as np
 import onnx
@@ -37,11 +38,12 @@ def opened(tmp_path_factory):
     made = {}
 
     def opened(device, kind="fixed"):
-        if (device, kind) not in made:
+        key = device, kind, os.environ.get("ANYGPU_CHECK_MEMORY")  # Some tests turn the guard bytes off.
+        if key not in made:
             model = write_folder(folder := tmp_path_factory.mktemp(kind), kind)
-            made[device, kind] = model, anygpu.Generator(folder, device, max_length=16, fallback=False)
-        made[device, kind][1].reset()
-        return made[device, kind]
+            made[key] = model, anygpu.Generator(folder, device, max_length=16, fallback=False)
+        made[key][1].reset()
+        return made[key]
 
     return opened
 
