@@ -22,7 +22,7 @@ from anygpu_kernels.tensor.storage import Storage
 from anygpu_kernels.tensor.templates import blank, launch
 from anygpu_shaders.language import F16, F16X2, F32, Scalar
 
-from .blocks import Heads, Lengths, candidates
+from .blocks import Blocks, Heads, Lengths, candidates
 from .cache import Append
 from .flash import FlashAttention
 from .softmax import Attention, Softmax
@@ -122,11 +122,7 @@ def _flash(attention: Attention, batch: Shape, dtype: Scalar) -> LazyTensor | No
     head_size, width = queries.shape[-1], values.shape[-1]
     if not (isinstance(head_size, int) and isinstance(width, int)) or compute_type(values) is not type:
         return None
-    is_packed = arithmetic_of(queries).operand is F16X2 and all(x.storage_type is F16 for x in (queries, keys))
-    for each in (F16X2, type) if is_packed else (type,):
-        heads = Heads.padded(each, head_size, width)
-        if fitting := candidates(heads, _lengths(scores, batch), capabilities()):
-            break
+    heads, fitting = _fitting(_types(queries, keys), head_size, width, _lengths(scores, batch))
     type, head_size, width = heads.type, heads.size, heads.width
     if not fitting:
         return None
@@ -151,6 +147,21 @@ def _flash(attention: Attention, batch: Shape, dtype: Scalar) -> LazyTensor | No
             supplies={scores: [attention.product]},
         )
     return result
+
+
+def _types(queries: LazyTensor, keys: LazyTensor) -> list[Scalar]:
+    """Those in which to multiply, the fastest first."""
+    is_packed = arithmetic_of(queries).operand is F16X2 and all(x.storage_type is F16 for x in (queries, keys))
+    return [F16X2, F32] if is_packed else [compute_type(queries)]
+
+
+def _fitting(types: Sequence[Scalar], size: int, width: int, lengths: Lengths) -> tuple[Heads, list[Blocks]]:
+    """The heads in the first type for which some blocks fit the device, and those blocks. There may be none."""
+    for type in types:
+        heads = Heads.padded(type, size, width)
+        if fitting := candidates(heads, lengths, capabilities()):
+            break
+    return heads, fitting
 
 
 def _lengths(scores: LazyTensor, batch: Shape) -> Lengths:

@@ -112,7 +112,7 @@ def _launch(a: Operand, b: Operand | Fragments, arithmetic: Arithmetic, blocking
             write_rows(write, unravel(place, batches), rows, top, left, result.shape[-2:])
 
     workgroups, threads = product(batches) * down * across, blocking.threads(arithmetic)
-    flops = 2 * a.tensor.count * b.outer * arithmetic.operand.packing
+    flops = 2 * a.tensor.count * b.outer * a.tensor.dtype.packing
     launch("matrix", [a.tensor, b.tensor], [result], workgroups, threads, body, takes_epilogue=True, flops=flops)
 
 

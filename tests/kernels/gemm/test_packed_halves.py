@@ -9,6 +9,7 @@ from support import build, check, node, normal, scaled
 
 import anygpu
 from anygpu.device.discovery import open_device
+from anygpu.tools.profiling import observe
 from anygpu_kernels.attention import blocks, selection
 from anygpu_kernels.gemm import blocking, main_loop
 from anygpu_kernels.gemm.blocking import Blocking
@@ -43,6 +44,12 @@ def attention(q, k, v, scale):
 def test_an_odd_k_of_two_inputs(device, packed, k):
     feeds = {"a": normal(2, 19, k), "b": scaled(2, k, 21, depth=k)}
     check(device, build([node("MatMul", "a b")], feeds), feeds, TOLERANCE, precision="fp16")
+
+
+def test_a_pair_counts_as_two_products(device, packed):
+    session = check(device, *product(normal(20, 100), scaled(100, 20, depth=100)), TOLERANCE, precision="fp16")
+    timeline = observe(session, {"a": normal(20, 100)}).timeline
+    assert sum(record.flops for record, _ in timeline) == 2 * 20 * 100 * 20
 
 
 def test_a_k_that_changes(device, packed):
