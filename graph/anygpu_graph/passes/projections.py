@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import onnx_ir as ir
 
@@ -31,14 +31,17 @@ def merge_projections(graph: ir.Graph, falls_back: Callable[[ir.Node], bool]) ->
         projection = _projection(node)
         if (
             projection
-            and _is_only_viewed(projection.nodes[-1].outputs[0])
+            and is_only_viewed(projection.nodes[-1].outputs[0])
             and not any(map(falls_back, projection.nodes))
         ):
             k = _shape(projection.weight)[projection.is_transposed]
             siblings.setdefault((node.inputs[0], k, projection.is_transposed), []).append(projection)
     for projections in siblings.values():
         if len(projections) > 1 and sum(_bytes(each.weight) for each in projections) < HUGE_WEIGHT:
-            _merge(graph, projections)
+            first = projections[0]
+            inputs = [first.nodes[0].inputs[0], *(value for each in projections for value in (each.weight, each.bias))]
+            attributes = {"scales": [each.scale for each in projections], "transposed": int(first.is_transposed)}
+            merge(graph, [each.nodes for each in projections], "MergedMatMul", inputs, attributes)
 
 
 def _shape(value: ir.Value | None) -> tuple[int, ...]:
@@ -84,26 +87,27 @@ def _followed_by(node: ir.Node, op_type: str) -> tuple[ir.Node, ir.Value] | None
     return (reader, other) if other and is_constant(other) else None
 
 
-def _is_only_viewed(value: ir.Value, is_moved: bool = False) -> bool:
+def is_only_viewed(value: ir.Value, is_moved: bool = False) -> bool:
     """Whether a slice of a wider result serves its readers as well. Work that its own GEMM would do must not follow."""
     if value.is_graph_output():
         return False
     for reader in value.consumers():
         if reader.op_type in MOVEMENTS:
-            if not all(_is_only_viewed(result, is_moved=True) for result in reader.outputs):
+            if not all(is_only_viewed(result, is_moved=True) for result in reader.outputs):
                 return False
         elif reader.op_type == "Concat" or not (is_moved or "Attention" in reader.op_type):
             return False
     return True
 
 
-def _merge(graph: ir.Graph, projections: Sequence[Projection]) -> None:
-    first, nodes = projections[0].nodes[0], [node for each in projections for node in each.nodes]
-    inputs = [first.inputs[0], *(value for each in projections for value in (each.weight, each.bias))]
-    attributes = {"scales": [each.scale for each in projections], "transposed": int(projections[0].is_transposed)}
-    results = [each.nodes[-1].outputs[0] for each in projections]
+def merge(
+    graph: ir.Graph, layers: Sequence[list[ir.Node]], op_type: str, inputs: list[ir.Value | None], attributes: Any
+) -> None:
+    """Replace the nodes of several layers by one internal operator, which has an output for each."""
+    first, nodes = layers[0][0], [node for layer in layers for node in layer]
+    results = [layer[-1].outputs[0] for layer in layers]
     outputs = [ir.Value(name=each.name, type=each.type, shape=each.shape) for each in results]
-    merged = ir.node("MergedMatMul", inputs, attributes, domain=INTERNAL, outputs=outputs, version=1)  # type: ignore[arg-type]
+    merged = ir.node(op_type, inputs, attributes, domain=INTERNAL, outputs=outputs, version=1)
     merged.metadata_props[ORIGIN] = name_of(first)
     merged.meta[MERGED] = frozenset().union(*map(names_of, nodes))
     graph.insert_before(first, merged)

@@ -11,6 +11,7 @@ import onnx_ir as ir
 from anygpu_graph.limits import MOST_ELEMENTS
 from anygpu_graph.nodes import INTERNAL, MERGED, MOVEMENTS, is_constant, names_of, number_in, subgraphs_of
 
+from .dynamic_projections import merge_dynamic_projections
 from .projections import merge_projections
 from .quantized import gathers_narrow_table, in_bytes, stays_packed
 
@@ -31,6 +32,7 @@ def rewrite(graph: ir.Graph, falls_back: Callable[[ir.Node], bool]) -> None:
             if not node.domain or (node.domain, node.op_type) == ("com.microsoft", "DequantizeLinear"):
                 apply(node)
     merge_projections(graph, falls_back)
+    merge_dynamic_projections(graph, falls_back)
 
 
 def _rewrites(op_type: str) -> Callable[[Rewrite], Rewrite]:

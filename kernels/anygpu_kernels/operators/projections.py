@@ -15,8 +15,9 @@ from anygpu_kernels.tensor.constants import from_array, packed
 from anygpu_kernels.tensor.lazy import LazyTensor
 from anygpu_kernels.tensor.movement import concat, narrow
 from anygpu_kernels.tensor.pointwise import pointwise
-from anygpu_shaders.language import Value
+from anygpu_shaders.language import Scalar, Value
 
+from .integer_layers import matmul_integer, rescaled
 from .registry import operator
 
 
@@ -31,8 +32,29 @@ def merged_matmul(x: LazyTensor, *parameters: Any, scales: Sequence[float], tran
         result = pointwise(Value.__add__, result, from_array(np.concatenate(rows), x.dtype))
     if set(scales) != {1}:
         result = pointwise(Value.__mul__, result, from_array(np.repeat(scales, widths), x.dtype))
+    return _parts(result, widths)
+
+
+@operator("MergedMatMulInteger", domain=INTERNAL)
+def merged_matmul_integer(x: LazyTensor, scale: LazyTensor, zero: LazyTensor, *parameters: Any) -> list[LazyTensor]:
+    """Layers of a dynamically quantised model. Each has a weight, a scale, a zero point and a bias, or None."""
+    weights = parameters[::4]
+    widths = [int(weight.shape[1]) for weight in weights]
+
+    def by_column(values: Sequence[Any], dtype: Scalar) -> LazyTensor:
+        arrays = [each.known().array if each else 0 for each in [*values, None]]
+        return from_array(np.concatenate([np.broadcast_to(*pair) for pair in zip(arrays, widths)]), dtype)
+
+    sums = matmul_integer(x, _side_by_side(weights), zero, by_column(parameters[2::4], weights[0].dtype))
+    result = rescaled(sums, scale, by_column(parameters[1::4], scale.dtype))
+    if any(biases := parameters[3::4]):
+        result = pointwise(Value.__add__, result, by_column(biases, scale.dtype))
+    return _parts(result, widths)
+
+
+def _parts(result: LazyTensor, widths: Sequence[int]) -> list[LazyTensor]:
     result = result.stored()
-    return [narrow(result, x.rank - 1, end - width, width) for end, width in zip(accumulate(widths), widths)]
+    return [narrow(result, result.rank - 1, end - width, width) for end, width in zip(accumulate(widths), widths)]
 
 
 def _side_by_side(weights: Sequence[LazyTensor]) -> LazyTensor:

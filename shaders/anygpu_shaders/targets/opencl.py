@@ -103,6 +103,11 @@ inline int dot_bytes(uint a, uint b, int c) {
   int r; __asm__("dp4a.s32.s32 %0, %1, %2, %3;" : "=r"(r) : "r"(a), "r"(b), "r"(c)); return r;
 }
 """
+# Intel's compiler has cl_khr_integer_dot_product in every version of the language, but declares it only in 3.0.
+KHR_DOT = """
+int __attribute__((overloadable)) dot_4x8packed_ss_int(uint a, uint b);
+#define dot_bytes(a, b, c) as_int(as_uint(dot_4x8packed_ss_int(a, b)) + as_uint(c))
+"""
 PTX_SHUFFLE = """
 inline uint shuffle_xor(uint w, int distance) {
   uint r; __asm__ volatile("shfl.sync.bfly.b32 %0, %1, %2, 31, -1;" : "=r"(r) : "r"(w), "r"(distance)); return r;
@@ -193,7 +198,7 @@ class _Printer:
         if self.kernel.uses_packed_halves:
             parts.append(PTX_PACKED if self.on_nvidia else NATIVE_PACKED)
         if Opcode.DOT_BYTES in codes:
-            parts.append(PTX_DOT)
+            parts.append(PTX_DOT if self.on_nvidia else KHR_DOT)
         if Opcode.SHUFFLE in codes:
             parts.append(PTX_SHUFFLE if self.on_nvidia else INTEL_SHUFFLE)
         if self.kernel.uses_matrices:

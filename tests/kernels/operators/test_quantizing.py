@@ -83,6 +83,29 @@ def test_layers_with_different_scales_share_their_kernels(device):
     assert [kernel.name for kernel in plans_of(session)[0].executable.kernels].count("matrix") == 2  # One is the last.
 
 
+def test_dynamic_layers_of_one_input_are_one_gemm(device):
+    nodes, constants = [node("DynamicQuantizeLinear", "x", "q scale zero")], {}
+    for n, width in enumerate((6, 10, 5)):
+        each = (width,) if n else ()
+        constants |= {
+            f"w{n}": integers(12, width, seed=n),
+            f"z{n}": integers(*each, seed=n),
+            f"s{n}": normal(*each) / 99,
+        }
+        nodes += [
+            node("MatMulInteger", f"q w{n} zero z{n}", f"sums{n}"),
+            node("Cast", f"sums{n}", f"real{n}", to=1),
+            node("Mul", f"scale s{n}", f"factor{n}"),
+            node("Mul", f"real{n} factor{n}", f"y{n}"),
+        ]
+    nodes.append(node("Add", "y1 bias", "biased"))
+    for y in ("y0", "biased", "y2"):
+        nodes += [node("Flatten", y, f"flat_{y}"), node("Neg", f"flat_{y}", f"out_{y}")]
+    feeds = {"x": normal(2, 7, 12)}
+    session = check(device, build(nodes, feeds, constants | {"bias": normal(10)}), feeds)
+    assert kernels_of(session).count("matrix") == 1
+
+
 @pytest.mark.parametrize("scale", [7, 0.1, 1 / 3, 255, 1e-25, 1e25])
 def test_a_constant_scale_divides_exactly(device, scale):
     halves = (np.arange(-140, 140, dtype=np.float32) + 0.5) * np.float32(scale)

@@ -90,7 +90,7 @@ def _capabilities(info: DeviceInfo, device: Any) -> Capabilities:
         subgroup_size=architecture.subgroup_size if has_subgroups else 0,
         matrix=architecture.matrix if ptx >= 8 else None,
         integer_matrix=architecture.integer_matrix if ptx >= 8 else None,
-        integer_dot=ptx >= 7,
+        integer_dot=ptx >= 7 or (bool(intel_sizes) and "cl_khr_integer_dot_product" in extensions),
         packed_halves=ptx >= 7 or ("cl_khr_fp16" in extensions and not is_nvidia(device)),
         narrow_stores=True,
         int64=device.profile == "FULL_PROFILE" or "cles_khr_int64" in extensions,
