@@ -6,6 +6,7 @@ import math
 import operator
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from anygpu_graph.symbolic.sizes import ceil_div, product
 from anygpu_graph.symbolic.windows import Window
@@ -34,37 +35,34 @@ from .words import (
 )
 
 
+class Codes(NamedTuple):
+    """An 8-bit tensor, and its zero point. Weights may have one for each filter."""
+
+    tensor: LazyTensor
+    zero: LazyTensor | None
+
+
 def integer_convolve(
-    x: LazyTensor,
-    weights: LazyTensor,
-    x_zero: LazyTensor | None,
-    weights_zero: LazyTensor | None,
-    windows: Sequence[Window],
-    group: int,
-    bias: LazyTensor | None = None,
+    image: Codes, kernel: Codes, bias: LazyTensor | None, windows: Sequence[Window], group: int
 ) -> LazyTensor:
-    """`convolve`, in int32. x has one zero point, and the weights have one, or one for each filter, as the bias has."""
+    """`convolve`, in int32, with a bias."""
+    x, weights = image.tensor, kernel.tensor
     shape = (x.shape[0], weights.shape[0], *(window.outputs for window in windows))
     if x.is_empty or weights.is_empty or any(size == 0 for size in shape):
         sums = computed(shape, I32, lambda *_: constant(0, I32))
     elif weights.shape[1] == 1 and group > 1:
-        sums = depthwise(*_centred_operands(x, weights, x_zero, weights_zero), windows, shape, I32)
+        sums = depthwise(*_centred_operands(image, kernel), windows, shape, I32)
     else:
-        sums = _by_gemm(x, weights, x_zero, weights_zero, windows, group, bias)
+        sums = _by_gemm(image, kernel, bias, windows, group)
         return move_axis(reshape(permute(sums, [1, 0, 2]), (shape[0], *shape[2:], shape[1])), -1, 1)
     return pointwise(operator.add, sums, reshape(bias, [bias.count, *[1] * len(windows)])) if bias else sums
 
 
 def _by_gemm(
-    x: LazyTensor,
-    weights: LazyTensor,
-    x_zero: LazyTensor | None,
-    weights_zero: LazyTensor | None,
-    windows: Sequence[Window],
-    group: int,
-    bias: LazyTensor | None,
+    source: Codes, kernel: Codes, bias: LazyTensor | None, windows: Sequence[Window], group: int
 ) -> LazyTensor:
     """The result is (group, pixel, filter)."""
+    (x, x_zero), (weights, weights_zero) = source, kernel
     filters, length = int(weights.shape[0]) // group, int(padded_length(int(weights.shape[1])))
     point = x_zero and _read_in_loop(x_zero)
 
@@ -142,10 +140,9 @@ def _patches(image: LazyTensor, windows: Sequence[Window], group: int) -> LazyTe
     return unstored(computed(shape, I8X4, patch, [image], cost=math.prod(taps) - 1))
 
 
-def _centred_operands(
-    x: LazyTensor, weights: LazyTensor, x_zero: LazyTensor | None, weights_zero: LazyTensor | None
-) -> tuple[LazyTensor, LazyTensor]:
+def _centred_operands(image: Codes, kernel: Codes) -> tuple[LazyTensor, LazyTensor]:
     """For a depthwise convolution, which has no sum over channels to give to a dot product."""
+    (x, x_zero), (weights, weights_zero) = image, kernel
     if weights.is_weight:
         weights = move_axis(packed(move_axis(weights, 0, -1)), -1, 0)
     return _centred(x if x.storage else x.stored(channels_last(x)), x_zero), _centred(weights, weights_zero)

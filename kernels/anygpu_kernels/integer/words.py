@@ -93,10 +93,10 @@ def signed_words(x: LazyTensor) -> LazyTensor:
 
 
 def right_words(x: LazyTensor, shape: Sequence[Dim]) -> LazyTensor:
-    """The same of a right operand, padded to this shape. A weight is packed so, and its padding sums to zero."""
+    """The same of a right operand, padded to this shape with signed zeros. A weight is packed so."""
     if x.is_weight and not x.layout.is_broadcast:
         return from_weight(x.recipe.signed().resized(shape).view(np.uint32), I8X4)
-    return signed_words(padded(x, shape, None))
+    return signed_words(padded(x, shape, from_array(sign_bits(x.dtype) & 0xFF, x.dtype)))
 
 
 def as_pairs(words: LazyTensor, axis: int = -1) -> LazyTensor:

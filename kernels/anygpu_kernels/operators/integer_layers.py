@@ -10,7 +10,7 @@ import numpy as np
 from anygpu_graph.errors import Error
 from anygpu_graph.nodes import INTERNAL
 from anygpu_graph.symbolic.windows import windows
-from anygpu_kernels.integer.convolution import integer_convolve
+from anygpu_kernels.integer.convolution import Codes, integer_convolve
 from anygpu_kernels.integer.matmul import integer_matmul
 from anygpu_kernels.integer.rounding import saturated
 from anygpu_kernels.tensor.constants import constant_array, from_array
@@ -135,7 +135,7 @@ def conv_integer(
         raise Error(f"its input takes one zero point, not shape {list(x_zero.shape)}")
     if bias and (bias.dtype is not I32 or bias.count not in (1, weights.shape[0])):
         raise Error(f"a bias of {bias.dtype} and shape {list(bias.shape)} does not fit {weights.shape[0]} filters")
-    return integer_convolve(x, weights, x_zero, weights_zero, axes, group, bias)
+    return integer_convolve(Codes(x, x_zero), Codes(weights, weights_zero), bias, axes, group)
 
 
 @operator("QLinearConv")

@@ -142,9 +142,9 @@ def test_a_convolution_from_a_tile_with_a_halo(device, tensor_cores, monkeypatch
 
 @pytest.mark.parametrize("fed", ["x", "xw"])
 def test_a_first_layer_whose_windows_are_widened(device, fed):
-    x, w = integers(2, 3, 9, 10), integers(8, 3, 5, 5, dtype=np.int8)
+    x, w = integers(2, 3, 9, 10), integers(8, 3, 5, 5)
     options = {"pads": [2, 1, 0, 2], "strides": [2, 2], "dynamic": {"x": {3: "width"}} if fed == "x" else None}
-    check(device, *layer("ConvInteger", (x, w, np.uint8(77)), fed, **options), reference=on_reference)
+    check(device, *layer("ConvInteger", (x, w, np.uint8(77), np.uint8(128)), fed, **options), reference=on_reference)
 
 
 def test_a_gemv_reads_fragments(device, tensor_cores):
