@@ -34,9 +34,9 @@ def permuted(line: Index, lane_map: LaneMap) -> Index:
     return line // strip * strip + lane * RUN + part * run + line % run
 
 
-def _along_k(count: int, unroll: bool, steps: int) -> Iterator[Index]:
+def _along_k(count: int, unroll: bool, steps: int, in_parts: bool) -> Iterator[Index]:
     """A loop of `count` iterations, each of that many steps."""
-    if current().capabilities.hoists_loads and steps == 1 and count % MOST_UNROLLED == 0:
+    if in_parts and steps == 1 and count % MOST_UNROLLED == 0:
         for part in loop(count // MOST_UNROLLED):
             for iteration in loop(MOST_UNROLLED, unroll):
                 yield part * MOST_UNROLLED + iteration
@@ -77,6 +77,9 @@ class ScalarAccumulator(Accumulator):
         self.spacing = 1 if down % 2 or is_scarce(current().capabilities) else 2
         pair, self.x, side = unravel(thread_id(), [down // self.spacing, across, self.spacing])
         self.y = pair * self.spacing + side
+        self.in_parts = (
+            current().capabilities.hoists_loads
+        )  # Whether a tile's K is unrolled only a few steps at a time.
 
     @staticmethod
     def _line(tile: SharedTile, thread: Index, threads: int, number: Any) -> Index:
@@ -105,7 +108,7 @@ class ScalarAccumulator(Accumulator):
         a, b = self.a, self.b
         steps = a.lanes if a.k_major or b.k_major else 1
         rows, columns = self.lines()
-        for iteration in _along_k(len(span) // steps, unroll, steps):
+        for iteration in _along_k(len(span) // steps, unroll, steps, self.in_parts):
             sums = [totals[number] for number in range(self.height * self.width)]
             for step in range(steps):
                 left = [a.memory[a.position(row, span.start + iteration * steps + step)] for row in rows]

@@ -13,7 +13,7 @@ from anygpu_kernels.tensor.pointwise import pointwise
 from anygpu_kernels.tensor.reduction import SUM, reduce
 from anygpu_kernels.tensor.storage import Writer
 from anygpu_kernels.tensor.templates import blank, launch
-from anygpu_shaders.language import F16X2, Capabilities, Index, Scalar, cooperative, unravel
+from anygpu_shaders.language import F16X2, I8X4, Capabilities, Index, Scalar, cooperative, unravel
 
 from . import blocking as blocking_of_tiles
 from . import fragment_blocking
@@ -138,6 +138,8 @@ def _accumulate(
         sums = PackedAccumulator(tiles[0], tiles[1], blocking.down, blocking.across)
     else:
         sums = ScalarAccumulator(tiles[0], tiles[1], blocking.down, blocking.across)
+        # Bytes make few iterations, so fetching the code counts. A window's addresses need the long loop to hide in.
+        sums.in_parts |= type is I8X4 and not a.tensor.cost
 
     def fetch(iteration: Index) -> list[Fetched]:
         k = (first + iteration) * blocking.k

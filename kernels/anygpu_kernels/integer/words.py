@@ -89,7 +89,7 @@ def words_of(x: LazyTensor, order: Sequence[int]) -> LazyTensor:
 def signed_words(x: LazyTensor) -> LazyTensor:
     """The words of x's last axis, made signed as they are read."""
     flip = sign_bits(x.dtype)
-    return unstored(pointwise(lambda word: word ^ flip, words_of(x, range(x.rank))))
+    return unstored(pointwise(lambda word: word ^ flip, words_of(x, range(x.rank)), cost=0))
 
 
 def right_words(x: LazyTensor, shape: Sequence[Dim]) -> LazyTensor:
