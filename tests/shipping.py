@@ -2,11 +2,21 @@
 
 import functools
 
+import numpy as np
+import onnx
 import onnxruntime
 from onnxruntime import quantization
 from onnxruntime.quantization import QuantFormat, QuantType
 
 Level = onnxruntime.GraphOptimizationLevel
+# Kokoro's waveform is chaotic, so these tensors are compared in its place.
+BEFORE_THE_PHASE = [
+    "/encoder/Div_output_0",  # Each phoneme's duration.
+    "/encoder/F0_proj/Conv_output_0",
+    "/encoder/N_proj/Conv_output_0",
+    "/decoder/decoder/generator/ups.0/ConvTranspose_output_0",
+    "/decoder/decoder/generator/m_source/l_sin_gen/Transpose_3_output_0",  # The oscillator's angles.
+]
 
 
 class Calibration(quantization.CalibrationDataReader):
@@ -51,6 +61,18 @@ TOOLS = {
     "all": functools.partial(saved, Level.ORT_ENABLE_ALL),
     "transformer": transformer,
 }
+
+
+def prepared(name, path, feeds, folder):
+    """A model of the zoo and its inputs, with outputs that can be compared. The quantiser writes beside this copy."""
+    if name == "kokoro":
+        feeds = feeds | {"speed": np.float32([20])}  # One frame for each phoneme.
+    if not (target := folder / "model.onnx").exists():
+        model = onnx.load(path)
+        if name == "kokoro":
+            model.graph.output.extend(onnx.helper.make_tensor_value_info(each, 1, None) for each in BEFORE_THE_PHASE)
+        onnx.save(model, target)
+    return target, feeds
 
 
 def shipped(source, feeds, steps, folder):

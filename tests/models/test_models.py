@@ -10,6 +10,7 @@ import onnx
 import pytest
 from plugin_support import plugin_session
 from random_graphs import compiles_slowly
+from shipping import BEFORE_THE_PHASE
 from support import build, node, normal, plans_of
 
 import anygpu
@@ -78,15 +79,6 @@ def test_a_model_matches_onnxruntime_in_a_session_and_through_the_plugin(device,
         for tokens in (found[0], through_plugin[0]):
             lengths = np.linalg.norm(tokens, axis=-1) * np.linalg.norm(expected[0], axis=-1)
             assert ((tokens * expected[0]).sum(-1) / lengths).min() >= 0.97
-
-
-BEFORE_THE_PHASE = [
-    "/encoder/Div_output_0",  # Each phoneme's duration.
-    "/encoder/F0_proj/Conv_output_0",
-    "/encoder/N_proj/Conv_output_0",
-    "/decoder/decoder/generator/ups.0/ConvTranspose_output_0",
-    "/decoder/decoder/generator/m_source/l_sin_gen/Transpose_3_output_0",  # The oscillator's angles.
-]
 
 
 def test_kokoro_matches_onnxruntime_up_to_its_phase(device, tmp_path):

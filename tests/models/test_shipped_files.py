@@ -1,6 +1,7 @@
-"""The zoo after onnxruntime's quantiser and optimisers, with fallback off. They run only with ANYGPU_TEST_ALL=1.
+"""The zoo after onnxruntime's quantiser and optimisers, with fallback off.
 
-Software drivers are slow, so most files are only traced, which runs every operator's function on its real inputs.
+ANYGPU_TEST_MODELS=a,b runs and compares every variant of those models. Software drivers are slow, so ANYGPU_TEST_ALL=1
+runs only a sample, and traces others, which runs every operator's function on its real inputs.
 """
 
 import logging
@@ -8,15 +9,30 @@ import os
 
 import numpy as np
 import pytest
-from shipping import shipped
+from shipping import BEFORE_THE_PHASE, prepared, shipped
 
 import anygpu
 from anygpu.compile import segments
-from anygpu.compile.fallback import cpu_session
+from anygpu.tools.comparison.comparing import judge
+from anygpu.tools.comparison.references import on_onnxruntime, run_by_name
+from anygpu.tools.comparison.search import Search
+from anygpu.tools.comparison.tolerances import tolerances_of
+from anygpu_graph.importing.loading import load
 from anygpu_models import zoo
 
-pytestmark = pytest.mark.skipif(os.environ.get("ANYGPU_TEST_ALL") != "1", reason="slow: set ANYGPU_TEST_ALL=1")
+EVERYTHING = os.environ.get("ANYGPU_TEST_ALL") == "1"
+NAMED = [name for name in os.environ.get("ANYGPU_TEST_MODELS", "").split(",") if name]
 
+OPTIMISED = ["basic", "extended", "all"]
+STATIC = ["qoperator", "qoperator+all", "qdq", "qdq+extended", "qdq+all"]
+DYNAMIC = ["dynamic", "dynamic+all"]
+FUSED = ["transformer", "transformer+dynamic", "transformer+dynamic+all"]
+TRANSFORMERS = ["minilm", "distilgpt2_kv", "whisper_tiny_encoder"]  # The optimiser breaks Whisper's decoder.
+VARIANTS = {
+    **{name: OPTIMISED + STATIC + DYNAMIC for name in zoo.NAMES if not name.startswith("minilm_")},
+    **dict.fromkeys(TRANSFORMERS, OPTIMISED + STATIC + DYNAMIC + FUSED),
+    "silero_vad": OPTIMISED + STATIC,  # The dynamic quantiser fails on it.
+}
 TRACED = {
     "minilm": ["extended", "qoperator", "dynamic+all"],
     "mobilenet_v3_small": ["basic", "extended", "all", "qdq", "qdq+all", "dynamic+all"],
@@ -27,11 +43,8 @@ TRACED = {
     "whisper_tiny_encoder": ["transformer+dynamic+all"],
     "distilgpt2_kv": ["extended"],
 }
-RUN = [
-    ("silero_vad", "all", 1e-3),
-    ("mobilenet_v3_small", "qoperator+all", 0.1),
-    ("minilm", "transformer+dynamic+all", 0.1),
-]
+SAMPLE = {"silero_vad": ["all"], "mobilenet_v3_small": ["qoperator+all"], "minilm": ["transformer+dynamic+all"]}
+RUN = {name: VARIANTS.get(name, []) for name in NAMED} or (SAMPLE if EVERYTHING else {})
 
 
 @pytest.fixture(scope="module")
@@ -40,8 +53,8 @@ def file_of(tmp_path_factory):
     root = tmp_path_factory.mktemp("shipped")
 
     def make(name, steps):
-        path, feeds = zoo.fetch(name)
         (root / name).mkdir(exist_ok=True)
+        path, feeds = prepared(name, *zoo.fetch(name), root / name)
         return shipped(path, feeds, steps, root / name), feeds
 
     logging.disable(logging.WARNING)  # The quantiser has advice for every node.
@@ -60,6 +73,7 @@ class Traced(BaseException):
     pass
 
 
+@pytest.mark.skipif(not EVERYTHING, reason="slow: set ANYGPU_TEST_ALL=1")
 @pytest.mark.parametrize("name, steps", [(name, steps) for name, each in TRACED.items() for steps in each])
 def test_every_node_is_traced_into_one_segment(vulkan, file_of, monkeypatch, name, steps):
     def stop(trace, *_):
@@ -73,11 +87,35 @@ def test_every_node_is_traced_into_one_segment(vulkan, file_of, monkeypatch, nam
     assert traced.value.args == (session._model.main.graph.length,)
 
 
-@pytest.mark.parametrize("name, steps, tolerance", RUN)
-def test_the_values_are_onnxruntimes(vulkan, file_of, name, steps, tolerance):
-    """One rounding that falls the other way spreads through a quantised model, so those have a wider tolerance."""
+def distance(found, expected):
+    """The largest, over the outputs, of the error's norm beside the output's."""
+    return max(np.linalg.norm(each - expected[name]) / np.linalg.norm(expected[name]) for name, each in found.items())
+
+
+def assert_each_node_is_right(model, feeds, outputs, device):
+    """onnxruntime computes each node alone, from the very inputs that it had on the device."""
+    options = {"device": device, "precision": "fp32", "keep_fp32": ()}
+    tolerances = tolerances_of(model, "fp32", None)
+    own = Search(model, feeds, outputs, tolerances, on_onnxruntime, options, anygpu.InferenceSession).own
+    assert own and not {node.name: each for node, each in own.items() if each is None or each.problem}
+
+
+@pytest.mark.parametrize("name, steps", [(name, steps) for name, each in RUN.items() for steps in each])
+def test_the_values_are_onnxruntimes(vulkan, file_of, name, steps):
+    """One rounding that falls the other way spreads through a quantised model.
+
+    So its outputs may differ, but only if every node is right, and by less than quantising moved them.
+    """
     path, feeds = file_of(name, steps)
-    found = anygpu.InferenceSession(path, vulkan, fallback=False).run(None, feeds)
-    for ours, theirs in zip(found, cpu_session(path, optimised=False).run(None, feeds), strict=True):
-        assert ours.shape == theirs.shape
-        assert np.abs(ours - theirs).max() <= tolerance * np.abs(theirs).max()
+    found = run_by_name(anygpu.InferenceSession(path, vulkan, fallback=False), feeds)
+    model, expected = load(path), on_onnxruntime(path, feeds)
+    if name == "kokoro":
+        assert np.isfinite(found["waveform"]).all()
+        found = {each: found[each] for each in BEFORE_THE_PHASE}
+    outputs = judge(found, expected, tolerances_of(model, "fp32", None))
+    if all(each.ok and each.error <= 0.1 for each in outputs):
+        return
+    assert all(each.ok or each.basis == "quantised" for each in outputs), outputs
+    assert_each_node_is_right(model, feeds, list(found), vulkan)
+    unquantised = on_onnxruntime(path.with_name("model.onnx"), feeds)
+    assert distance(found, expected) <= distance({each: expected[each] for each in found}, unquantised)
