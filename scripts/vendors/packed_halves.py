@@ -16,12 +16,15 @@ import tempfile
 
 import measure
 import targets
+from offline_opencl import ASSEMBLY
 
 from anygpu_kernels.conv.winograd import blocks
 
 CASES = {"linear_minilm": "matrix", "conv3x3_small": "winograd", "attn_d32": "attention"}
 INTEL_MAD = r"\bmad ?\(\S+\)\s+\S+(:hf|HF)\b"  # Each half has an instruction of its own.
-INSTRUCTIONS = {"radv": r"v_pk_fmac?_f16", "anv": INTEL_MAD, "ocloc": INTEL_MAD}
+AMD_FMA = r"v_pk_fmac?_f16"
+INSTRUCTIONS = {"radv": AMD_FMA, "clang": AMD_FMA, "anv": INTEL_MAD, "ocloc": INTEL_MAD}
+TARGETS = [name for name in targets.TARGETS if name != "renoir-opencl"]  # OpenCL does not tell Vega from older GCN.
 PRINT_ASSEMBLY = {"RADV_DEBUG": "shaders", "INTEL_DEBUG": "cs"}
 
 
@@ -42,8 +45,8 @@ def assembly_of(target, device, case, precision):
             kernels = measure.kept_kernels(device.info.api, case, precision)
         printed.seek(0)
         text = printed.read()
-    if target.compiler == "ocloc":
-        text = "".join(measure.disassembled(target.gpu, measure.binary_of(target.gpu, code)) for code in kernels)
+    if target.compiler in ASSEMBLY:
+        text = "".join(ASSEMBLY[target.compiler](target.gpu, code) for code in kernels)
     return text, [code.name for code in kernels]
 
 
@@ -77,5 +80,5 @@ def passes(name):
 if __name__ == "__main__":
     if sys.argv[1:2] == ["--here"]:
         sys.exit(check_here(sys.argv[2]))
-    if failed := [name for name in sys.argv[1:] or targets.TARGETS if not passes(name)]:
+    if failed := [name for name in sys.argv[1:] or TARGETS if not passes(name)]:
         sys.exit(f"Failed: {', '.join(failed)}")

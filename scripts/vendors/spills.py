@@ -13,11 +13,13 @@ import tempfile
 import targets
 from cases import CASES
 
-SAMPLE_TARGETS = [name for name, target in targets.TARGETS.items() if target.suite == targets.STABLE]
+SAMPLE_TARGETS = ["a770-stable", "rdna3-stable"]
 SAMPLE_CASES = ["matmul2048", "linear_vit", "conv3x3", "attn_d64", "attn_d128", "nbits_m1", "minilm_32"]
 
 
 def passes(name, precisions, cases):
+    """AMD's OpenCL gets only the sample, unless cases are named: Mesa compiles them all for the same GPUs."""
+    cases = cases or (SAMPLE_CASES if targets.TARGETS[name].compiler == "clang" else CASES)
     command, environment = targets.prepare(targets.TARGETS[name])
     print(f"\n== {name}", flush=True)
     with tempfile.TemporaryDirectory() as cache:
@@ -34,7 +36,7 @@ def main():
     parser.add_argument("--sample", action="store_true", help="a few cases, on Debian stable's Mesa")
     given = parser.parse_args()
     names = given.target or (SAMPLE_TARGETS if given.sample else targets.TARGETS)
-    cases = given.cases or (SAMPLE_CASES if given.sample else CASES)
+    cases = given.cases or (SAMPLE_CASES if given.sample else [])
     if failed := [name for name in names if not passes(name, given.precision, cases)]:
         sys.exit(f"Failed: {', '.join(failed)}")
 

@@ -13,10 +13,20 @@ LIBRARIES = "usr/lib/x86_64-linux-gnu"
 
 
 class Target(NamedTuple):
-    compiler: str  # Mesa's "radv" or "anv", or Intel's "ocloc".
+    compiler: str  # Mesa's "radv" or "anv", Intel's "ocloc", or "clang" with ROCm's libraries, as in AMD's OpenCL.
     gpu: str  # As that compiler or its shim names it.
     family: str  # The architecture that anygpu must take it for.
     suite: str = NEWEST
+
+
+class Statistics(NamedTuple):
+    """What a compiler says of a kernel."""
+
+    spills: int
+    lanes: int
+    cycles: int | None = None
+    waves: int | None = None  # Resident on each SIMD.
+    spills_in_loop: bool = False
 
 
 TARGETS = {
@@ -32,6 +42,8 @@ TARGETS = {
     "a770-opencl": Target("ocloc", "dg2", "Intel Xe"),
     "b580-opencl": Target("ocloc", "bmg", "Intel Xe2"),
     "iris-xe-opencl": Target("ocloc", "tgllp", "Intel Xe"),
+    "renoir-opencl": Target("clang", "gfx90c", "AMD GCN", STABLE),
+    "rdna3-opencl": Target("clang", "gfx1100", "AMD RDNA1", STABLE),  # OpenCL does not tell RDNA's generations apart.
 }
 
 
@@ -55,10 +67,20 @@ def ocloc():
     return [*loader(root), next(root.glob("usr/bin/ocloc-*"))]
 
 
+def clang():
+    root = unpacked("rocm", STABLE, "clang-17", "rocm-device-libs-17")
+    resources = root / "usr/lib/llvm-17/lib/clang/17"
+    paths = ["-resource-dir", resources, f"--rocm-device-lib-path={resources}/amdgcn/bitcode"]
+    return [*loader(root), root / "usr/lib/llvm-17/bin/clang", "-fintegrated-cc1", *paths]
+
+
+OPENCL_COMPILERS = {"ocloc": ocloc, "clang": clang}
+
+
 def prepare(target):
     """Set the target up. Returns the start of a command that sees it, and that command's environment."""
-    if target.compiler == "ocloc":
-        ocloc()
+    if target.compiler in OPENCL_COMPILERS:
+        OPENCL_COMPILERS[target.compiler]()
         return [], {}
     root = unpacked("mesa", target.suite, *MESA)
     if target.compiler == "radv":

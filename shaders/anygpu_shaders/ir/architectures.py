@@ -155,6 +155,10 @@ class Architecture:
     integer_matrix: MatrixInstruction | None = None  # The same, for signed bytes.
     workgroup_size: int = 1024  # The largest that leaves its threads enough registers.
 
+    @property
+    def vendor(self) -> str:
+        return self.name.split()[0]
+
 
 def _modern(
     name: str, subgroup_size: int, registers: int, unit: tuple[int, int, int], matrix: MatrixInstruction | None = None

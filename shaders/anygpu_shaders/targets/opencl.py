@@ -1,4 +1,4 @@
-"""Print a kernel as OpenCL C 1.2. Subgroups come from Intel's extension or from inline PTX, and so do NVIDIA's MMAs."""
+"""Print a kernel as OpenCL C 1.2, with each vendor's own spelling of subgroups, and NVIDIA's MMAs as inline PTX."""
 
 from __future__ import annotations
 
@@ -79,6 +79,13 @@ float sum_halves(uint w) { half2 h = as_half2(w); return h.x + h.y; }
 INTEL_SHUFFLE = """
 #pragma OPENCL EXTENSION cl_intel_subgroups : enable
 #define shuffle_xor intel_sub_group_shuffle_xor
+"""
+# A wave holds consecutive threads, and the instruction takes a lane's number in bytes.
+AMD_SHUFFLE = """
+uint shuffle_xor(uint w, int distance) {
+  uint lane = __builtin_amdgcn_mbcnt_hi(~0u, __builtin_amdgcn_mbcnt_lo(~0u, 0u));
+  return __builtin_amdgcn_ds_bpermute((lane ^ distance) * 4, w);
+}
 """
 PTX_HALVES = """
 inline uint pack_halves(float a, float b) {
@@ -166,7 +173,8 @@ class _Printer:
         self.names: dict[Op, str] = {}
         self.regions = {region: f"{region.space}{number}" for number, region in enumerate(kernel.regions)}
         self.on_gpu, self.on_nvidia = kernel.capabilities.is_gpu, kernel.capabilities.ptx > 0
-        self.has_intel_subgroups = kernel.uses_subgroups and not self.on_nvidia
+        self.on_amd = kernel.capabilities.architecture.vendor == "AMD"
+        self.has_intel_subgroups = kernel.uses_subgroups and not (self.on_nvidia or self.on_amd)
 
     def source(self) -> str:
         kernel, arguments = self.kernel, []
@@ -200,7 +208,7 @@ class _Printer:
         if Opcode.DOT_BYTES in codes:
             parts.append(PTX_DOT if self.on_nvidia else KHR_DOT)
         if Opcode.SHUFFLE in codes:
-            parts.append(PTX_SHUFFLE if self.on_nvidia else INTEL_SHUFFLE)
+            parts.append(PTX_SHUFFLE if self.on_nvidia else AMD_SHUFFLE if self.on_amd else INTEL_SHUFFLE)
         if self.kernel.uses_matrices:
             assert device.matrix
             parts += [PTX_MMA, PTX_MMA_BY_OPERAND[device.matrix.operand_type]]

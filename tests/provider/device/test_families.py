@@ -35,21 +35,34 @@ def test_families(vendor, telltales, name, has_matrix):
     assert (found.name, bool(found.matrix), found.unified_memory) == (name, has_matrix, True)
 
 
-@pytest.mark.parametrize(("engines", "sizes", "cores"), [(512, [8, 16, 32], 32), (160, [16, 32], 20)])
-def test_intels_opencl_counts_vector_engines_and_has_subgroups(monkeypatch, engines, sizes, cores):
-    monkeypatch.setattr(setup, "intel_subgroup_sizes", lambda _: sizes)
+def opencl_capabilities(vendor, extensions, **more):
     device = SimpleNamespace(
-        extensions="cl_khr_fp16 cl_khr_integer_dot_product",
-        platform=SimpleNamespace(name="Intel(R) OpenCL Graphics"),
-        max_compute_units=engines,
+        extensions=extensions,
+        platform=SimpleNamespace(name=""),
         max_work_group_size=1024,
         max_work_item_sizes=[1024],
         local_mem_size=65_536,
         max_parameter_size=2048,
         single_fp_config=~0,
         profile="FULL_PROFILE",
+        **more,
     )
-    found = setup._capabilities(DeviceInfo("opencl:0", "", "discrete", "", INTEL), device)
+    return setup._capabilities(DeviceInfo("opencl:0", "", "discrete", "", vendor), device)
+
+
+@pytest.mark.parametrize(
+    ("driver", "wave", "lanes"),
+    [("3614.0 (HSA1.1,LC)", 64, 64), ("3516.0 (PAL,LC)", 32, 32), ("3584.0 (PAL,HSAIL)", 64, 0), ("3224.5", 64, 0)],
+)
+def test_amds_opencl_has_subgroups_with_its_llvm_compiler(driver, wave, lanes):
+    described = {"driver_version": driver, "wavefront_width_amd": wave, "max_compute_units": 36}
+    assert opencl_capabilities(AMD, "cl_amd_device_attribute_query", **described).subgroup_size == lanes
+
+
+@pytest.mark.parametrize(("engines", "sizes", "cores"), [(512, [8, 16, 32], 32), (160, [16, 32], 20)])
+def test_intels_opencl_counts_vector_engines_and_has_subgroups(monkeypatch, engines, sizes, cores):
+    monkeypatch.setattr(setup, "intel_subgroup_sizes", lambda _: sizes)
+    found = opencl_capabilities(INTEL, "cl_khr_fp16 cl_khr_integer_dot_product", max_compute_units=engines)
     assert (found.compute_units, found.subgroup_size, found.float16, found.matrix) == (cores, sizes[0], True, None)
 
 

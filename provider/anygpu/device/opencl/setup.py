@@ -68,13 +68,18 @@ def _compute_units(info: DeviceInfo, device: Any, architecture: Architecture) ->
     return max(1, device.max_compute_units * architecture.subgroup_size // architecture.unit_lanes)
 
 
+def _has_amd_builtins(device: Any, architecture: Architecture) -> bool:
+    """Whether AMD's LLVM compiler builds the kernels: "3516.0 (PAL,LC)". Its older one, HSAIL, has no shuffle."""
+    return architecture.vendor == "AMD" and ",LC)" in device.driver_version
+
+
 def _capabilities(info: DeviceInfo, device: Any) -> Capabilities:
     extensions = device.extensions.split()
     generation = device.compute_capability_major_nv if "cl_nv_device_attribute_query" in extensions else 0
     ptx = generation if is_nvidia(device) and generation >= 7 else 0
     intel_sizes = intel_subgroup_sizes(device) if info.is_gpu else []
     architecture = _architecture(info, device, min(intel_sizes, default=0))
-    has_subgroups = ptx or architecture.subgroup_size in intel_sizes
+    has_subgroups = ptx or architecture.subgroup_size in intel_sizes or _has_amd_builtins(device, architecture)
     return Capabilities(
         is_gpu=info.is_gpu,
         architecture=architecture,
