@@ -87,16 +87,17 @@ def _followed_by(node: ir.Node, op_type: str) -> tuple[ir.Node, ir.Value] | None
     return (reader, other) if other and is_constant(other) else None
 
 
-def is_only_viewed(value: ir.Value, is_moved: bool = False) -> bool:
+def is_only_viewed(result: ir.Value) -> bool:
     """Whether a slice of a wider result serves its readers as well. Work that its own GEMM would do must not follow."""
-    if value.is_graph_output():
-        return False
-    for reader in value.consumers():
-        if reader.op_type in MOVEMENTS:
-            if not all(is_only_viewed(result, is_moved=True) for result in reader.outputs):
-                return False
-        elif reader.op_type == "Concat" or not (is_moved or "Attention" in reader.op_type):
+    values = [result]
+    for value in values:
+        if value.is_graph_output():
             return False
+        for reader in value.consumers():
+            if reader.op_type in MOVEMENTS:
+                values += [each for each in reader.outputs if each not in values]
+            elif reader.op_type == "Concat" or (value is result and "Attention" not in reader.op_type):
+                return False
     return True
 
 
