@@ -78,13 +78,14 @@ def _by_gemm(
     patches = _patches(image, windows, group)
     kernels = right_words(move_axis(weights, 1, -1), (weights.shape[0], *(window.taps for window in windows), length))
     kernels = reshape(kernels, (group, filters, patches.shape[-1]))
-    sums = multiply_words(patches, kernels, [1, 0, 2], Image(image, windows) if group == 1 else None)
     offsets = bias and by_filter(bias)  # They are the same for every pixel, so an epilogue works them out once.
     if x_zero:
         totals = column_sums(reshape(weights, (group, filters, weights.count // (group * filters))), kernels)
         offsets = less_product(offsets or from_array(0, I32), x_zero, by_filter(totals))
-    if weights_zero:
-        sums = less_product(sums, by_filter(weights_zero), row_sums(patches, x_zero, WORD * patches.shape[-1]))
+    by_pixel = weights_zero and row_sums(patches, x_zero, WORD * patches.shape[-1])  # Before the GEMM that reads them.
+    sums = multiply_words(patches, kernels, [1, 0, 2], Image(image, windows) if group == 1 else None)
+    if weights_zero and by_pixel:
+        sums = less_product(sums, by_filter(weights_zero), by_pixel)
     return pointwise(operator.add, sums, offsets) if offsets else sums
 
 

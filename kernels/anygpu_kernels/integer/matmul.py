@@ -42,12 +42,15 @@ def integer_matmul(
     # Zero points pad A, so whatever pads B adds nothing.
     words = signed_words(padded(left, (*left.shape[:-1], length), a_zero))
     weights = right_words(right, (*right.shape[:-1], length))
-    sums = reshape(_batched(words, weights, batch), (*batch, left.shape[-2], right.shape[-2]))
     a_zero, b_zero = signed_zero(a_zero, a.dtype), signed_zero(b_zero, b.dtype)
+    terms = []  # Their kernels go first, so that the epilogue joins the GEMM.
     if a_zero:
-        sums = less_product(sums, a_zero, reshape(column_sums(right, weights), columns))
+        terms.append((a_zero, reshape(column_sums(right, weights), columns)))
     if b_zero:
-        sums = less_product(sums, b_zero, row_sums(words, a_zero, length))
+        terms.append((b_zero, row_sums(words, a_zero, length)))
+    sums = reshape(_batched(words, weights, batch), (*batch, left.shape[-2], right.shape[-2]))
+    for term in terms:
+        sums = less_product(sums, *term)
     return reshape(sums, shape)
 
 

@@ -96,6 +96,12 @@ def test_shapes_that_are_no_whole_words(device, left, right, zeros, options):
     check_matmul(device, left, right, TYPES[0], zeros, **options)
 
 
+def test_zero_points_come_out_in_the_epilogue(device):
+    """K has as many words as the result has columns, so the row sums' kernel could take the epilogue too."""
+    session = check_matmul(device, (9, 32), (32, 8))
+    assert kernels_of(session) == ["reduce", "matrix"]
+
+
 def test_a_view_that_starts_inside_a_word(device):
     feeds, weights = {"x": integers(9, 22)}, {"w": integers(16, 8, dtype=np.int8)}
     bounds = {"start": np.int64([3]), "end": np.int64([19]), "axis": np.int64([1])}
