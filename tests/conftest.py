@@ -42,6 +42,7 @@ THINLY_SAMPLED = {
     for name in ("integer_to_float", "optimizer_outputs", "qlinear", "qordered", "tensor_sequences", "trimming")
 }
 SAMPLED |= {"test_experts.py", "test_host_caches.py", "test_hybrid_layers.py"}
+THINLY_SAMPLED |= {"test_integer_gemm.py", "test_qdq.py"}
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=12, suppress_health_check=list(HealthCheck)

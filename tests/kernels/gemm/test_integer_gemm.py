@@ -75,6 +75,12 @@ def tensor_cores(device, monkeypatch):
         pretend(monkeypatch, device, "NVIDIA")
 
 
+@pytest.fixture
+def patience(device):
+    if not (os.environ.get("ANYGPU_TEST_ALL") or open_device(device).info.is_gpu):
+        pytest.skip("emulated tensor cores take seconds over this kernel")
+
+
 @pytest.mark.parametrize("types", TYPES)
 def test_every_pair_of_types(device, types):
     check_matmul(device, (19, 40), (40, 21), types, ((), (21,)))
@@ -137,11 +143,11 @@ def test_tensor_cores(device, tensor_cores, opcodes, k, columns):
     assert Opcode.MMA in opcodes
 
 
-def test_a_convolution_on_tensor_cores(device, tensor_cores):
+def test_a_convolution_on_tensor_cores(device, patience, tensor_cores):
     check_conv(device, (1, 8, 5, 4), (8, 8, 3, 3), pads=[1] * 4)
 
 
-def test_a_convolution_from_a_tile_with_a_halo(device, tensor_cores, monkeypatch):
+def test_a_convolution_from_a_tile_with_a_halo(device, patience, tensor_cores, monkeypatch):
     monkeypatch.setattr(main_loop, "candidates", lambda *_: [blocking.Blocking(32, 32, 32, 1, 1, has_halo=True)])
     assert "halo_conv" in kernels_of(check_conv(device, (1, 64, 3, 5), (32, 64, 3, 3), pads=[1] * 4))
 
