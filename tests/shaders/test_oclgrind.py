@@ -12,6 +12,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from plain_gpu import plain_gpu
 from random_graphs import RandomGraph
 from support import build, check, i64, node, normal, single
 
@@ -42,6 +43,8 @@ def products():
     check("opencl", *single("MatMul", normal(19, 21), normal(21, 13, seed=1)))
     one("Conv", normal(1, 3, 7, 5), normal(6, 3, 3, 3), pads=[1, 1, 1, 1])
     one("Conv", normal(1, 5, 7, 5), normal(5, 1, 3, 3), pads=[1, 1, 1, 1], group=5)
+    with plain_gpu("opencl"):  # Winograd.
+        one("Conv", normal(1, 4, 4, 5), normal(6, 4, 3, 3), pads=[1, 1, 1, 1])
     check("opencl", *single("Attention", *(normal(1, 1, 35, 8, seed=seed) for seed in range(3)), opset=23, is_causal=1))
     one("GRU", normal(3, 1, 2), normal(1, 15, 2), normal(1, 15, 5), hidden_size=5)
 
