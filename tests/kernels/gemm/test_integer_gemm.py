@@ -9,7 +9,7 @@ import pytest
 from conftest import DEVICES
 from matrix_emulation import HARDWARE, pretend
 from quantized_support import integers
-from support import build, check, kernels_of, node, on_reference, plans_of
+from support import IS_SHRUNK, build, check, kernels_of, node, on_reference, plans_of
 
 from anygpu.compile import matrix_probe
 from anygpu.device.discovery import open_device
@@ -70,8 +70,8 @@ def opcodes(monkeypatch):
 @pytest.fixture
 def tensor_cores(device, monkeypatch):
     if not open_device(device).capabilities.integer_matrix:
-        if device != DEVICES[0]:
-            pytest.skip("emulated tensor cores are slow, so one device runs them")
+        if device != DEVICES[0] or IS_SHRUNK:
+            pytest.skip("emulated tensor cores are slow, and need shared memory of their own")
         pretend(monkeypatch, device, "NVIDIA")
 
 
