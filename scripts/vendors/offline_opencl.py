@@ -97,6 +97,7 @@ def pretend_amd(gpu):
 def pretend(gpu, vendor, compiler, threads, **properties):
     """Nothing is launched on it."""
     described = types.SimpleNamespace(
+        name=gpu,
         platform=types.SimpleNamespace(name="pretend"),
         profile="FULL_PROFILE",
         max_work_group_size=threads,

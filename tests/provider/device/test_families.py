@@ -51,11 +51,17 @@ def opencl_capabilities(vendor, extensions, **more):
 
 
 @pytest.mark.parametrize(
-    ("driver", "wave", "lanes"),
-    [("3614.0 (HSA1.1,LC)", 64, 64), ("3516.0 (PAL,LC)", 32, 32), ("3584.0 (PAL,HSAIL)", 64, 0), ("3224.5", 64, 0)],
+    ("name", "driver", "wave", "lanes"),
+    [
+        ("gfx90c:xnack-", "3614.0 (HSA1.1,LC)", 64, 64),
+        ("gfx1030", "3516.0 (PAL,LC)", 32, 32),
+        ("gfx1030", "3516.0 (PAL,LC)", 64, 0),
+        ("gfx902", "3584.0 (PAL,HSAIL)", 64, 0),
+        ("Ellesmere", "3224.5", 64, 0),
+    ],
 )
-def test_amds_opencl_has_subgroups_with_its_llvm_compiler(driver, wave, lanes):
-    described = {"driver_version": driver, "wavefront_width_amd": wave, "max_compute_units": 36}
+def test_amds_opencl_has_subgroups_with_its_llvm_compiler(name, driver, wave, lanes):
+    described = {"name": name, "driver_version": driver, "wavefront_width_amd": wave, "max_compute_units": 36}
     assert opencl_capabilities(AMD, "cl_amd_device_attribute_query", **described).subgroup_size == lanes
 
 

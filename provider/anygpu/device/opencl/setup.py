@@ -68,9 +68,11 @@ def _compute_units(info: DeviceInfo, device: Any, architecture: Architecture) ->
     return max(1, device.max_compute_units * architecture.subgroup_size // architecture.unit_lanes)
 
 
-def _has_amd_builtins(device: Any, architecture: Architecture) -> bool:
-    """Whether AMD's LLVM compiler builds the kernels: "3516.0 (PAL,LC)". Its older one, HSAIL, has no shuffle."""
-    return architecture.vendor == "AMD" and ",LC)" in device.driver_version
+def _has_amd_shuffle(device: Any, architecture: Architecture) -> bool:
+    """Only AMD's LLVM compiler has one: "3516.0 (PAL,LC)". On RDNA (gfx10 and later), it reaches just 32 lanes."""
+    if architecture.vendor != "AMD" or ",LC)" not in device.driver_version:
+        return False
+    return architecture.subgroup_size == 32 or not device.name.startswith("gfx1")
 
 
 def _capabilities(info: DeviceInfo, device: Any) -> Capabilities:
@@ -79,7 +81,7 @@ def _capabilities(info: DeviceInfo, device: Any) -> Capabilities:
     ptx = generation if is_nvidia(device) and generation >= 7 else 0
     intel_sizes = intel_subgroup_sizes(device) if info.is_gpu else []
     architecture = _architecture(info, device, min(intel_sizes, default=0))
-    has_subgroups = ptx or architecture.subgroup_size in intel_sizes or _has_amd_builtins(device, architecture)
+    has_subgroups = ptx or architecture.subgroup_size in intel_sizes or _has_amd_shuffle(device, architecture)
     return Capabilities(
         is_gpu=info.is_gpu,
         architecture=architecture,
