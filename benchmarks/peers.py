@@ -63,7 +63,10 @@ def _on_cuda(model, feeds, dtype):
 def exact(model, feeds, dtype):
     """The reference: the torch module, in float64 where it can be."""
     model, inputs = _on_cuda(model, feeds, dtype)
-    return _arrays(model(*inputs))
+    outputs = _arrays(model(*inputs))
+    del model, inputs
+    torch.cuda.empty_cache()  # Other workloads share the device.
+    return outputs
 
 
 @torch.no_grad()

@@ -99,17 +99,14 @@ def chart(results):
 
 
 def halves_table(results):
-    """Our own two precisions, from a run with ANYGPU_LIMITS=tile."""
-    print_row("no tensor cores", *(f"{api} {column}" for api in APIS.values() for column in ("fp32", "fp16", "gain")))
-    print("|---|" + "--:|" * 3 * len(APIS))
-    gains = {api: [speedup(each, f"{api} fp16", f"{api} fp32", "device") for each in results.values()] for api in APIS}
-    for number, (name, result) in enumerate(results.items()):
-        cells = []
-        for api in APIS:
-            cells += [cell(figure(result, f"{api} {precision}")) for precision in ("fp32", "fp16")]
-            cells.append(cell(gains[api][number], "{:.2f}x"))
-        print_row(name, *cells)
-    print_row("geometric mean", *(each for api in APIS for each in ("", "", cell(mean(gains[api]), "**{:.2f}x**"))))
+    """Our own two precisions on Vulkan, from a run with ANYGPU_LIMITS=tile."""
+    print_row("models, no tensor cores", "fp32", "fp16", "gain", "fp16's error")
+    print("|---|" + "--:|" * 4)
+    gains = [speedup(result, "vulkan fp16", "vulkan fp32", "device") for result in results.values()]
+    for (name, result), gain in zip(results.items(), gains):
+        times = (cell(figure(result, f"vulkan {precision}")) for precision in ("fp32", "fp16"))
+        print_row(name, *times, cell(gain, "{:.2f}x"), cell(result["vulkan fp16"].get("error"), "{:.1e}"))
+    print_row(f"geometric mean of {len(gains)}", "", "", cell(mean(gains), "**{:.2f}x**"), "")
 
 
 def main(source, without_tensor_cores, picture):

@@ -65,6 +65,9 @@ def segformer(batch, size):
 
 def deeplab(batch, size):
     model = tv.segmentation.deeplabv3_resnet50(weights_backbone=None)
+    for name, weight in model.named_parameters():
+        if name.endswith("bn3.weight"):  # Random residual branches of full strength amplify each pixel's rounding.
+            torch.nn.init.constant_(weight, 0.2)
     return Call(lambda net, x: net(x)["out"], model), images(batch, size)
 
 

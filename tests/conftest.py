@@ -13,6 +13,8 @@ import weakref
 import zlib
 from pathlib import Path
 
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # Importing onnxruntime starts a thread that hangs a forked child's exit.
+
 import pytest
 from hypothesis import HealthCheck, settings
 from random_graphs import compiles_slowly
@@ -60,7 +62,6 @@ def pytest_configure():
     )
     search_path = [str(Path(__file__).parent), os.environ.get("PYTHONPATH")]  # Child processes use the helpers too.
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, search_path))
-    os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # Its thread hangs a forked child's exit.
     os.environ["VK_LAYER_SETTINGS_PATH"] = str(layer_settings)
     os.environ.setdefault("VK_INSTANCE_LAYERS", "VK_LAYER_KHRONOS_validation")
     os.environ.setdefault("ANYGPU_CACHE_DIR", str(Path(SCRATCH.name, "cache")))
