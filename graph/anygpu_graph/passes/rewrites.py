@@ -157,7 +157,7 @@ def _roll(node: ir.Node) -> None:
     if head == [0, start, axis] and -rank <= axis < rank and node.attributes.get_int("axis") in (axis, axis % rank):
         size = x.shape[axis]
         if end >= (size if isinstance(size, int) else MOST_ELEMENTS):
-            _become(node, "Roll", [x], axis=axis % rank, start=start)
+            _become(node, "Roll", [x], axis=axis % rank, start=start, end=end)
 
 
 def _scaling(value: ir.Value | None) -> tuple[ir.Value | None, float]:

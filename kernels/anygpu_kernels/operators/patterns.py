@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from functools import partial
 
+from anygpu_graph.limits import MOST_ELEMENTS
 from anygpu_graph.nodes import INTERNAL
 from anygpu_kernels.gemm.operands import kept_type
 from anygpu_kernels.tensor.lazy import LazyTensor, computed
@@ -16,7 +17,7 @@ from anygpu_shaders.maths import special
 from .matmul import scaled_product
 from .normalizing import softmax
 from .registry import operator
-from .shaping import flatten
+from .shaping import concatenate, flatten, slice_of
 
 
 @operator("GeluGate", domain=INTERNAL)
@@ -46,9 +47,12 @@ def _deferring(x: LazyTensor, scale: float, is_from_layer: int) -> tuple[LazyTen
 
 
 @operator("Roll", domain=INTERNAL)
-def roll(x: LazyTensor, *, axis: int, start: int) -> LazyTensor:
-    """x from `start` on, and then what lay before it."""
+def roll(x: LazyTensor, *, axis: int, start: int, end: int) -> LazyTensor:
+    """x from `start` to `end`, and then what lay before `start`."""
     size = x.shape[axis]
+    if end < MOST_ELEMENTS and end < size:  # The model declared a size that x does not have.
+        parts = (slice_of(x, starts=[first], ends=[last], axes=[axis]) for first, last in ((start, end), (0, start)))
+        return concatenate(*parts, axis=axis)
     if not -size <= start < size:
         return x
     x, first = x.cheap(), start + size if start < 0 else start

@@ -4,7 +4,7 @@ import dataclasses
 
 import numpy as np
 import pytest
-from onnx import TensorProto, numpy_helper
+from onnx import TensorProto, helper, numpy_helper
 from support import assert_same, build, check, i64, kernels_of, node, normal, on_onnxruntime, plans_of
 
 import anygpu
@@ -71,6 +71,15 @@ def test_a_tail_and_then_a_head(device, start, end, head_end):
     nodes = [node("Slice", "x start end axis", "tail"), node("Slice", "x zero head_end axis", "head")]
     bounds = {"start": i64(start), "end": i64(end), "head_end": i64(head_end), "zero": i64(0), "axis": i64(-2)}
     check(device, build([*nodes, node("Concat", "tail head", axis=1)], feeds, bounds), feeds)
+
+
+def test_a_roll_does_not_trust_a_declared_size(device):
+    feeds = {"x": normal(5)}
+    nodes = [node("Relu", "x", "r"), node("Slice", "r one end zero", "tail"), node("Slice", "r zero one zero", "head")]
+    bounds = {"zero": i64(0), "one": i64(1), "end": i64(3)}
+    model = build([*nodes, node("Concat", "tail head", axis=0)], feeds, bounds, dynamic={"x": {0: "n"}})
+    model.graph.value_info.append(helper.make_tensor_value_info("r", TensorProto.FLOAT, [3]))
+    check(device, model, feeds)
 
 
 def test_rolls_need_no_copy(device):
