@@ -53,7 +53,7 @@ class Provider:
         self.problem: BaseException | None = None
         self.allocators = allocators
         self.is_idle = True  # Until it has a device. An idle provider takes no nodes.
-        self._left: dict[str, tuple[CpuNode, ...]] = {}  # For each graph. The main one is "".
+        self._left: dict[tuple[str, ...], tuple[CpuNode, ...]] = {}  # For each graph. The main one's key is empty.
         self.partitions: list[Partition] = []
         self.weight_bytes = 0
         self._notice = ""
@@ -93,11 +93,9 @@ class Provider:
     @property
     def left(self) -> list[CpuNode]:
         """A body's nodes that have no kernel are found twice: in the body, and with the node that holds it."""
-        left = list(self._left.get("", ()))
-        for nodes in self._left.values():
-            listed = set(left)
-            left += [node for node in nodes if node not in listed]
-        return left
+        main = self._left.get((), ())
+        listed = set(main)
+        return [*main, *(node for nodes in self._left.values() for node in nodes if node not in listed)]
 
     @property
     def cpu_nodes(self) -> list[CpuNode]:
@@ -118,7 +116,7 @@ class Provider:
     def _groups(self, graph: int) -> list[list[int]]:
         assert self._constants
         parent = get(api.Graph_GetParentNode, graph)
-        key = f"{get_text(api.Node_GetName, parent)} {get_text(api.Graph_GetName, graph)}" if parent else ""
+        key = _body_key(graph, parent) if parent else ()
         earlier = self._left.pop(key, ())
         if parent and self._leaves_body_alone(graph, parent):
             return []
@@ -235,6 +233,12 @@ class Provider:
             _partitions.pop(partition.address, None)
         if self.partitions:
             self.engine.release()
+
+
+def _body_key(body: int, parent: int) -> tuple[str, ...]:
+    """Nodes and graphs often share a name, or have none, so their results tell bodies apart."""
+    results = [*filter(None, get_all("Node", "Outputs", parent)), *get_all("Graph", "Outputs", body)]
+    return get_text(api.Graph_GetName, body), *names_of(results)
 
 
 def _still_left(left: tuple[CpuNode, ...], graph: Graph) -> list[CpuNode]:

@@ -280,6 +280,15 @@ def test_what_stays_on_the_cpu_inside_a_loop_is_listed(device, is_mixed):
     assert len(session.run(None, X | {"count": np.array(2)})[0]) == 2
 
 
+def test_bodies_that_share_a_name_are_each_listed(device):
+    loop = """<body = b (int64 n, bool go, seq(float[3,4]) s) => (bool on, seq(float[3,4]) t) {
+        on = Identity(go) o = Optional(x) b = OptionalGetElement(o) t = SequenceInsert(s, b) }>"""
+    model = parsed(f"""g (float[3,4] x, int64 count) => (seq(float[3,4]) rows) {{
+        none = SequenceEmpty() some = Loop(count, "", none) {loop} rows = Loop(count, "", some) {loop} }}""")
+    listed = [each.op_type for each in PluginSession(model, device).cpu_nodes]
+    assert listed.count("SequenceInsert") == listed.count("Optional") == 2
+
+
 def test_sequence_map(device):
     body = subgraph([node("Neg", "u", "v")], [("u", 1, [None])], [("v", 1, [None])])
     nodes = [node("SplitToSequence", "x", "rows", keepdims=0), node("SequenceMap", "rows", "mapped", body=body)]
