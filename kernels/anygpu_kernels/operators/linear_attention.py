@@ -127,8 +127,8 @@ def _in_heads(x: LazyTensor, like: LazyTensor, heads: int, width: int, role: str
 
 def _decay_factors(decay: LazyTensor, q: LazyTensor, heads: int, height: int) -> LazyTensor:
     """From logarithms, for each head or for each row."""
-    factors = pointwise(lambda value: maths.exp(value.to(F32)), decay, dtype=F32, cost=COSTLY)
-    factors.width = Width.WHOLE  # Their errors compound from token to token.
+    # Their errors compound from token to token.
+    factors = pointwise(lambda value: maths.exp(value.to(F32)), decay, dtype=F32, cost=COSTLY, width=Width.WHOLE)
     factors = _in_heads(factors, q, heads, 1 if decay.shape[-1:] == (heads,) else height, "decay")
     return broadcast_to(factors, [*q.shape[:2], heads, height])
 

@@ -11,14 +11,18 @@ from anygpu_kernels.context import once
 from anygpu_shaders.language import Scalar, Value, cast
 from anygpu_shaders.language.conversions import wrap
 
-from .lazy import LazyTensor, computed
+from .lazy import LazyTensor, Width, computed
 from .movement import broadcast_to, narrow
 
 COSTLY = 8  # The cost to give a transcendental function.
 
 
 def pointwise(
-    function: Callable[..., Value], *inputs: LazyTensor, dtype: Scalar | None = None, cost: int = 1
+    function: Callable[..., Value],
+    *inputs: LazyTensor,
+    dtype: Scalar | None = None,
+    cost: int = 1,
+    width: Width | None = None,
 ) -> LazyTensor:
     """Apply a function of values to broadcast tensors. By default the result has the first one's type."""
     type = dtype or inputs[0].dtype
@@ -26,7 +30,7 @@ def pointwise(
     shape = once(("broadcast", *layouts), lambda: shapes.broadcast(*(layout.shape for layout in layouts)))
     operands = [broadcast_to(tensor, shape) for tensor in inputs]
     if any(layout.is_broadcast for layout in layouts) and (narrowed := _without_repeats(operands)) != operands:
-        return broadcast_to(pointwise(function, *narrowed, dtype=type, cost=cost), shape)
+        return broadcast_to(pointwise(function, *narrowed, dtype=type, cost=cost, width=width), shape)
     whole = [operand for operand in operands if not operand.layout.is_broadcast]
     # Of two layouts, the one that is not row-major was chosen for a reason.
     row_major = (len(shape) - 1,)
@@ -38,6 +42,7 @@ def pointwise(
         lambda *indices: wrap(function(*(operand[indices] for operand in operands)), type),
         operands,
         cost=cost,
+        width=width,
         order=whole[0].layout.order if whole else None,
         move=lambda layout: layout,
         tilings=next((operand.tilings for operand in operands if operand.tilings), ()),

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support import assert_same, build, check, node, normal, on_onnxruntime
+from support import assert_same, build, check, i64, node, normal, on_onnxruntime
 
 import anygpu
 from anygpu_kernels.operators import linear_attention
@@ -44,6 +44,16 @@ def recurrence(rule, tokens=5, heads=(2, 2, 2), height=8, width=8, per_row=False
 )
 def test_linear_attention(device, rule, options):
     check(device, *recurrence(rule, **options))
+
+
+def test_an_expanded_decay_keeps_its_factors_in_float32(device):
+    """The logarithms are exact in float16, but their exponentials would round to 1."""
+    feeds = {name: normal(2, 64, 16, seed=seed) for seed, name in enumerate("qkv")} | {"a": np.ones((64, 8), "f")}
+    constants = {"w": np.full((8, 2), -(2.0**-15), "f"), "shape": i64(2, 64, 2)}
+    options = {"domain": "com.microsoft", "q_num_heads": 2, "kv_num_heads": 2, "update_rule": "gated"}
+    nodes = [node("MatMul", "a w", "logs"), node("Expand", "logs shape", "decay")]
+    nodes.append(node("LinearAttention", "q k v _ decay", "y state", **options))
+    check(device, build(nodes, feeds, constants), feeds, 1e-3, precision="fp16")
 
 
 def test_linear_attention_carries_its_state_between_launches(device, monkeypatch):
