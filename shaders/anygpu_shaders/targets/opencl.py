@@ -12,6 +12,7 @@ from anygpu_shaders.ir.types import BOOL, F32, F64, I32, I64, U32, U64, MatrixTy
 NAMES = {BOOL: "bool", I32: "int", U32: "uint", I64: "long", U64: "ulong", F32: "float", F64: "double"}
 # Bytes may alias anything in C, and vectors their own elements, so one buffer can be accessed in all of these.
 UNITS = {1: "uchar", 2: "uchar2", 4: "uint", 8: "uint2", 16: "uint4"}
+BARRIER = "barrier(CLK_LOCAL_MEM_FENCE)"
 INFIX = {
     Opcode.ADD: "+",
     Opcode.SUB: "-",
@@ -166,6 +167,10 @@ def _literal(number: Any, type: Scalar) -> str:
     return f"({number!r}{'f' if type is F32 else ''})"
 
 
+def _has_barrier(block: list[Op]) -> bool:
+    return any(op.code is Opcode.BARRIER or _has_barrier(op.body or []) for op in block)
+
+
 class _Printer:
     def __init__(self, kernel: Kernel) -> None:
         self.kernel = kernel
@@ -236,6 +241,9 @@ class _Printer:
                 self.lines.append(f"{indent}#pragma unroll{'' if op.attr and self.on_gpu else ' 1'}")
                 self.lines.append(f"{indent}for (int {name} = 0; {name} < {args[0]}; {name}++) {{")
             self.block(op.body, indent + "  ")
+            if op.code is Opcode.IF and not self.on_gpu and _has_barrier(op.body):
+                # Without it, PoCL lets the first thread decide the last branch in here for the whole workgroup.
+                self.lines.append(f"{indent}  {BARRIER};")
             self.lines.append(indent + "}")
 
     def statement(self, op: Op, args: list[str]) -> str:
@@ -247,7 +255,7 @@ class _Printer:
             case Opcode.ASSIGN:
                 return f"{self.regions[op.attr[0]]}[{args[0]}] = {args[1]}"
             case Opcode.BARRIER:
-                return "barrier(CLK_LOCAL_MEM_FENCE)"
+                return BARRIER
             case Opcode.BREAK:
                 return "break"
         raise NotImplementedError(op.code)

@@ -211,6 +211,14 @@ def test_launches_above_the_group_limit(device, limit, dynamic):
     assert all(across == 7 and down > 1 for across, down in groups)
 
 
+@pytest.mark.parametrize("op_type", ["Softmax", "LogSoftmax", "LpNormalization"])
+def test_a_mask_holds_in_a_branch_that_has_barriers(device, limit, monkeypatch, op_type):
+    """Folded workgroups put the whole kernel in a branch, and a row's last elements belong to only a few threads."""
+    limit("group_count=7")
+    monkeypatch.setenv("ANYGPU_CHECK_MEMORY", "1")
+    check(device, *single(op_type, normal(150, 130)))
+
+
 def test_loops_that_the_driver_cuts_short_are_never_a_wrong_answer(device):
     """Each thread of this product turns more often than lavapipe allows."""
 
