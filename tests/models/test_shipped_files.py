@@ -15,7 +15,7 @@ import anygpu
 from anygpu.compile import segments
 from anygpu.tools.comparison.comparing import judge
 from anygpu.tools.comparison.references import on_onnxruntime, run_by_name
-from anygpu.tools.comparison.search import Search
+from anygpu.tools.comparison.search import RANDOM, Search
 from anygpu.tools.comparison.tolerances import tolerances_of
 from anygpu_graph.importing.loading import load
 from anygpu_models import zoo
@@ -24,7 +24,8 @@ EVERYTHING = os.environ.get("ANYGPU_TEST_ALL") == "1"
 NAMED = [name for name in os.environ.get("ANYGPU_TEST_MODELS", "").split(",") if name]
 
 OPTIMISED = ["basic", "extended", "all"]
-STATIC = ["qoperator", "qoperator+all", "qdq", "qdq+extended", "qdq+all"]
+QDQ = ["qdq", "qdq+extended", "qdq+all"]
+STATIC = ["qoperator", "qoperator+all", *QDQ]
 DYNAMIC = ["dynamic", "dynamic+all"]
 FUSED = ["transformer", "transformer+dynamic", "transformer+dynamic+all"]
 TRANSFORMERS = ["minilm", "distilgpt2_kv", "whisper_tiny_encoder"]  # The optimiser breaks Whisper's decoder.
@@ -32,6 +33,7 @@ VARIANTS = {
     **{name: OPTIMISED + STATIC + DYNAMIC for name in zoo.NAMES if not name.startswith("minilm_")},
     **dict.fromkeys(TRANSFORMERS, OPTIMISED + STATIC + DYNAMIC + FUSED),
     "silero_vad": OPTIMISED + STATIC,  # The dynamic quantiser fails on it.
+    **dict.fromkeys(["piper", "kokoro"], OPTIMISED + QDQ + DYNAMIC),  # The quantiser fails to write their QOperator.
 }
 TRACED = {
     "minilm": ["extended", "qoperator", "dynamic+all"],
@@ -97,7 +99,9 @@ def assert_each_node_is_right(model, feeds, outputs, device):
     options = {"device": device, "precision": "fp32", "keep_fp32": ()}
     tolerances = tolerances_of(model, "fp32", None)
     own = Search(model, feeds, outputs, tolerances, on_onnxruntime, options, anygpu.InferenceSession).own
-    assert own and not {node.name: each for node, each in own.items() if each is None or each.problem}
+    judged = {node: each for node, each in own.items() if not node.op_type.startswith(RANDOM)}
+    wrong = [(node.name, each) for node, each in judged.items() if each is None or each.problem]
+    assert judged and not wrong, wrong
 
 
 @pytest.mark.parametrize("name, steps", [(name, steps) for name, each in RUN.items() for steps in each])
