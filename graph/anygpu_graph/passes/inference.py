@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import re
 from typing import Any
 
 import onnx
@@ -22,6 +23,7 @@ LIKE_ZERO_POINT = {
     "QLinearConcat": (1, ir.DataType.UINT8),
     "QuantizeLinear": (2, ir.DataType.UINT8),
 }
+EINSUM_TERM = re.compile(r"[a-zA-Z]*(\.\.\.)?[a-zA-Z]*")
 
 
 def infer_types(model: ir.Model) -> None:
@@ -58,7 +60,7 @@ def _write_graph(proto: onnx.GraphProto, graph: ir.Graph) -> None:
         inputs = [value.name if value else "" for value in node.inputs]
         outputs = [value.name for value in node.outputs]
         # onnx 1.23 crashes on such a node if an input has no type, as a map has here. `_by_onnx` takes it instead.
-        op_type = "Unknown" if node.domain == "ai.onnx.ml" else node.op_type
+        op_type = "Unknown" if node.domain == "ai.onnx.ml" or _hangs_onnx(node) else node.op_type
         written = proto.node.add(op_type=op_type, domain=node.domain, input=inputs, output=outputs)
         for name, attribute in node.attributes.data.items():
             if attribute.type == ir.AttributeType.GRAPH:
@@ -100,13 +102,21 @@ def _read_types(proto: onnx.GraphProto, graph: ir.Graph, parsed: dict[bytes, tup
                 _read_types(attribute.g, node.attributes[attribute.name].value, parsed)
 
 
+def _hangs_onnx(node: ir.Node) -> bool:
+    """onnx 1.23 loops for ever on an Einsum with a stray character among an operand's labels."""
+    if node.op_type != "Einsum" or "equation" not in node.attributes:
+        return False
+    operands = str(node.attributes["equation"].value).replace(" ", "").partition("->")[0]
+    return not all(map(EINSUM_TERM.fullmatch, operands.split(",")))
+
+
 def _lacks_types(node: ir.Node) -> bool:
     return any(value.name and value.type is None for value in node.outputs)
 
 
 def _by_onnx(node: ir.Node) -> None:
     inputs = [value for value in node.inputs if value is not None]
-    if any(value.type is None for value in inputs) or subgraphs_of(node):
+    if any(value.type is None for value in inputs) or subgraphs_of(node) or _hangs_onnx(node):
         return
     # A node that is malformed keeps no types, and its kernel says what is wrong with it.
     with contextlib.suppress(*REFUSALS):

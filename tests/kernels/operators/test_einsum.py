@@ -45,7 +45,10 @@ def test_attention_spelled_with_einsum_is_one_kernel_at_any_length(device):
     assert kernels_of(session) == ["attention"]
 
 
-@pytest.mark.parametrize("equation", ["ij,jk->iz", "ij->i", "ijk,jk", "ij,jk->ii", "i.j,jk", "ii,jk", "ij,ij"])
+@pytest.mark.parametrize(
+    "equation",
+    ["ij,jk->iz", "ij->i", "ijk,jk", "ij,jk->ii", "i.j,jk", "ii,jk", "ij,ij", "...i...,jk", "ij,j_k", "i\tj,jk"],
+)
 def test_bad_equations_name_the_node(device, equation):
     model, feeds = single("Einsum", normal(2, 3), normal(3, 4), equation=equation)
     with pytest.raises(anygpu.Error, match="Einsum node"):
