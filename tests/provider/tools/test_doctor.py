@@ -1,5 +1,6 @@
 """`anygpu doctor`, on healthy drivers, and with its child process made to misbehave."""
 
+import dataclasses
 import json
 import os
 import sys
@@ -11,9 +12,10 @@ from conftest import DEVICES
 
 import anygpu
 from anygpu.cli import main
-from anygpu.device.discovery import find_device
-from anygpu.tools.doctor import examination, installation, isolation
+from anygpu.device.discovery import find_device, open_device
+from anygpu.tools.doctor import child, examination, installation, isolation
 from anygpu.tools.doctor.checks import CHECKS
+from anygpu_shaders.ir.architectures import NVIDIA
 
 # One check meets a device that adds 1 to its results, and another a driver that aborts.
 SICK_CHILD = """
@@ -61,6 +63,15 @@ def test_every_device_is_checked_and_timed(doctor, unguarded_memory):
         assert [each["value"] > 0 for each in device["speed"].values()] == [True] * 3
 
 
+def test_a_gpus_matrix_units_are_reported_by_name(monkeypatch, tmp_path):
+    opened = open_device(DEVICES[0])
+    units = {"matrix": NVIDIA.matrix, "integer_matrix": NVIDIA.integer_matrix}
+    monkeypatch.setattr(opened, "capabilities", dataclasses.replace(opened.capabilities, architecture=NVIDIA, **units))
+    child.main(str(tmp_path / "results"), DEVICES[0], "open")
+    features = json.loads((tmp_path / "results").read_text())["features"]
+    assert [features[name] for name in ("architecture", *units)] == ["NVIDIA", *(each.name for each in units.values())]
+
+
 def test_a_crash_and_a_wrong_result_are_findings(doctor, monkeypatch):
     info = find_device(DEVICES[0])
     listing = {"status": "ok", "messages": [], "devices": [vars(info) | {"is_gpu": info.is_gpu}]}
@@ -85,6 +96,7 @@ def test_a_driver_that_does_not_load_is_named(doctor, monkeypatch, tmp_path):
     (tmp_path / "absent.icd").write_text("libabsent.so\n")
     monkeypatch.setenv("VK_DRIVER_FILES", str(tmp_path / "absent.json"))
     monkeypatch.setenv("OCL_ICD_VENDORS", str(tmp_path))
+    monkeypatch.delenv("OCL_ICD_FILENAMES", raising=False)
     status, printed = doctor("--json")
     report = json.loads(printed)
     assert (status, report["ok"], report["devices"]) == (2, False, [])

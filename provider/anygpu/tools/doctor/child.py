@@ -38,13 +38,9 @@ def list_devices(api: str) -> Result:
 def open_device(device: str) -> Result:
     opened = discovery.open_device(device)
     capabilities = opened.capabilities
-    features = {field.name: getattr(capabilities, field.name) for field in dataclasses.fields(capabilities)}
-    features |= {
-        "architecture": capabilities.architecture.name,
-        "matrix": capabilities.matrix.name if capabilities.matrix else None,
-        "unified_memory": opened.has_unified_memory,
-        "largest_buffer": opened.largest_buffer,
-    }
+    values = {field.name: getattr(capabilities, field.name) for field in dataclasses.fields(capabilities)}
+    features = {name: getattr(value, "name", value) for name, value in values.items()}  # JSON holds no instruction.
+    features |= {"unified_memory": opened.has_unified_memory, "largest_buffer": opened.largest_buffer}
     return {"features": features}
 
 
