@@ -5,6 +5,7 @@ import pytest
 from support import assert_same, build, check, i64, node, normal, on_onnxruntime
 
 import anygpu
+from anygpu_graph.importing.schemas import onnxruntime_schema
 from anygpu_kernels.operators import linear_attention
 
 pytestmark = pytest.mark.usefixtures("guarded_memory")
@@ -82,10 +83,12 @@ def test_linear_attention_gate(device):
     check(device, *vendor("LinearAttentionGate", "a bias scale b", "decay beta", feeds))
 
 
-@pytest.mark.parametrize(("activation", "dtype"), [("silu", np.float32), ("sigmoid", np.float16)])
+@pytest.mark.parametrize(("activation", "dtype"), [(None, np.float32), ("silu", np.float32), ("sigmoid", np.float16)])
 def test_gated_rms_norm(device, activation, dtype):
     shapes = {"x": (2, 3, 24), "scale": (8,), "gate": (2, 3, 24)}
     feeds = {name: normal(*shape, seed=seed, dtype=dtype) for seed, (name, shape) in enumerate(shapes.items())}
+    if activation and "activation" not in onnxruntime_schema("com.microsoft", "GatedRMSNorm", 1).attributes:
+        pytest.skip("this onnxruntime has only the default activation")
     check(device, *vendor("GatedRMSNorm", "x scale gate", "y", feeds, activation=activation, epsilon=0.1))
 
 

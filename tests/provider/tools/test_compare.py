@@ -208,7 +208,8 @@ def test_the_report_says_when_the_quantised_tolerance_applies():
     assert report.ok and "'y' may differ by 15%" in " ".join(report.findings())
 
 
-def test_four_bit_weights_are_held_to_float_tolerance_at_any_accuracy_level():
+def test_four_bit_weights_are_held_to_float_tolerance_at_any_accuracy_level(monkeypatch):
+    monkeypatch.setenv("ANYGPU_LIMITS", "integer_dot")  # With those we round too, to 16 bits.
     text = """g (float[3,64] x) => (float[3,16] y) {
         y = com.microsoft.MatMulNBits<K = 64, N = 16, bits = 4, block_size = 32, accuracy_level = 4>(x, w, scales) }"""
     model = parsed(text, w=np.random.default_rng(0).integers(0, 256, (16, 2, 16), np.uint8), scales=normal(32))
