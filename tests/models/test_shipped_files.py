@@ -91,7 +91,14 @@ def test_every_node_is_traced_into_one_segment(vulkan, file_of, monkeypatch, nam
 
 def distance(found, expected):
     """The largest, over the outputs, of the error's norm beside the output's."""
-    return max(np.linalg.norm(each - expected[name]) / np.linalg.norm(expected[name]) for name, each in found.items())
+    return max(error_norm(each, expected[name]) / np.linalg.norm(expected[name]) for name, each in found.items())
+
+
+def error_norm(found, expected):
+    """Quantising changes how long a spoken sentence is, so the shorter is padded with silence."""
+    shape = np.maximum(found.shape, expected.shape)
+    found, expected = (np.pad(each, [(0, n) for n in shape - each.shape]) for each in (found, expected))
+    return np.linalg.norm(found - expected)
 
 
 def assert_each_node_is_right(model, feeds, outputs, device):
@@ -120,6 +127,7 @@ def test_the_values_are_onnxruntimes(vulkan, file_of, name, steps):
     if all(each.ok and each.error <= 0.1 for each in outputs):
         return
     assert all(each.ok or each.basis == "quantised" for each in outputs), outputs
+    assert all(each.shape == expected[name].shape for name, each in found.items())
     assert_each_node_is_right(model, feeds, list(found), vulkan)
     unquantised = on_onnxruntime(path.with_name("model.onnx"), feeds)
     assert distance(found, expected) <= distance({each: expected[each] for each in found}, unquantised)
