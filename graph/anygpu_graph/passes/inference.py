@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-import re
 from typing import Any
 
 import onnx
 import onnx_ir as ir
 
+from anygpu_graph.equations import TERM, split_equation
 from anygpu_graph.importing.lowering import holds_map
 from anygpu_graph.importing.schemas import onnxruntime_schema
 from anygpu_graph.nodes import INTERNAL, all_nodes, defined_in, opset_of, subgraphs_of
@@ -23,7 +23,6 @@ LIKE_ZERO_POINT = {
     "QLinearConcat": (1, ir.DataType.UINT8),
     "QuantizeLinear": (2, ir.DataType.UINT8),
 }
-EINSUM_TERM = re.compile(r"[a-zA-Z]*(\.\.\.)?[a-zA-Z]*")
 
 
 def infer_types(model: ir.Model) -> None:
@@ -59,7 +58,7 @@ def _write_graph(proto: onnx.GraphProto, graph: ir.Graph) -> None:
     for node in graph:
         inputs = [value.name if value else "" for value in node.inputs]
         outputs = [value.name for value in node.outputs]
-        # onnx 1.23 crashes on such a node if an input has no type, as a map has here. `_by_onnx` takes it instead.
+        # onnx 1.23 crashes on an ai.onnx.ml node if an input has no type, as a map has here. `_by_onnx` takes it.
         op_type = "Unknown" if node.domain == "ai.onnx.ml" or _hangs_onnx(node) else node.op_type
         written = proto.node.add(op_type=op_type, domain=node.domain, input=inputs, output=outputs)
         for name, attribute in node.attributes.data.items():
@@ -106,8 +105,8 @@ def _hangs_onnx(node: ir.Node) -> bool:
     """onnx 1.23 loops for ever on an Einsum with a stray character among an operand's labels."""
     if node.op_type != "Einsum" or "equation" not in node.attributes:
         return False
-    operands = str(node.attributes["equation"].value).replace(" ", "").partition("->")[0]
-    return not all(map(EINSUM_TERM.fullmatch, operands.split(",")))
+    operands, _ = split_equation(str(node.attributes["equation"].value))
+    return not all(map(TERM.fullmatch, operands))
 
 
 def _lacks_types(node: ir.Node) -> bool:

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import itertools
 import operator as python
-import re
 from collections import Counter
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
+from anygpu_graph.equations import TERM, split_equation
 from anygpu_graph.errors import Error
 from anygpu_graph.symbolic import shapes
 from anygpu_graph.symbolic.sizes import Dim, product, typical
@@ -22,7 +22,6 @@ from .reducing import total
 from .registry import operator
 
 Label = str | int  # A letter, or the place of an axis under the ellipsis, counted from the end.
-TERM = re.compile(r"([a-zA-Z]*)(\.\.\.)?([a-zA-Z]*)")
 
 
 class Term(NamedTuple):
@@ -71,12 +70,12 @@ def _parse(equation: str, ranks: Sequence[int]) -> tuple[list[list[Label]], list
             raise problem
         return [*match[1], *(range(-hidden, 0) if match[2] else ()), *match[3]]
 
-    left, arrow, right = equation.replace(" ", "").partition("->")
-    texts = left.split(",")
+    texts, result = split_equation(equation)
     inputs = [labels_of(text, rank - len(text.replace("...", ""))) for text, rank in zip(texts, ranks)]
     counts = Counter(label for labels in inputs for label in labels)
     lone = sorted(label for label, count in counts.items() if isinstance(label, str) and count == 1)
-    output = labels_of(right if arrow else "..." + "".join(lone), sum(isinstance(label, int) for label in counts))
+    result = "..." + "".join(lone) if result is None else result
+    output = labels_of(result, sum(isinstance(label, int) for label in counts))
     if len(texts) != len(ranks) or list(map(len, inputs)) != list(ranks) or Counter(output) - Counter(set(counts)):
         raise problem
     return inputs, output
