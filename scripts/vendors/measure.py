@@ -3,6 +3,7 @@
 measure.py TARGET PRECISIONS CASE...
 """
 
+import os
 import sys
 
 import targets
@@ -73,6 +74,7 @@ def describe(kernel, found, compiler):
 def kept_kernels(api, name, precision):
     """Each kernel of a case's executables, with what the driver made of it."""
     model, feeds = CASES[name]() if name in CASES else zoo.fetch(name)
+    os.environ.pop("ANYGPU_CHECK_MEMORY", None)  # A pretend GPU runs nothing, so its memory cannot be checked.
     session = anygpu.InferenceSession(model, api, precision, fallback=False)
     session.run(None, feeds)
     codes = [code for plan in session._model.plans for code in plan.executable.kernels]

@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 HERE = Path(__file__).parent
 FOLDER = Path(os.environ.get("ANYGPU_VENDORS_DIR") or HERE.parents[1] / ".venv/vendors").resolve()
-UNGUARDED = {"ANYGPU_CHECK_MEMORY": "0"}  # A pretend GPU runs nothing, so its memory cannot be checked.
 STABLE, NEWEST = "trixie", "sid"
 MESA = "mesa-vulkan-drivers", "mesa-drm-shim", "libdrm-dev"
 LIBRARIES = "usr/lib/x86_64-linux-gnu"
@@ -82,7 +81,7 @@ def prepare(target):
     """Set the target up. Returns the start of a command that sees it, and that command's environment."""
     if target.compiler in OPENCL_COMPILERS:
         OPENCL_COMPILERS[target.compiler]()
-        return [], dict(UNGUARDED)
+        return [], {}
     root = unpacked("mesa", target.suite, *MESA)
     if target.compiler == "radv":
         driver, shim, variable = "radeon", root / LIBRARIES / "libamdgpu_noop_drm_shim.so", "AMDGPU_GPU_ID"
@@ -97,4 +96,4 @@ def prepare(target):
         "MESA_SHADER_CACHE_DISABLE": "true",
         "MESA_VK_IGNORE_CONFORMANCE_WARNING": "true",
     }
-    return loader(root, "--preload", shim), environment | UNGUARDED
+    return loader(root, "--preload", shim), environment
