@@ -6,7 +6,7 @@ from anygpu_shaders.ir.opcodes import SPECS, Opcode
 from anygpu_shaders.ir.text import format_kernel
 from anygpu_shaders.ir.tree import Builder, Region, building, current
 from anygpu_shaders.ir.verifier import MalformedKernel
-from anygpu_shaders.language import F32, F64, I32, Array, Capabilities, Memory, Value, loop, thread_id, when
+from anygpu_shaders.language import F32, F64, I32, Array, Capabilities, Memory, Value, loop, postponed, thread_id, when
 
 
 def kernel_of(body):
@@ -30,6 +30,19 @@ def escapes_a_loop(source, target):
     for counter in loop(5):
         target[counter] = 1.0
     target[counter] = 2.0
+
+
+def test_postponed_arithmetic_waits_unless_it_is_needed():
+    def body(source, target):
+        with postponed() as finish:
+            waiting, needed = source[0] * 2, source[1] / 3
+        for counter in loop(5):
+            target[counter] = needed
+        finish()
+        target[5] = waiting
+
+    watched = [Opcode.LOAD, Opcode.DIV, Opcode.LOOP, Opcode.MUL, Opcode.STORE]
+    assert [op.code for op in kernel_of(body).body if op.code in watched] == watched
 
 
 def test_every_opcode_has_a_spec():

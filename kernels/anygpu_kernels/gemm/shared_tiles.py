@@ -20,6 +20,7 @@ from anygpu_shaders.language import (
     cooperative,
     loop,
     masked,
+    postponed,
     shared,
     thread_id,
     unravel,
@@ -163,11 +164,12 @@ def prefetching(
     put(fetch(Index()))
     for iteration in loop(iterations):
         # Knowing that the next iteration exists lets its loads share this one mask, where the blocks are whole.
-        with masked(iteration + 1 < iterations):
+        with masked(iteration + 1 < iterations), postponed() as finish_fetching:
             upcoming = [] if is_single else fetch(Index.of(Value((iteration + 1).op), 0, iteration.bounds[1]))
         yield iteration
         if upcoming:
             barrier()
+            finish_fetching()
             put(upcoming)
 
 

@@ -15,6 +15,7 @@ from .types import Capabilities, Type
 T = TypeVar("T")
 
 EFFECTS = frozenset(code for code, spec in SPECS.items() if spec.has_effect)
+PURE = frozenset(code for code, spec in SPECS.items() if not (spec.has_effect or spec.has_body or spec.spaces))
 
 
 class Op:
@@ -146,6 +147,19 @@ class Builder:
         while len(self.known) > remembered:
             self.known.popitem()
 
+    def sink(self, start: int, end: int) -> None:
+        """Move the pure statements of a part of the open block to its end, if nothing else needs them yet."""
+        needed = _operands(self.block[end:])
+        staying: list[Op] = []
+        sinking: list[Op] = []
+        for op in reversed(self.block[start:end]):
+            if op.code in PURE and op not in needed:
+                sinking.append(op)
+            else:
+                staying.append(op)
+                needed |= _operands([op])
+        self.block[start:] = [*staying[::-1], *self.block[end:], *sinking[::-1]]
+
     def finish(self) -> Kernel:
         """Drop the statements whose results nothing uses, and list the memory that remains."""
         needed: set[Op] = set()
@@ -168,6 +182,11 @@ class Builder:
         body = prune(self.block)
         ordered = sorted(regions, key=regions.__getitem__)
         return Kernel(self.name, self.workgroup_size, self.capabilities, body, ordered, codes, self.stated_precision)
+
+
+def _operands(block: list[Op]) -> set[Op]:
+    found = {arg for op in block for arg in op.args}
+    return found.union(*[_operands(op.body) for op in block if op.body])
 
 
 _builder: ContextVar[Builder] = ContextVar("builder")

@@ -23,7 +23,20 @@ from anygpu_shaders.ir.types import (
 )
 
 from .collectives import combine_across
-from .control import Array, Variable, active, barrier, break_if, loop, masked, paced, thread_id, when, workgroup_id
+from .control import (
+    Array,
+    Variable,
+    active,
+    barrier,
+    break_if,
+    loop,
+    masked,
+    paced,
+    postponed,
+    thread_id,
+    when,
+    workgroup_id,
+)
 from .conversions import cast
 from .index import Index, as_index, ravel, unravel
 from .memory import Memory, shared
@@ -66,6 +79,7 @@ __all__ = [
     "loop",
     "masked",
     "paced",
+    "postponed",
     "ravel",
     "shared",
     "thread_id",

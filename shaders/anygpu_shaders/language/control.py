@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -42,6 +42,18 @@ def paced() -> Iterator[None]:
     builder.paced = True
     yield
     builder.paced = False
+
+
+@contextmanager
+def postponed() -> Iterator[Callable[[], None]]:
+    """The block's loads start at once, but its arithmetic on them waits for a call of what this yields.
+
+    Otherwise a thread would stall on a prefetch straight away, to flip a sign or to widen a float16.
+    """
+    builder = current()
+    start = len(builder.block)
+    yield lambda: builder.sink(start, end)
+    end = len(builder.block)
 
 
 @contextmanager
