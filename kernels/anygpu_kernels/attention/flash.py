@@ -118,10 +118,12 @@ class FlashAttention:
     def scores(self, row: Row, batch: Index, top: Index, left: Index) -> Row:
         """Evaluate the model's own scaling and masking on products that are still in registers."""
         scores, writing, results = self.softmax.scores, current_kernel(), []
+        # Rows beyond the last are never stored. With no mask of their own, rows share the loads of a mask over keys.
+        query = (top + row[0]).clamp(0, self.queries.outer - 1)
         for column, value in row[1]:
             writing.supplied[self.product], exists = value, left + column < self.keys.outer
-            with masked(exists & (top + row[0] < self.queries.outer)):
-                score = scores[(*unravel(batch, scores.shape[:-2]), top + row[0], left + column)]
+            with masked(exists):
+                score = scores[(*unravel(batch, scores.shape[:-2]), query, left + column)]
             results.append((column, where(exists, score, -maths.INF)))
         return row[0], results
 
