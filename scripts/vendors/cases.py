@@ -171,6 +171,7 @@ OPERATORS = {
     "conv3x3_narrow": lambda g: g.LeakyRelu(conv(g, g.input(1, 128, 160, 160), 128, 32, 3)),
     "conv3x3_small": lambda g: g.Relu(conv(g, g.input(1, 256, 14, 14), 256, 256, 3)),
     "conv1x1": lambda g: g.Relu(conv(g, g.input(32, 256, 14, 14), 256, 1024, 1)),
+    "conv1x1_short": lambda g: g.Relu(conv(g, g.input(8, 24, 56, 56), 24, 144, 1)),
     "conv7x7": lambda g: g.Relu(conv(g, g.input(8, 3, 224, 224), 3, 64, 7, 2)),
     "depthwise": lambda g: g.Relu(conv(g, g.input(8, 144, 56, 56), 144, 144, 3, group=144)),
     "attn_d32": lambda g: attention(g, *(g.input(32, 12, 128, 32) for _ in "qkv")),

@@ -18,7 +18,7 @@ from .symbols import Dim, Size, derive, is_symbolic, same, terms_of, value_of
 
 __all__ = [
     "Dim", "Scope", "Shape", "Size", "capped_bound", "ceil_div", "derive", "divides", "is_symbolic", "key_of",
-    "power_of_two_above", "product", "same", "same_shape", "typical", "upper_bound", "value_of",
+    "power_of_two_above", "product", "same", "same_shape", "static_factor", "typical", "upper_bound", "value_of",
 ]  # fmt: skip
 
 Shape: TypeAlias = "tuple[Dim, ...]"
@@ -31,6 +31,11 @@ def same_shape(a: Sequence[Dim], b: Sequence[Dim]) -> bool:
 def key_of(sizes: Iterable[Dim]) -> tuple[Any, ...]:
     """Sizes as a dictionary key whose comparison records no guard."""
     return tuple([size.terms if isinstance(size, Size) else size for size in sizes])
+
+
+def static_factor(size: Dim) -> int:
+    """The largest number that the size is a multiple of on every run. It records no guard."""
+    return math.gcd(*(coefficient for _, coefficient in terms_of(size) or ()))
 
 
 def divides(factor: int, size: Dim) -> bool:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from anygpu_graph.symbolic.sizes import product
+from anygpu_graph.symbolic.sizes import product, same
 from anygpu_graph.symbolic.windows import Window
 from anygpu_kernels.gemm.operands import kept_type
 from anygpu_kernels.gemm.selection import contract, right_operand
@@ -43,7 +43,8 @@ def convolve(x: LazyTensor, weights: LazyTensor, windows: Sequence[Window], grou
 
     k = math.prod(taps) * channels
     patches = computed((group, product(pixels), k), x.dtype, patch, [x], cost=math.prod(taps) - 1)
-    kernels = right_operand(reshape(weights, (group, filters, k)), [group], product(pixels))
+    is_image = not same(product(shape[2:]), 1)
+    kernels = right_operand(reshape(weights, (group, filters, k)), [group], product(pixels), is_image)
     left = Operand(patches, zero_when_masked=True, image=Image(x, windows) if group == 1 else None)
     result = contract(left, kernels, order=[1, 0, 2])
     return move_axis(reshape(permute(result, [1, 0, 2]), (*pixels, shape[1])), -1, 1)

@@ -7,13 +7,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from anygpu_shaders.language import F16X2, Capabilities
+from anygpu_shaders.language import F16X2, I8X4, Capabilities
 
 from . import registers
 from .arithmetic import Arithmetic
 from .shared_tiles import exchange_bytes, shared_tile_bytes
 
 MOST_CANDIDATES = 8
+VECTOR = 4  # Words that move together.
 K_PADDING = 64  # Of a main loop over fragments, whose K is padded to a multiple of it.
 LONGEST_IN_SOFTWARE = 8192  # lavapipe limits the iterations of a thread's loops.
 
@@ -41,6 +42,7 @@ class Problem(NamedTuple):
     has_fragments: bool = False  # The right operand skips shared memory.
     gathers: bool = False  # The left one is a convolution's windows.
     image: Extent | None = None  # Set if blocks of it could be loaded with their halo instead.
+    has_static_k: bool = True
 
 
 @dataclass(frozen=True)
@@ -96,19 +98,19 @@ SCALAR_BLOCKS = {
 # On an H100, where a few follow their neighbours. K counts pairs, and so does the peak.
 # A sum takes two registers, so threads hold half as many.
 PACKED_BLOCKS = {
-    Blocking(64, 128, 16, 16, 16): 0.55,
-    Blocking(128, 64, 16, 16, 16): 0.54,
-    Blocking(64, 64, 16, 8, 16): 0.54,
-    Blocking(64, 64, 16, 16, 16): 0.51,
-    Blocking(128, 32, 16, 16, 8): 0.52,
-    Blocking(128, 32, 8, 16, 8): 0.45,
-    Blocking(64, 32, 16, 16, 8): 0.48,
-    Blocking(32, 64, 16, 8, 16): 0.48,
-    Blocking(32, 32, 16, 8, 8): 0.45,
-    Blocking(32, 32, 16, 16, 8, transposes=False): 0.37,
-    Blocking(16, 64, 16, 8, 16, transposes=False): 0.35,
-    Blocking(128, 16, 16, 32, 4): 0.35,
-    Blocking(32, 32, 8, 8, 8): 0.35,
+    Blocking(64, 128, 16, 16, 16): 0.66,
+    Blocking(128, 64, 16, 16, 16): 0.62,
+    Blocking(64, 64, 16, 8, 16): 0.64,
+    Blocking(64, 64, 16, 16, 16): 0.65,
+    Blocking(128, 32, 16, 16, 8): 0.59,
+    Blocking(128, 32, 8, 16, 8): 0.50,
+    Blocking(64, 32, 16, 16, 8): 0.56,
+    Blocking(32, 64, 16, 8, 16): 0.58,
+    Blocking(32, 32, 16, 8, 8): 0.54,
+    Blocking(32, 32, 16, 16, 8, transposes=False): 0.43,
+    Blocking(16, 64, 16, 8, 16, transposes=False): 0.45,
+    Blocking(128, 16, 16, 32, 4): 0.47,
+    Blocking(32, 32, 8, 8, 8): 0.42,
 }
 MMA_BLOCKS = {
     Blocking(128, 128, 64, 2, 2): 0.62,
@@ -148,6 +150,13 @@ LEAN_MMA_BLOCKS = MMA_BLOCKS | {
 
 # The model counts cycles of one compute unit. Only the ratios matter.
 LOAD_LATENCY, WORKGROUP_LATENCY, SUM_LATENCY = 550, 2500, 30
+# Of PACKED_BLOCKS, whose threads hold few sums: for an iteration, for each product in it, and for each sum.
+PACKED_LATENCIES = 150, 3.7, 96
+
+
+def _takes_packed_blocks(arithmetic: Arithmetic, capabilities: Capabilities) -> bool:
+    """Bytes do on NVIDIA, whose dot products have half the rate of FMAs, so that few sums keep them busy."""
+    return arithmetic.operand is F16X2 or (arithmetic.operand is I8X4 and not registers.is_scarce(capabilities))
 
 
 def estimated_cycles(problem: Problem, blocking: Blocking, efficiency: float, capabilities: Capabilities) -> float:
@@ -160,11 +169,15 @@ def estimated_cycles(problem: Problem, blocking: Blocking, efficiency: float, ca
     held = area + registers.partial_sums(arithmetic.operand, area, 1) + 56 * threads
     resident = max(1, min(queued, architecture.unit_registers // held))
     iterations = math.ceil(problem.k / blocking.k / blocking.split_k)
-    iteration = area * blocking.k / (peak * efficiency)
+    iteration, sums = area * blocking.k / (peak * efficiency), area / threads
     output = area * (4 if blocking.split_k > 1 else arithmetic.operand.bytes) / architecture.unit_bytes
-    lone_iteration = LOAD_LATENCY + iteration / 4
-    alone = iterations * lone_iteration + WORKGROUP_LATENCY + SUM_LATENCY * area / threads
-    cycles = math.hypot(queued * (iterations * iteration + output), math.ceil(queued / resident) * alone)
+    if _takes_packed_blocks(arithmetic, capabilities):
+        load, product, ending = PACKED_LATENCIES
+        waiting = queued / resident * (iterations * (load + product * blocking.k * sums) + ending * sums)
+    else:
+        alone = iterations * (LOAD_LATENCY + iteration / 4) + WORKGROUP_LATENCY + SUM_LATENCY * sums
+        waiting = math.ceil(queued / resident) * alone
+    cycles = math.hypot(queued * (iterations * iteration + output), waiting)
     partial_sums = 4 * blocking.split_k * problem.batch * problem.rows * problem.columns / units
     return cycles + (
         capabilities.launch_cycles + 1.5 * partial_sums / architecture.unit_bytes if blocking.split_k > 1 else 0
@@ -181,7 +194,7 @@ def _fits(problem: Problem, blocking: Blocking, capabilities: Capabilities) -> b
 def _table(problem: Problem, capabilities: Capabilities) -> dict[Blocking, float]:
     """The blockings that fit the device's limits, and its registers if any does."""
     arithmetic, is_scarce = problem.arithmetic, registers.is_scarce(capabilities)
-    if arithmetic.operand is F16X2:
+    if _takes_packed_blocks(arithmetic, capabilities):
         table = PACKED_BLOCKS
     elif is_scarce:
         table = LEAN_MMA_BLOCKS if arithmetic.matrix else LEAN_SCALAR_BLOCKS
@@ -202,6 +215,14 @@ def with_split_k(problem: Problem, blocking: Blocking) -> Iterator[Blocking]:
             yield replace(blocking, split_k=split_k)
 
 
+def _trimmed(problem: Problem, blocking: Blocking) -> Blocking:
+    """The same with the shortest steps along K that need no more iterations. A short K would be mostly padding."""
+    if problem.arithmetic.matrix or not (blocking.transposes and problem.has_static_k):
+        return blocking
+    iterations = math.ceil(problem.k / blocking.k)
+    return replace(blocking, k=math.ceil(problem.k / iterations / VECTOR) * VECTOR)
+
+
 def _in_software(problem: Problem) -> Blocking:
     """Software drivers load a lane at a time and compile slowly, so the main loop is kept short."""
     split_k = -(-problem.k // LONGEST_IN_SOFTWARE)
@@ -216,7 +237,7 @@ def _costs(problem: Problem, capabilities: Capabilities) -> dict[Blocking, float
     return {
         split: estimated_cycles(problem, split, efficiency, capabilities)
         for blocking, efficiency in _table(problem, capabilities).items()
-        for split in with_split_k(problem, blocking)
+        for split in with_split_k(problem, _trimmed(problem, blocking))
     }
 
 

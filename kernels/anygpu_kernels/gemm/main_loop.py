@@ -39,10 +39,10 @@ def multiply(
         a, b = Pairs.of(a), Pairs.of(b)
     shape = (*a.tensor.shape[:-1], b.outer)
     batch, rows, columns, k = map(typical, (product(shape[:-2]), a.outer, b.outer, _k_extent(a, b)))
-    problem = Problem(batch, rows, columns, k, arithmetic)
+    problem = Problem(batch, rows, columns, k, arithmetic, has_static_k=isinstance(_k_extent(a, b), int))
     if isinstance(b, Fragments):
-        problem = problem._replace(has_fragments=True, gathers=a.tensor.cost > 0, image=extent_of(a.image))
-    key = f"matrix {tuple(problem)} {a.k_major} {b.k_major} {a.tensor.cost} {b.tensor.cost}"
+        problem = problem._replace(has_fragments=True, gathers=a.gathers, image=extent_of(a.image))
+    key = f"matrix {tuple(problem)} {a.k_major} {b.k_major} {a.gathers} {b.tensor.cost}"
     options = once(("blockings", problem), lambda: candidates(problem, capabilities()))
     with tuned(key, options) as blocking:
         if blocking.has_halo:
@@ -139,7 +139,7 @@ def _accumulate(
     else:
         sums = ScalarAccumulator(tiles[0], tiles[1], blocking.down, blocking.across)
         # Bytes make few iterations, so fetching the code counts. A window's addresses need the long loop to hide in.
-        sums.in_parts |= type is I8X4 and not a.tensor.cost
+        sums.in_parts |= type is I8X4 and not a.gathers
 
     def fetch(iteration: Index) -> list[Fetched]:
         k = (first + iteration) * blocking.k

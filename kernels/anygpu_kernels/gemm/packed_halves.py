@@ -12,15 +12,23 @@ import operator
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
+import numpy as np
+
 from anygpu_graph.symbolic.sizes import Dim, ceil_div
-from anygpu_shaders.language import F16, F32, U32, Array, Index, Value, fma, loop, when
+from anygpu_graph.weights.recipe import Weight
+from anygpu_kernels.tensor.constants import packed
+from anygpu_kernels.tensor.lazy import LazyTensor, Width, computed
+from anygpu_shaders.language import F16, F16X2, F32, U32, Array, Index, Value, fma, loop, when
 from anygpu_shaders.language.conversions import pack, unpack
 from anygpu_shaders.language.halves import sum_halves
 
 from .accumulators import ScalarAccumulator
+from .blocking import VECTOR
+from .operands import arithmetic_of, is_huge
 from .shared_tiles import Operand
 
 LONGEST_RUN = 16  # Of products in one float16 sum. Longer ones round more, and measured no faster.
+WORDS_IN_A_LINE = 32  # A weight with no more columns is faster along K, where one cache line serves several iterations.
 EXPONENT = 0x7F80_0000
 
 
@@ -52,6 +60,32 @@ class Pairs(Operand):
 
     def element(self, batch: Index, outer: Index, k: Index) -> Value:
         return word_of([_halves(self).element(batch, outer, 2 * k + side) for side in (0, 1)])
+
+
+def weight_in_pairs(x: LazyTensor) -> LazyTensor | None:
+    """A right operand of shape (..., outer, K), if it is a weight to multiply as packed halves.
+
+    Its words lie along `outer`, as they do in a shared tile, so they get there as whole vectors.
+    """
+    if not x.is_weight or x.layout.is_broadcast or is_huge(x) or arithmetic_of(x).operand is not F16X2:
+        return None
+    *others, outer, k = map(int, x.shape)
+    if outer <= WORDS_IN_A_LINE:
+        return None
+    pitch, pairs, order = outer + -outer % VECTOR, -(-k // 2), [*range(len(others)), x.rank - 1, x.rank - 2]
+
+    def rearranged(weight: Weight) -> Weight:
+        words = weight.astype(np.float16).resized((*others, pitch, 2 * pairs)).view(np.uint32)
+        return words.transpose(order).view(np.float16).reshape((*others, pairs, pitch, 2))
+
+    def element(*indices: Index) -> Value:
+        pair, side = divmod(indices[-1], 2)
+        return stored[(*indices[:-2], pair, indices[-2], side)]
+
+    stored = packed(x, rearranged)
+    tensor = computed(x.shape, x.dtype, element, [stored], cost=0, order=order, width=Width.HALF)
+    tensor.stays_lazy = True
+    return tensor
 
 
 def _halves(pairs: Operand) -> Operand:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from anygpu_graph.symbolic.sizes import Dim, typical
+from anygpu_graph.symbolic.sizes import Dim, static_factor, typical
 from anygpu_kernels.tensor.lazy import LazyTensor, Tiling, Width, computed
 from anygpu_kernels.tensor.movement import broadcast_to, reshape
 from anygpu_kernels.tensor.reduction import SUM, reduce
@@ -15,15 +15,24 @@ from .arithmetic import Arithmetic
 from .fragments import COLUMNS_IN_A_LINE, Fragments, fragments_of
 from .main_loop import multiply
 from .operands import arithmetic_of, prepared, result_width
+from .packed_halves import weight_in_pairs
 from .shared_tiles import Operand
 
 GEMV_SIDE = 4  # With no more rows or columns than this, it is a GEMV: limited by memory, and done as a reduction.
 MANY_ROWS = 1024
 
 
-def right_operand(x: LazyTensor, batch: Sequence[Dim], rows: Dim) -> Operand | Fragments:
-    """Prepare x, of shape (..., outer, K), to multiply that many rows."""
-    return fragments_of(x, rows) or Operand(broadcast_to(prepared(x, is_right=True), (*batch, *x.shape[-2:])))
+def right_operand(x: LazyTensor, batch: Sequence[Dim], rows: Dim, is_image: bool = False) -> Operand | Fragments:
+    """Prepare x, of shape (..., outer, K), to multiply that many rows, which may be the pixels of images."""
+    has_many_rows = is_image or static_factor(rows) > GEMV_SIDE
+    return fragments_of(x, rows) or tiled_operand(x, batch, has_many_rows)
+
+
+def tiled_operand(x: LazyTensor, batch: Sequence[Dim], has_many_rows: bool) -> Operand:
+    """A weight has one form for all sizes. If a GEMV may read it, as in generating text, that form suits the GEMV."""
+    in_pairs = weight_in_pairs(x) if has_many_rows else None
+    tensor = broadcast_to(in_pairs or prepared(x, is_right=True), (*batch, *x.shape[-2:]))
+    return Operand(tensor, zero_when_masked=in_pairs is not None)
 
 
 def sum_type(x: LazyTensor) -> Scalar:
@@ -34,7 +43,7 @@ def contract(a: Operand, b: Operand | Fragments, order: Sequence[int] | None = N
     """Sum a[..., m, k] * b[..., n, k] over k."""
     dtype, width = (a.tensor.dtype.register, Width.WHOLE) if wide else (sum_type(a.tensor), result_width())
     # A GEMV would read each of a convolution's windows again for each filter.
-    reuses_windows = a.tensor.cost and typical(b.outer) > 1 and typical(a.outer) >= MANY_ROWS
+    reuses_windows = a.gathers and typical(b.outer) > 1 and typical(a.outer) >= MANY_ROWS
     if min(typical(a.outer), typical(b.outer)) <= GEMV_SIDE and not reuses_windows:
         result = _gemv(a, b, dtype, order)
     else:

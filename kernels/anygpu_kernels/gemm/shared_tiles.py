@@ -62,6 +62,11 @@ class Operand:
         order = self.tensor.layout.order
         return order.index(self.tensor.rank - 1) > order.index(self.tensor.rank - 2)
 
+    @property
+    def gathers(self) -> bool:
+        """Whether it takes work to find an element, as in a convolution's windows."""
+        return self.tensor.cost > 0 and not _is_only_loads(self.tensor)
+
     def element(self, batch: Index, outer: Index, k: Index) -> Value:
         """Zero beyond the tensor's edges."""
         inside = (outer < self.outer) & (k < self.k)

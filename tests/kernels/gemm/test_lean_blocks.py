@@ -92,6 +92,16 @@ def test_attention_on_each_matrix_instruction(device, monkeypatch, family, acros
     check_attention(device, monkeypatch, chosen, max(16, across * matrix.n), "fp16", 1e-2)
 
 
+@pytest.mark.parametrize(("k", "step"), [(3, 4), (24, 12), (36, 12), (100, 16)])
+def test_a_short_k_is_not_padded_to_whole_blocks(device, monkeypatch, k, step):
+    problem = blocking.Problem(1, 50_000, 32, k, Arithmetic(F32, F32))
+    assert blocking.candidates(problem, gpu("NVIDIA"))[0].k == step
+    assert blocking.candidates(problem._replace(has_static_k=False), gpu("NVIDIA"))[0].k % 8 == 0
+    monkeypatch.setattr(main_loop, "candidates", lambda *_: [blocking.Blocking(16, 16, step, 4, 4)])
+    feeds = {"a": normal(20, k)}
+    check(device, build([node("MatMul", "a b")], feeds, {"b": scaled(k, 20, depth=k)}), feeds, 1e-4)
+
+
 def test_gemm_that_is_unrolled_in_parts(device, monkeypatch):
     opened = open_device(device)
     monkeypatch.setattr(opened, "capabilities", dataclasses.replace(opened.capabilities, hoists_loads=True))

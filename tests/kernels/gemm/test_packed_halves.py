@@ -5,7 +5,7 @@ import os
 import numpy as np
 import pytest
 from plain_gpu import plain_gpu
-from support import build, check, node, normal, scaled
+from support import assert_same, build, check, node, normal, on_onnxruntime, plans_of, scaled
 
 import anygpu
 from anygpu.device.discovery import open_device
@@ -44,6 +44,31 @@ def attention(q, k, v, scale):
 def test_an_odd_k_of_two_inputs(device, packed, k):
     feeds = {"a": normal(2, 19, k), "b": scaled(2, k, 21, depth=k)}
     check(device, build([node("MatMul", "a b")], feeds), feeds, TOLERANCE, precision="fp16")
+
+
+@pytest.mark.parametrize("weights", [(100, 40), (77, 35), (1, 33), (2, 19, 37)])
+def test_a_weight_whose_words_lie_along_its_columns(device, packed, weights):
+    a = normal(2, 9, weights[-2])
+    check(device, *product(a, scaled(*weights, depth=weights[-2])), TOLERANCE, precision="fp16")
+
+
+@pytest.mark.parametrize(("window", "group"), [(1, 1), (2, 2), (3, 1)])
+def test_filters_whose_words_lie_along_them(device, packed, window, group):
+    feeds, weights = {"x": normal(1, 18, 7, 6)}, scaled(70, 18 // group, window, window, depth=18 * window**2)
+    model = build([node("Conv", "x w", group=group)], feeds, {"w": weights})
+    check(device, model, feeds, TOLERANCE, precision="fp16")
+
+
+@pytest.mark.parametrize(("tokens", "is_along_k"), [(1, True), (9, False)])
+def test_every_batch_shares_one_form_of_a_weight(device, packed, tokens, is_along_k):
+    weights = {"b": scaled(24, 40, depth=24)}
+    model = build([node("MatMul", "a b")], {"a": normal(1, tokens, 24)}, weights, dynamic={"a": {0: "batch"}})
+    session = anygpu.InferenceSession(model, device, "fp16", fallback=False)
+    for batch in (1, 20):
+        feeds = {"a": normal(batch, tokens, 24)}
+        assert_same(session.run(None, feeds), on_onnxruntime(model, feeds), TOLERANCE)
+    (weight,) = {weight for plan in plans_of(session) for weight in plan.executable.weights}
+    assert ("uint32" not in {step.dtype for step in weight.steps}) == is_along_k
 
 
 def test_a_pair_counts_as_two_products(device, packed):

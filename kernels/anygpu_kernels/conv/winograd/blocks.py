@@ -11,6 +11,7 @@ from anygpu_kernels.gemm import registers
 from anygpu_kernels.gemm.arithmetic import Arithmetic
 from anygpu_kernels.gemm.blocking import (
     MOST_CANDIDATES,
+    VECTOR,
     Blocking,
     Problem,
     estimated_cycles,
@@ -22,9 +23,6 @@ from anygpu_shaders.language import F16X2, F32, Capabilities, Index
 
 from .strips import strips_along
 from .transforms import F2, F4, TAPS, Transforms
-
-VECTOR = 4  # Words that move together.
-
 
 FEWEST_CHANNELS = 16  # With fewer, the transforms of the outputs cost what the multiplications save.
 HOISTED = 8  # Registers to spare for a compiler that starts loads early even if it then spills.
@@ -137,13 +135,15 @@ FLOAT_BLOCKS = {
     Blocks(F4, 4, 4, 32, 4, 8): 0.47,
 }
 PACKED_BLOCKS = {
-    Blocks(F2, 8, 16, 32, 4, 8): 0.50,
-    Blocks(F2, 8, 8, 64, 4, 8): 0.50,
-    Blocks(F2, 7, 8, 64, 4, 8): 0.48,
-    Blocks(F2, 6, 8, 32, 4, 8): 0.46,
+    Blocks(F2, 8, 16, 32, 4, 8): 0.54,
+    Blocks(F2, 8, 8, 64, 4, 8): 0.54,
+    Blocks(F2, 7, 8, 64, 4, 8): 0.51,
+    Blocks(F2, 8, 4, 32, 4, 8): 0.50,
     Blocks(F2, 7, 8, 32, 4, 8): 0.45,
-    Blocks(F2, 4, 8, 32, 4, 8): 0.45,
-    Blocks(F2, 4, 4, 32, 4, 8): 0.40,
+    Blocks(F2, 6, 8, 32, 4, 8): 0.56,
+    Blocks(F2, 5, 8, 32, 4, 8): 0.52,
+    Blocks(F2, 4, 8, 32, 4, 8): 0.50,
+    Blocks(F2, 4, 4, 32, 4, 8): 0.46,
 }
 
 

@@ -11,13 +11,14 @@ import itertools
 from dataclasses import dataclass
 
 from anygpu_graph.symbolic.sizes import Dim, ceil_div
+from anygpu_kernels.gemm.blocking import VECTOR
 from anygpu_kernels.gemm.packed_halves import add_outer_product, is_spoiled, word_of
 from anygpu_kernels.gemm.shared_tiles import Fetched, Operand, prefetching
 from anygpu_kernels.tensor.lazy import LazyTensor
 from anygpu_kernels.tensor.storage import Writer
 from anygpu_shaders.language import F32, Array, Index, Scalar, Value, constant, loop, masked, unravel, when
 
-from .blocks import VECTOR, Blocks
+from .blocks import Blocks
 from .strips import Strip, Strips
 from .sums import Sums, tasks
 from .transforms import TAPS, transformed

@@ -8,8 +8,8 @@ from anygpu_graph.symbolic.sizes import product, typical
 from anygpu_graph.symbolic.windows import Window
 from anygpu_kernels.context import capabilities, once, tuned
 from anygpu_kernels.gemm.main_loop import summed
-from anygpu_kernels.gemm.operands import arithmetic_of, prepared, result_width
-from anygpu_kernels.gemm.shared_tiles import Operand
+from anygpu_kernels.gemm.operands import arithmetic_of, result_width
+from anygpu_kernels.gemm.selection import tiled_operand
 from anygpu_kernels.tensor.lazy import LazyTensor
 from anygpu_kernels.tensor.movement import reshape
 from anygpu_kernels.tensor.templates import blank, launch
@@ -37,7 +37,7 @@ def winograd(x: LazyTensor, weights: LazyTensor, windows: Sequence[Window]) -> L
     options = once(("winograd", layer), lambda: candidates(layer, capabilities()))
     if not options:
         return None
-    matrix = Operand(prepared(reshape(weights, (shape[-1], product(weights.shape[1:]))), is_right=True))
+    matrix = tiled_operand(reshape(weights, (shape[-1], product(weights.shape[1:]))), (), has_many_rows=True)
     with tuned(f"winograd {tuple(layer)}", options) as blocks:
         strips = Strips(x.shape[0], tuple(windows), (blocks.rows, blocks.transforms.width))
         kernel = Winograd(x, matrix, strips, arithmetic.operand, blocks)

@@ -10,12 +10,13 @@ from typing import Any, NamedTuple
 
 from anygpu_graph.symbolic.sizes import ceil_div
 from anygpu_kernels.gemm.arithmetic import multiply_add
+from anygpu_kernels.gemm.blocking import VECTOR
 from anygpu_kernels.gemm.packed_halves import partial_sums
 from anygpu_kernels.gemm.shared_tiles import Fetched, SharedTile
 from anygpu_shaders.ir.tree import current
 from anygpu_shaders.language import F32, Array, Index, Scalar, Value, barrier, loop, thread_id, unravel, when
 
-from .blocks import VECTOR, Blocks
+from .blocks import Blocks
 from .transforms import TAPS, Matrix, transformed
 
 
