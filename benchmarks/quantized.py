@@ -24,8 +24,21 @@ import anygpu
 FORMS = {"resnet50_b32": ("QDQ", "QInt8"), "mobilenet_v2_b32": ("QOperator", "QUInt8"), "minilm_b32": None}
 APIS = ("vulkan", "opencl")
 # By ANYGPU_LIMITS. float32 never uses tensor cores.
-KINDS = {"": ("fp16", "int8"), "tile": ("fp32", "fp16", "int8")}
+FLOAT_KINDS = {"": ["fp16"], "tile": ["fp32", "fp16"]}
 WARMING_SECONDS = 1  # An idle GPU lowers its clocks.
+
+
+def integer_kinds(name):
+    """A dynamic model has floats between its layers, so `precision` matters to it."""
+    return ["int8"] if FORMS[name] else ["int8", "int8 fp16"]
+
+
+def cases_of(names, apis, limits):
+    return [
+        (name, api, limits, kind)
+        for name, api in product(names, apis)
+        for kind in FLOAT_KINDS[limits] + integer_kinds(name)
+    ]
 
 
 def feeds_of(path):
@@ -73,7 +86,7 @@ def references(files):
 
 
 def session_for(files, api, kind):
-    path, precision = (files[1], "fp32") if kind == "int8" else (files[0], kind)
+    path, precision = files["int8" in kind], "fp16" if "fp16" in kind else "fp32"
     return anygpu.InferenceSession(path, api, precision, fallback=False)
 
 
@@ -87,7 +100,8 @@ def timings(models, apis, limits):
     import peers
 
     os.environ["ANYGPU_LIMITS"], runs = limits, {}
-    for (name, files), api, kind in product(models.items(), apis, KINDS[limits]):
+    for name, api, _, kind in cases_of(models, apis, limits):
+        files = models[name]
         session = session_for(files, api, kind)
         tensors = {key: session.upload(array) for key, array in feeds_of(files[0]).items()}
         session.run_on_device(None, tensors)
@@ -108,16 +122,16 @@ def report(models, apis, ms, outputs, expected):
     print("| fp16, `tile` | int8, `tile` | Its speed over fp32's | Error | Quantising's own |")
     print("|---|---|" + "--:|" * 9)
     is_right = True
-    for name, api in product(models, apis):
-        half, integer = (ms[name, api, "", kind] for kind in KINDS[""])
-        single, plain_half, plain_integer = (ms[name, api, "tile", kind] for kind in KINDS["tile"])
+    for name, kind, api in [(name, *rest) for name in models for rest in product(integer_kinds(name), apis)]:
+        half, integer = (ms[name, api, "", each] for each in ("fp16", kind))
+        single, plain_half, plain_integer = (ms[name, api, "tile", each] for each in ("fp32", "fp16", kind))
         real, quantized = expected[name]
         error, noise = (
-            max(distance(outputs[name, api, each, "int8"], quantized) for each in KINDS),
+            max(distance(outputs[name, api, each, kind], quantized) for each in FLOAT_KINDS),
             distance(quantized, real),
         )
         is_right &= error <= 2 * noise
-        cells = [f"{name}, {FORMS[name][0] if FORMS[name] else 'dynamic'}", api]
+        cells = [f"{name}, {FORMS[name][0] if FORMS[name] else 'dynamic'}{kind.removeprefix('int8')}", api]
         cells += [f"{single:.2f}", f"{half:.2f}", f"{integer:.2f}", f"{integer / half:.2f}"]
         cells += [f"{plain_half:.2f}", f"{plain_integer:.2f}", f"{single / plain_integer:.2f}"]
         print("|", " | ".join([*cells, f"{error:.1e}", f"{noise:.1e}"]), "|")
@@ -133,15 +147,15 @@ def main():
     # A device reads its limits when it is opened, so each task gets a new process.
     with ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
         models = dict(zip(names, pool.map(prepare, names)))
-        cases = [
-            (name, api, limits, kind) for name, api, limits in product(names, apis, KINDS) for kind in KINDS[limits]
-        ]
-        cases.sort(key=lambda case: (case[1] != "opencl", case[3] != "int8"))  # The slowest to compile go first.
+        cases = [case for limits in FLOAT_KINDS for case in cases_of(names, apis, limits)]
+        cases.sort(key=lambda case: (case[1] != "opencl", "int8" not in case[3]))  # The slowest to compile go first.
         started = {case: pool.submit(first_run, models[case[0]], *case[1:]) for case in cases}
         expected = dict(zip(names, pool.map(references, models.values())))
         outputs = {case: job.result() for case, job in started.items()}
         ms = {
-            key: each for limits in KINDS for key, each in pool.submit(timings, models, apis, limits).result().items()
+            key: each
+            for limits in FLOAT_KINDS
+            for key, each in pool.submit(timings, models, apis, limits).result().items()
         }
     raise SystemExit(0 if report(models, apis, ms, outputs, expected) else "some of anygpu's results are wrong")
 

@@ -189,6 +189,9 @@ def _is_layer_output(value: ir.Value | None) -> bool:
     if add := _made_by(value, "Add"):
         varying = [each for each in add.inputs if each and not is_constant(each)]
         value = varying[0] if len(varying) == 1 else None
+    if scaling := _made_by(value, "Mul"):  # A dynamically quantised layer casts its sums, and then scales them.
+        casts = (_made_by(each, "Cast") for each in scaling.inputs)
+        return any(cast is not None and _made_by(cast.inputs[0], "MatMulInteger") is not None for cast in casts)
     return _made_by(value, *LAYERS) is not None
 
 

@@ -10,6 +10,7 @@ import numpy as np
 from anygpu_graph.errors import Error
 from anygpu_graph.nodes import INTERNAL
 from anygpu_graph.symbolic.windows import windows
+from anygpu_kernels.gemm.operands import result_width
 from anygpu_kernels.integer.convolution import Codes, integer_convolve
 from anygpu_kernels.integer.matmul import integer_matmul
 from anygpu_kernels.integer.rounding import saturated
@@ -22,6 +23,7 @@ from anygpu_shaders import maths
 from anygpu_shaders.language import F32, I8, I32, U8, Value
 
 from .arguments import of_one_type
+from .arithmetic import UNSCALED_SUMS
 from .conv import check_weights
 from .forwarding import with_attributes_of
 from .quantizing import codes_of
@@ -82,7 +84,12 @@ def requantized(
 def rescaled(sums: LazyTensor, left: LazyTensor, right: LazyTensor) -> LazyTensor:
     """The same as floats."""
     factors = broadcast_to(_factors(*of_one_type(left, right)), sums.shape)
-    return pointwise(lambda value, factor: value.to(F32) * factor, sums, factors, dtype=F32)
+    return pointwise(lambda value, factor: value.to(F32) * factor, sums, factors, dtype=F32, width=result_width())
+
+
+def _unscaled(sums: LazyTensor) -> LazyTensor:
+    sums.made_as = UNSCALED_SUMS
+    return sums
 
 
 @operator("MatMulInteger")
@@ -91,7 +98,7 @@ def matmul_integer(
 ) -> LazyTensor:
     _check_codes(a, a_zero)
     _check_codes(b, b_zero)
-    return integer_matmul(a, b, a_zero and _by_row(a_zero), b_zero)
+    return _unscaled(integer_matmul(a, b, a_zero and _by_row(a_zero), b_zero))
 
 
 @operator("QLinearMatMul")
@@ -135,7 +142,7 @@ def conv_integer(
         raise Error(f"its input takes one zero point, not shape {list(x_zero.shape)}")
     if bias and (bias.dtype is not I32 or bias.count not in (1, weights.shape[0])):
         raise Error(f"a bias of {bias.dtype} and shape {list(bias.shape)} does not fit {weights.shape[0]} filters")
-    return integer_convolve(Codes(x, x_zero), Codes(weights, weights_zero), bias, axes, group)
+    return _unscaled(integer_convolve(Codes(x, x_zero), Codes(weights, weights_zero), bias, axes, group))
 
 
 @operator("QLinearConv")

@@ -83,6 +83,31 @@ def test_layers_with_different_scales_share_their_kernels(device):
     assert [kernel.name for kernel in plans_of(session)[0].executable.kernels].count("matrix") == 2  # One is the last.
 
 
+@pytest.mark.parametrize(
+    ("op_type", "shape", "weights"),
+    [("MatMulInteger", (9, 64), (64, 12)), ("ConvInteger", (1, 64, 3, 3), (12, 64, 1, 1))],
+)
+def test_fp16_halves_a_dynamic_layer_only_once_it_is_scaled(device, op_type, shape, weights):
+    """The sums are beyond float16's range. What follows them is too costly to compute twice, so it is stored."""
+    nodes = [
+        node("DynamicQuantizeLinear", "x", "q scale zero"),
+        node(op_type, "q w zero", "sums"),
+        node("Cast", "sums", "real", to=1),
+        node("Mul", "scale s", "factor"),
+        node("Mul", "real factor", "y"),
+        node("ReduceMax", "real", "largest"),
+        node("Tanh", "y", "t"),
+        node("Exp", "t", "costly"),
+        node("DynamicQuantizeLinear", "costly", "codes step shift"),
+        node("DequantizeLinear", "codes step shift", "result"),
+    ]
+    feeds, constants = {"x": abs(normal(*shape))}, {"w": integers(*weights) // 2 + 64, "s": np.float32(1e-4)}
+    model = build(nodes, feeds, constants)
+    assert on_onnxruntime(model, feeds)[0] > 1e5
+    session = check(device, model, feeds, 1e-2, precision="fp16")
+    assert "float16" in {slot.dtype for slot in plans_of(session)[0].executable.slots}
+
+
 def test_dynamic_layers_of_one_input_are_one_gemm(device):
     nodes, constants = [node("DynamicQuantizeLinear", "x", "q scale zero")], {}
     for n, width in enumerate((6, 10, 5)):
