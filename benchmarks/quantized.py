@@ -122,7 +122,8 @@ def report(models, apis, ms, outputs, expected):
     print("| fp16, `tile` | int8, `tile` | Its speed over fp32's | Error | Quantising's own |")
     print("|---|---|" + "--:|" * 9)
     is_right = True
-    for name, kind, api in [(name, *rest) for name in models for rest in product(integer_kinds(name), apis)]:
+    rows = [(name, kind) for name in models for kind in integer_kinds(name)]
+    for (name, kind), api in product(rows, apis):
         half, integer = (ms[name, api, "", each] for each in ("fp16", kind))
         single, plain_half, plain_integer = (ms[name, api, "tile", each] for each in ("fp32", "fp16", kind))
         real, quantized = expected[name]

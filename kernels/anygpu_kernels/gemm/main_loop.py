@@ -25,7 +25,7 @@ from .fragments import Fragments
 from .halo import convolve_with_halo, extent_of
 from .operands import result_width
 from .packed_halves import PackedAccumulator, Pairs
-from .shared_tiles import Fetched, Operand, SharedTile, mma_k_major, prefetching
+from .shared_tiles import Fetched, Operand, SharedTile, SkewedTile, mma_k_major, prefetching
 
 MOST_ADDED_POINTWISE = 8
 BAND = 8  # Workgroups go down this many blocks before they go across, so that those in flight share their inputs.
@@ -130,7 +130,12 @@ def _accumulate(
     """The main loop where both operands pass through shared memory."""
     type, matrix = arithmetic.operand, arithmetic.matrix
     k_major = (mma_k_major(a), mma_k_major(b)) if matrix else (a.k_major and not blocking.transposes, False)
-    tiles = [SharedTile(type, side, blocking.k, each) for side, each in zip((blocking.rows, blocking.columns), k_major)]
+    tiles = [
+        SkewedTile(type, side, blocking.k)
+        if type is F16X2 and operand.k_major and not along_k
+        else SharedTile(type, side, blocking.k, along_k)
+        for operand, side, along_k in zip((a, b), (blocking.rows, blocking.columns), k_major)
+    ]
     sums: SharedMmaAccumulator | ScalarAccumulator
     if matrix:
         sums = SharedMmaAccumulator(tiles[0], tiles[1], blocking.down, blocking.across, may_permute=b.k_major)
@@ -146,7 +151,8 @@ def _accumulate(
         return [tiles[0].fetch(a, batch, top, k), tiles[1].fetch(b, batch, left, k)]
 
     sums.clear()
-    for _ in prefetching(tiles, fetch, iterations):
+    # Packed iterations are short, and NVIDIA's Vulkan compiler would start their loads too late.
+    for _ in prefetching(tiles, fetch, iterations, loads_first=type is F16X2):
         sums.accumulate()
     if isinstance(sums, PackedAccumulator):
         sums.recover(a, b, batch, top, left, first * blocking.k, iterations * blocking.k)

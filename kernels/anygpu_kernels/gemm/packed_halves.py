@@ -28,7 +28,6 @@ from .operands import arithmetic_of, is_huge
 from .shared_tiles import Operand
 
 LONGEST_RUN = 16  # Of products in one float16 sum. Longer ones round more, and measured no faster.
-WORDS_IN_A_LINE = 32  # A weight with no more columns is faster along K, where one cache line serves several iterations.
 EXPONENT = 0x7F80_0000
 
 
@@ -70,8 +69,6 @@ def weight_in_pairs(x: LazyTensor) -> LazyTensor | None:
     if not x.is_weight or x.layout.is_broadcast or is_huge(x) or arithmetic_of(x).operand is not F16X2:
         return None
     *others, outer, k = map(int, x.shape)
-    if outer <= WORDS_IN_A_LINE:
-        return None
     pitch, pairs, order = outer + -outer % VECTOR, -(-k // 2), [*range(len(others)), x.rank - 1, x.rank - 2]
 
     def rearranged(weight: Weight) -> Weight:

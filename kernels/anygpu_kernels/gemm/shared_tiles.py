@@ -31,6 +31,7 @@ from anygpu_shaders.language import (
 from .operands import is_movement
 
 Fetched = list[tuple[Value, list[tuple[Index, Index, Value]]]]
+BANKS = 32  # Of shared memory, a word wide.
 
 
 class Image(NamedTuple):
@@ -151,19 +152,38 @@ class SharedTile:
             yield cooperative.load(use, self.memory, start, self.pitch, column_major=self.k_major == (use == "b"))
 
 
+class SkewedTile(SharedTile):
+    """A tile of words that lies along `outer`, and is filled from vectors along K.
+
+    Such vectors start four lines apart, where a spare vector on each line would put every other one in the same banks.
+    """
+
+    def __init__(self, type: Scalar, outer: int, k: int) -> None:
+        super().__init__(type, outer, k, k_major=False)
+        self.skew = max(BANKS // k, 1) * self.lanes
+
+    def position(self, outer: Any, k: Any) -> Index:
+        line = Index() + k
+        return line * self.outer + line // self.lanes * self.skew + outer
+
+
 def prefetching(
-    tiles: Sequence[SharedTile], fetch: Callable[[Index], list[Fetched]], iterations: Dim | Index
+    tiles: Sequence[SharedTile],
+    fetch: Callable[[Index], list[Fetched]],
+    iterations: Dim | Index,
+    loads_first: bool = False,
 ) -> Iterator[Index]:
     """A main loop whose body finds its blocks in the shared tiles, while the next iteration's loads are in flight.
 
     A second stage would save a barrier, but it measured no faster: compilers then move the stores, and their wait,
-    into the arithmetic.
+    into the arithmetic. `loads_first` puts the loads before the barrier that starts an iteration.
     """
 
     def put(fetched: list[Fetched]) -> None:
         for tile, values in zip(tiles, fetched):
             tile.put(values)
-        barrier()
+        if not loads_first:
+            barrier()
 
     is_single = not isinstance(iterations, Index) and same(iterations, 1)
     put(fetch(Index()))
@@ -171,11 +191,15 @@ def prefetching(
         # Knowing that the next iteration exists lets its loads share this one mask, where the blocks are whole.
         with masked(iteration + 1 < iterations), postponed() as finish_fetching:
             upcoming = [] if is_single else fetch(Index.of(Value((iteration + 1).op), 0, iteration.bounds[1]))
+        if loads_first:
+            barrier()
         yield iteration
         if upcoming:
             barrier()
             finish_fetching()
             put(upcoming)
+    if loads_first and not is_single:
+        barrier()  # An epilogue may reuse the tiles' memory.
 
 
 def fetching(
