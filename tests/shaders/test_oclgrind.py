@@ -18,6 +18,8 @@ from support import build, check, i64, node, normal, single
 
 import anygpu
 from anygpu.device.discovery import open_device
+from anygpu_kernels.gemm import main_loop, operands
+from anygpu_kernels.gemm.blocking import Blocking
 from anygpu_kernels.schedule import geometry
 from anygpu_shaders.language import collectives
 
@@ -46,6 +48,10 @@ def products():
     with plain_gpu("opencl"):  # Winograd.
         one("Conv", normal(1, 4, 4, 5), normal(6, 4, 3, 3), pads=[1, 1, 1, 1])
     check("opencl", *single("Attention", *(normal(1, 1, 35, 8, seed=seed) for seed in range(3)), opset=23, is_causal=1))
+    with pytest.MonkeyPatch.context() as patch:  # Packed halves order their loop differently. Floats stand in for them.
+        patch.setattr(operands, "packs_halves", lambda: True)
+        patch.setattr(main_loop, "candidates", lambda *_: [Blocking(16, 16, 8, 4, 4)])
+        check("opencl", *single("MatMul", normal(19, 37), normal(37, 13, seed=1)), 1e-2, precision="fp16")
     one("GRU", normal(3, 1, 2), normal(1, 15, 2), normal(1, 15, 5), hidden_size=5)
 
 
