@@ -63,11 +63,11 @@ def _layer(product: ir.Node, source: ir.Node) -> _Layer | None:
     if product.domain or (codes, codes_zero) != tuple(source.outputs)[::2] or not weight or len(_shape(weight)) != 2:
         return None
     cast = _reader(product, "Cast")
-    scaled = _reader(cast, "Mul") if cast is not None and cast.outputs[0].dtype == ir.DataType.FLOAT else None
+    scaled = _reader(cast, "ScaledSums") if cast is not None and cast.outputs[0].dtype == ir.DataType.FLOAT else None
     if cast is None or scaled is None or not (factor := _other(scaled, cast.outputs[0])):
         return None
     scales = factor.producer()
-    if scales is None or scales.op_type != "Mul" or _reader(scales, "Mul") is not scaled:
+    if scales is None or scales.op_type != "Mul" or _reader(scales, "ScaledSums") is not scaled:
         return None
     scale, fitting = _other(scales, source.outputs[1]), [(), _shape(weight)[1:]]
     if not scale or _shape(scale) not in fitting or (zero and _shape(zero) not in fitting) or 0 in _shape(weight):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from itertools import permutations
 from typing import Any
 
 import onnx_ir as ir
@@ -17,7 +18,7 @@ from .quantized import gathers_narrow_table, in_bytes, stays_packed
 
 Rewrite = Callable[[ir.Node], None]
 REWRITES: dict[str, list[Rewrite]] = {}
-LAYERS = ("Conv", "Gemm", "MatMul")
+LAYERS = (("", "Conv"), ("", "Gemm"), ("", "MatMul"), (INTERNAL, "ScaledSums"))
 
 
 def rewrite(graph: ir.Graph, falls_back: Callable[[ir.Node], bool]) -> None:
@@ -107,6 +108,22 @@ def _product_of_scales(node: ir.Node) -> None:
             return _become(node, "Mul", [dynamic, fixed])
 
 
+@_rewrites("Mul")
+def _scaled_sums(node: ir.Node) -> None:
+    """A dynamically quantised layer's sums, as floats, times both their scales. Only then may they fit in float16."""
+    for real, factor in (node.inputs, node.inputs[::-1]):
+        cast, scales = _made_by(real, "Cast"), factor and factor.producer()
+        layer = cast and _made_by(cast.inputs[0], "MatMulInteger", "ConvInteger")
+        source = layer and _made_by(layer.inputs[0], "DynamicQuantizeLinear")
+        if not (real and layer and source and scales and scales.op_type == "Mul" and _is_single(real)):
+            continue
+        orders = permutations(filter(None, scales.inputs), 2)
+        if any(scale in source.outputs[1:2] and is_constant(fixed) for scale, fixed in orders):
+            _become(node, "ScaledSums", [real, factor])
+            node.meta[MERGED] |= names_of(layer)  # So that `keep_fp32` of the layer keeps its result.
+            return
+
+
 @_rewrites("Reciprocal")
 @_rewrites("Div")
 def _rsqrt(node: ir.Node) -> None:
@@ -189,10 +206,8 @@ def _is_layer_output(value: ir.Value | None) -> bool:
     if add := _made_by(value, "Add"):
         varying = [each for each in add.inputs if each and not is_constant(each)]
         value = varying[0] if len(varying) == 1 else None
-    if scaling := _made_by(value, "Mul"):  # A dynamically quantised layer casts its sums, and then scales them.
-        casts = (_made_by(each, "Cast") for each in scaling.inputs)
-        return any(cast is not None and _made_by(cast.inputs[0], "MatMulInteger") is not None for cast in casts)
-    return _made_by(value, *LAYERS) is not None
+    layer = value.producer() if value else None
+    return layer is not None and (layer.domain, layer.op_type) in LAYERS
 
 
 @_rewrites("MatMul")

@@ -118,7 +118,7 @@ class FlashAttention:
     def scores(self, row: Row, batch: Index, top: Index, left: Index) -> Row:
         """Evaluate the model's own scaling and masking on products that are still in registers."""
         scores, writing, results = self.softmax.scores, current_kernel(), []
-        # Rows beyond the last are never stored. With no mask of their own, rows share the loads of a mask over keys.
+        # Rows beyond the last are never stored. Clamping them lets all rows share the loads of a padding mask.
         query = (top + row[0]).clamp(0, self.queries.outer - 1)
         for column, value in row[1]:
             writing.supplied[self.product], exists = value, left + column < self.keys.outer

@@ -95,8 +95,8 @@ SCALAR_BLOCKS = {
     Blocking(128, 16, 16, 32, 4): 0.34,
     Blocking(32, 32, 8, 8, 8): 0.30,
 }
-# On an H100, where a few follow their neighbours. K counts pairs, and so does the peak.
-# A sum takes two registers, so threads hold half as many.
+# On an H100, where a few follow their neighbours. K counts words, and so does the peak.
+# Threads hold half as many sums, since one of packed halves takes two registers.
 PACKED_BLOCKS = {
     Blocking(64, 128, 16, 16, 16): 0.66,
     Blocking(128, 64, 16, 16, 16): 0.62,
@@ -155,7 +155,7 @@ PACKED_LATENCIES = 150, 3.7, 96
 
 
 def _takes_packed_blocks(arithmetic: Arithmetic, capabilities: Capabilities) -> bool:
-    """Bytes do on NVIDIA, whose dot products have half the rate of FMAs, so that few sums keep them busy."""
+    """Also true of bytes on GPUs like the one that was timed, where a dot product takes as long as two FMAs."""
     return arithmetic.operand is F16X2 or (arithmetic.operand is I8X4 and not registers.is_scarce(capabilities))
 
 

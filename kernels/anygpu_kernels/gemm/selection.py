@@ -29,7 +29,7 @@ def right_operand(x: LazyTensor, batch: Sequence[Dim], rows: Dim, is_image: bool
 
 
 def tiled_operand(x: LazyTensor, batch: Sequence[Dim], has_many_rows: bool) -> Operand:
-    """A weight has one form for all sizes. If a GEMV may read it, as in generating text, that form suits the GEMV."""
+    """A weight should keep one form for all sizes. If a GEMV may read it, as in generating text, it is the GEMV's."""
     in_pairs = weight_in_pairs(x) if has_many_rows and typical(x.shape[-2]) > GEMV_SIDE else None
     tensor = broadcast_to(in_pairs or prepared(x, is_right=True), (*batch, *x.shape[-2:]))
     return Operand(tensor, zero_when_masked=in_pairs is not None)

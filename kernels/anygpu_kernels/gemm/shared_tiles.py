@@ -199,7 +199,7 @@ def prefetching(
             finish_fetching()
             put(upcoming)
     if loads_first and not is_single:
-        barrier()  # An epilogue may reuse the tiles' memory.
+        barrier()  # Either way, the tiles are at rest when it ends.
 
 
 def fetching(

@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterable
 from anygpu_graph.errors import Error
 from anygpu_graph.nodes import INTERNAL
 from anygpu_graph.symbolic.arithmetic import clip_bounds
-from anygpu_kernels.gemm.operands import result_width
 from anygpu_kernels.tensor.lazy import LazyTensor
 from anygpu_kernels.tensor.pointwise import COSTLY, convert, pointwise, widened
 from anygpu_shaders import maths
@@ -19,8 +18,6 @@ from anygpu_shaders.maths import special, trigonometry
 from .arguments import of_one_type, type_of
 from .reducing import widest_float
 from .registry import operator
-
-UNSCALED_SUMS = "unscaled sums"  # What an integer GEMM's result, and its cast to a float, are `made_as`.
 
 
 def unary(op_type: str, function: Callable[[Value], Value], cost: int = 1, domain: str = "") -> None:
@@ -62,17 +59,11 @@ for _name in ("Sin", "Cos", "Tan", "Asin", "Acos", "Atan", "Sinh", "Cosh", "Asin
     unary(_name, getattr(trigonometry, _name.lower()), 2 * COSTLY)
 binary("Add", python.add)
 binary("Sub", python.sub)
+binary("Mul", python.mul)
 binary("Div", maths.divide, 2)
 variadic("Sum", python.add)
 variadic("Max", maths.maximum)
 variadic("Min", maths.minimum)
-
-
-@operator("Mul")
-def multiply(a: LazyTensor, b: LazyTensor) -> LazyTensor:
-    """An integer GEMM's sums are too large for float16. Once scaled, they are kept as a float GEMM's result is."""
-    width = result_width() if UNSCALED_SUMS in (a.made_as, b.made_as) else None
-    return pointwise(python.mul, *of_one_type(a, b), width=width)
 
 
 @operator("Mean")

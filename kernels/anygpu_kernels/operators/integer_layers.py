@@ -15,7 +15,7 @@ from anygpu_kernels.integer.convolution import Codes, integer_convolve
 from anygpu_kernels.integer.matmul import integer_matmul
 from anygpu_kernels.integer.rounding import saturated
 from anygpu_kernels.tensor.constants import constant_array, from_array
-from anygpu_kernels.tensor.lazy import LazyTensor
+from anygpu_kernels.tensor.lazy import LazyTensor, Width
 from anygpu_kernels.tensor.movement import broadcast_to, reshape
 from anygpu_kernels.tensor.pointwise import pointwise
 from anygpu_kernels.tensor.uniforms import as_uniform
@@ -23,7 +23,6 @@ from anygpu_shaders import maths
 from anygpu_shaders.language import F32, I8, I32, U8, Value
 
 from .arguments import of_one_type
-from .arithmetic import UNSCALED_SUMS
 from .conv import check_weights
 from .forwarding import with_attributes_of
 from .quantizing import codes_of
@@ -81,15 +80,16 @@ def requantized(
     return codes_of(element, sums, *(broadcast_to(each, sums.shape) for each in parameters), dtype=dtype)
 
 
-def rescaled(sums: LazyTensor, left: LazyTensor, right: LazyTensor) -> LazyTensor:
-    """The same as floats."""
+def rescaled(sums: LazyTensor, left: LazyTensor, right: LazyTensor, width: Width | None = None) -> LazyTensor:
+    """The same as floats. Dynamic layers ask for the `width` of a float GEMM's result."""
     factors = broadcast_to(_factors(*of_one_type(left, right)), sums.shape)
-    return pointwise(lambda value, factor: value.to(F32) * factor, sums, factors, dtype=F32, width=result_width())
+    return pointwise(lambda value, factor: value.to(F32) * factor, sums, factors, dtype=F32, width=width)
 
 
-def _unscaled(sums: LazyTensor) -> LazyTensor:
-    sums.made_as = UNSCALED_SUMS
-    return sums
+@operator("ScaledSums", domain=INTERNAL)
+def scaled_sums(sums: LazyTensor, factor: LazyTensor) -> LazyTensor:
+    """The result of a dynamic layer that is spelled with a Cast and a Mul."""
+    return pointwise(Value.__mul__, *of_one_type(sums, factor), width=result_width())
 
 
 @operator("MatMulInteger")
@@ -98,7 +98,7 @@ def matmul_integer(
 ) -> LazyTensor:
     _check_codes(a, a_zero)
     _check_codes(b, b_zero)
-    return _unscaled(integer_matmul(a, b, a_zero and _by_row(a_zero), b_zero))
+    return integer_matmul(a, b, a_zero and _by_row(a_zero), b_zero)
 
 
 @operator("QLinearMatMul")
@@ -142,7 +142,7 @@ def conv_integer(
         raise Error(f"its input takes one zero point, not shape {list(x_zero.shape)}")
     if bias and (bias.dtype is not I32 or bias.count not in (1, weights.shape[0])):
         raise Error(f"a bias of {bias.dtype} and shape {list(bias.shape)} does not fit {weights.shape[0]} filters")
-    return _unscaled(integer_convolve(Codes(x, x_zero), Codes(weights, weights_zero), bias, axes, group))
+    return integer_convolve(Codes(x, x_zero), Codes(weights, weights_zero), bias, axes, group)
 
 
 @operator("QLinearConv")

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from anygpu_graph.errors import Error
+from anygpu_kernels.gemm.operands import result_width
 from anygpu_kernels.tensor.lazy import LazyTensor
 from anygpu_kernels.tensor.pointwise import convert
 
@@ -29,7 +30,7 @@ def matmul_integer_to_float(
     bias: LazyTensor | None = None,
 ) -> LazyTensor:
     sums = matmul_integer(a, b, a_zero and scalar(a_zero, "first zero point"), b_zero)
-    result = rescaled(sums, a_scale, b_scale)
+    result = rescaled(sums, a_scale, b_scale, result_width())
     return convert(summed(result, bias and convert(bias, result.dtype)), a_scale.dtype)
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from anygpu_graph.nodes import INTERNAL
-from anygpu_kernels.gemm.operands import swapped
+from anygpu_kernels.gemm.operands import result_width, swapped
 from anygpu_kernels.matmul import matmul
 from anygpu_kernels.tensor.constants import from_array, packed
 from anygpu_kernels.tensor.lazy import LazyTensor
@@ -46,7 +46,7 @@ def merged_matmul_integer(x: LazyTensor, scale: LazyTensor, zero: LazyTensor, *p
         return from_array(np.concatenate([np.broadcast_to(*pair) for pair in zip(arrays, widths)]), dtype)
 
     sums = matmul_integer(x, _side_by_side(weights), zero, by_column(parameters[2::4], weights[0].dtype))
-    result = rescaled(sums, scale, by_column(parameters[1::4], scale.dtype))
+    result = rescaled(sums, scale, by_column(parameters[1::4], scale.dtype), result_width())
     if any(biases := parameters[3::4]):
         result = pointwise(Value.__add__, result, by_column(biases, scale.dtype))
     return _parts(result, widths)

@@ -49,6 +49,7 @@ def postponed() -> Iterator[Callable[[], None]]:
     """The block's loads start at once, but its arithmetic on them waits for a call of what this yields.
 
     Otherwise a thread would stall on a prefetch straight away, to flip a sign or to widen a float16.
+    Call it after the block, outside any branch or loop that began since.
     """
     builder = current()
     start = len(builder.block)

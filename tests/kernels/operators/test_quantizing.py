@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from onnx import helper
 from support import assert_same, build, check, kernels_of, node, normal, on_onnxruntime, on_reference, plans_of, single
 
 import anygpu
@@ -91,7 +92,7 @@ def test_fp16_halves_a_dynamic_layer_only_once_it_is_scaled(device, op_type, sha
     """The sums are beyond float16's range. What follows them is too costly to compute twice, so it is stored."""
     nodes = [
         node("DynamicQuantizeLinear", "x", "q scale zero"),
-        node(op_type, "q w zero", "sums"),
+        helper.make_node(op_type, ["q", "w", "zero"], ["sums"], "layer"),
         node("Cast", "sums", "real", to=1),
         node("Mul", "scale s", "factor"),
         node("Mul", "real factor", "y"),
@@ -104,8 +105,19 @@ def test_fp16_halves_a_dynamic_layer_only_once_it_is_scaled(device, op_type, sha
     feeds, constants = {"x": abs(normal(*shape))}, {"w": integers(*weights) // 2 + 64, "s": np.float32(1e-4)}
     model = build(nodes, feeds, constants)
     assert on_onnxruntime(model, feeds)[0] > 1e5
-    session = check(device, model, feeds, 1e-2, precision="fp16")
-    assert "float16" in {slot.dtype for slot in plans_of(session)[0].executable.slots}
+    for kept in ([], ["layer"]):
+        session = check(device, model, feeds, 1e-2, precision="fp16", keep_fp32=kept)
+        assert ("float16" in {slot.dtype for slot in plans_of(session)[0].executable.slots}) == (not kept)
+
+
+def test_fp16_keeps_integer_sums_whole_after_other_factors(device):
+    """Neither a mask nor the first of two scales brings them within float16's range."""
+    nodes = [node("MatMulInteger", "a w", "sums"), node("Cast", "sums", "real", to=1)]
+    nodes += [node("Mul", "real mask", "masked"), node("ReduceMax", "masked", "top"), node("Div", "masked top", "y")]
+    nodes += [node("Mul", "real half", "rows"), node("Mul", "rows small", "scaled"), node("MatMul", "scaled x", "z")]
+    feeds = {"a": integers(16, 64), "mask": np.float32(normal(16, 32) > 0), "x": normal(32, 8)}
+    constants = {"w": integers(64, 32, seed=1), "half": np.full((16, 1), 0.5, np.float32), "small": np.float32(1e-3)}
+    check(device, build(nodes, feeds, constants), feeds, 1e-2, precision="fp16")
 
 
 def test_dynamic_layers_of_one_input_are_one_gemm(device):
