@@ -18,8 +18,6 @@ SAMPLE_CASES = ["matmul2048", "linear_vit", "conv3x3", "attn_d64", "attn_d128", 
 
 
 def passes(name, precisions, cases):
-    """AMD's OpenCL gets only the sample, unless cases are named: Mesa compiles them all for the same GPUs."""
-    cases = cases or (SAMPLE_CASES if targets.TARGETS[name].compiler == "clang" else CASES)
     command, environment = targets.prepare(targets.TARGETS[name])
     print(f"\n== {name}", flush=True)
     with tempfile.TemporaryDirectory() as cache:
@@ -36,7 +34,7 @@ def main():
     parser.add_argument("--sample", action="store_true", help="a few cases, on Debian stable's Mesa")
     given = parser.parse_args()
     names = given.target or (SAMPLE_TARGETS if given.sample else targets.TARGETS)
-    cases = given.cases or (SAMPLE_CASES if given.sample else [])
+    cases = given.cases or (SAMPLE_CASES if given.sample else CASES)
     if failed := [name for name in names if not passes(name, given.precision, cases)]:
         sys.exit(f"Failed: {', '.join(failed)}")
 

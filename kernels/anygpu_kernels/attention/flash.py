@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from itertools import chain
 
 from anygpu_graph.symbolic.sizes import Dim, ceil_div, product
+from anygpu_kernels.context import capabilities
 from anygpu_kernels.gemm.accumulators import Accumulator, MmaAccumulator, Row, ScalarAccumulator, SharedMmaAccumulator
 from anygpu_kernels.gemm.main_loop import write_rows
 from anygpu_kernels.gemm.shared_tiles import Fetched, Operand, SharedTile, fetching, mma_k_major, prefetching
@@ -70,7 +71,7 @@ class FlashAttention:
         main_loop = prefetching if blocks.prefetches else fetching
         for iteration in main_loop([k, v], fetch, iterations):
             products.clear()
-            products.accumulate(blocks.unrolls)
+            products.accumulate(blocks.unrolls and not capabilities().sinks_arithmetic)
             rows = [self.scores(row, batch, top, begin + iteration * blocks.keys) for row in products.rows()]
             weights, factors = self.weigh(rows, maxima, totals, products)
             output.scale_rows(factors)

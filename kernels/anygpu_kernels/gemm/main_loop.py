@@ -153,7 +153,7 @@ def _accumulate(
     sums.clear()
     # Packed iterations are short, and NVIDIA's Vulkan compiler would start their loads too late.
     for _ in prefetching(tiles, fetch, iterations, loads_first=type is F16X2):
-        sums.accumulate()
+        sums.accumulate(unroll=type is not I8X4 or not capabilities().sinks_arithmetic)
     if isinstance(sums, PackedAccumulator):
         sums.recover(a, b, batch, top, left, first * blocking.k, iterations * blocking.k)
     return sums

@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 from conftest import DEVICES
 from matrix_emulation import pretend
-from support import build, check, kernels_of, node, normal, scaled
+from quantized_support import integers
+from support import build, check, kernels_of, node, normal, scaled, single
 
 from anygpu.device.discovery import open_device
 from anygpu_kernels.attention import blocks, selection
@@ -100,6 +101,13 @@ def test_a_short_k_is_not_padded_to_whole_blocks(device, monkeypatch, k, step):
     monkeypatch.setattr(main_loop, "candidates", lambda *_: [blocking.Blocking(16, 16, step, 4, 4)])
     feeds = {"a": normal(20, k)}
     check(device, build([node("MatMul", "a b")], feeds, {"b": scaled(k, 20, depth=k)}), feeds, 1e-4)
+
+
+def test_loops_that_are_not_unrolled(device, monkeypatch):
+    opened = open_device(device)
+    monkeypatch.setattr(opened, "capabilities", dataclasses.replace(opened.capabilities, sinks_arithmetic=True))
+    check(device, *single("Attention", *(normal(1, 2, 35, 24, seed=seed) for seed in range(3)), opset=23, is_causal=1))
+    check(device, *single("MatMulInteger", integers(20, 70), integers(70, 20, seed=1)))
 
 
 def test_gemm_that_is_unrolled_in_parts(device, monkeypatch):

@@ -107,6 +107,7 @@ def _capabilities(info: DeviceInfo, device: Any) -> Capabilities:
         preserves_special_floats=bool(device.single_fp_config & cl.device_fp_config.INF_NAN),
         rounds_halves=True,
         hoists_loads=info.is_gpu and info.vendor_id == INTEL,
+        sinks_arithmetic=architecture.vendor == "AMD",
     )
 
 
