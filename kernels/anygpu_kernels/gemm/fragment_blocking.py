@@ -35,7 +35,7 @@ def _halo(height: int, columns: int, channels: int, subgroups: tuple[int, int, i
 
 BLOCKS = {
     _gemm(144, 128, 64, (1, 4, 1), depth=1): Measured(256, 256, 1.03),
-    _gemm(64, 256, 64, (1, 4, 1), depth=1): Measured(256, 256, 0.92),
+    _gemm(64, 256, 64, (1, 4, 1), depth=1): Measured(256, 256, 0.915),
     _gemm(128, 128, 64, (1, 4, 1), depth=1): Measured(248, 248, 0.98),
     _gemm(112, 128, 64, (1, 4, 1), depth=1): Measured(216, 224, 0.94),
     _gemm(96, 128, 64, (1, 4, 1), depth=1): Measured(208, 208, 0.96),
