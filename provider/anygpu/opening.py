@@ -12,6 +12,7 @@ from anygpu.execute.engine import Engine
 from anygpu.execute.loader import Compiler, Loader
 from anygpu.execute.model import LoadedModel
 from anygpu.execute.source import Source
+from anygpu.guest import as_a_guest
 from anygpu_graph.weights.model_file import ModelFile
 
 
@@ -29,7 +30,8 @@ def parse(file: ModelFile) -> Any:
 
 def open_model(source: Source, engine: Engine, options: Options) -> LoadedModel:
     def new_compiler() -> Compiler:
-        from anygpu.compile.compiler import ModelCompiler  # A start with a warm cache never pays for this import.
+        with as_a_guest():  # A start with a warm cache never pays for this import.
+            from anygpu.compile.compiler import ModelCompiler
 
         return ModelCompiler(source, engine, options)
 

@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import gc
-import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,6 +12,7 @@ from anygpu.device.interface import KernelCode, WorkgroupTooLarge
 from anygpu.executable.executable import Deferral, Executable, Guards
 from anygpu.executable.printer import executable_text, guards_text
 from anygpu.execute.engine import Engine
+from anygpu.guest import as_a_guest
 from anygpu.progress import track
 from anygpu_graph.errors import Error, TooLarge, reported_as
 from anygpu_graph.nodes import describe
@@ -30,7 +29,6 @@ from .partitioner import fallback_of
 from .tracing import Segment, Trace, Tracer
 
 Dump = Callable[[str, str], object]  # Takes a stage's name, and its result as text.
-SWITCH_SECONDS = 1e-4
 
 
 @dataclass
@@ -72,7 +70,7 @@ def _compile(
     tracer.context.probe_integers = functools.partial(probe_integers, engine.device)
     first = segment.ordered.nodes[segment.start]
     failure = f"the kernels from {describe(first)} on cannot be made"
-    with _as_a_guest(), planning(tracer.context), reported_as(lambda: failure):
+    with as_a_guest(), planning(tracer.context), reported_as(lambda: failure):
         trace = tracer.run()
         if trace.end == segment.start:
             reason = None if first.op_type == "If" else fallback_of(first, "its sizes depend on data")
@@ -107,21 +105,3 @@ def _write_kernels(trace: Trace, engine: Engine, dump: Dump | None) -> list[tupl
             dispatches.append((dispatch, codes[key]))
             trace.chosen_for.append(dispatch.choice)
     return dispatches
-
-
-@contextlib.contextmanager
-def _as_a_guest() -> Iterator[None]:
-    """Hand the GIL over promptly, since another thread's run needs it back after each call to the driver.
-
-    Collecting cycles among the compiler's many small objects would double its time, and stall those threads too.
-    """
-    was_collecting, interval = gc.isenabled(), sys.getswitchinterval()
-    try:
-        if was_collecting:  # Otherwise another thread is compiling, and will put both back.
-            gc.disable()
-            sys.setswitchinterval(min(interval, SWITCH_SECONDS))
-        yield
-    finally:
-        if was_collecting:
-            sys.setswitchinterval(interval)
-            gc.enable()
