@@ -8,6 +8,7 @@ import sys
 from collections.abc import Iterator
 
 SWITCH_SECONDS = 1e-4
+FEWEST_FROZEN = 1000  # `gc.freeze` leaves more objects than this. Python 3.12 freezes a few hundred by itself.
 
 
 @contextlib.contextmanager
@@ -26,3 +27,13 @@ def as_a_guest() -> Iterator[None]:
         if was_collecting:
             sys.setswitchinterval(interval)
             gc.enable()
+
+
+@contextlib.contextmanager
+def importing() -> Iterator[None]:
+    """The same for an import. Its objects last, so they join the oldest generation with no search for cycles."""
+    with as_a_guest():
+        yield
+        if gc.get_freeze_count() < FEWEST_FROZEN:  # An application that has frozen its objects must keep them so.
+            gc.freeze()
+            gc.unfreeze()

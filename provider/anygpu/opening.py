@@ -12,7 +12,7 @@ from anygpu.execute.engine import Engine
 from anygpu.execute.loader import Compiler, Loader
 from anygpu.execute.model import LoadedModel
 from anygpu.execute.source import Source
-from anygpu.guest import as_a_guest
+from anygpu.guest import importing
 from anygpu_graph.weights.model_file import ModelFile
 
 
@@ -30,7 +30,7 @@ def parse(file: ModelFile) -> Any:
 
 def open_model(source: Source, engine: Engine, options: Options) -> LoadedModel:
     def new_compiler() -> Compiler:
-        with as_a_guest():  # A start with a warm cache never pays for this import.
+        with importing():  # A start with a warm cache never pays for this import.
             from anygpu.compile.compiler import ModelCompiler
 
         return ModelCompiler(source, engine, options)
