@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 
 import pytest
+from claims import claim
 
 from anygpu.device.discovery import open_device
 from anygpu_kernels.conv.winograd import selection
@@ -21,10 +22,9 @@ def small_blocks(layer, _):
 @contextlib.contextmanager
 def plain_gpu(device, candidates=small_blocks):
     """Yields whether the device has packed halves."""
-    opened = open_device(device)
-    architecture = dataclasses.replace(opened.capabilities.architecture, packed_halves=True, splits_halves=False)
-    capabilities = dataclasses.replace(opened.capabilities, architecture=architecture, matrix=None, integer_matrix=None)
+    own = open_device(device).capabilities.architecture
+    architecture = dataclasses.replace(own, packed_halves=True, splits_halves=False)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(opened, "capabilities", capabilities)
+        opened = claim(patch, device, architecture=architecture, matrix=None, integer_matrix=None)
         patch.setattr(selection, "candidates", candidates)
-        yield capabilities.packed_halves
+        yield opened.capabilities.packed_halves

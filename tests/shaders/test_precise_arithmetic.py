@@ -1,13 +1,11 @@
 """Arithmetic that must be exact whatever the driver does with multiply-adds."""
 
-import dataclasses
-
 import numpy as np
 import pytest
+from claims import claim
 from support import build, node
 
 import anygpu
-from anygpu.device.discovery import open_device
 from anygpu_shaders import maths
 from anygpu_shaders.ir.architectures import GCN
 from anygpu_shaders.ir.tree import Builder, Region, building
@@ -20,8 +18,7 @@ from anygpu_shaders.targets.spirv.module import Code, Decoration
 @pytest.fixture
 def unfused(device, monkeypatch):
     """A GPU's formulas, with an fma that rounds twice on any device."""
-    opened = open_device(device)
-    monkeypatch.setattr(opened, "capabilities", dataclasses.replace(opened.capabilities, is_gpu=True, architecture=GCN))
+    claim(monkeypatch, device, is_gpu=True, architecture=GCN)
     monkeypatch.setattr(elementary, "fma", lambda a, b, c: a * b + c)
 
 

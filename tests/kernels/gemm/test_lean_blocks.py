@@ -5,6 +5,7 @@ import os
 
 import numpy as np
 import pytest
+from claims import claim
 from conftest import DEVICES
 from matrix_emulation import pretend
 from quantized_support import integers
@@ -104,15 +105,13 @@ def test_a_short_k_is_not_padded_to_whole_blocks(device, monkeypatch, k, step):
 
 
 def test_loops_that_are_not_unrolled(device, monkeypatch):
-    opened = open_device(device)
-    monkeypatch.setattr(opened, "capabilities", dataclasses.replace(opened.capabilities, sinks_arithmetic=True))
+    claim(monkeypatch, device, sinks_arithmetic=True)
     check(device, *single("Attention", *(normal(1, 2, 35, 24, seed=seed) for seed in range(3)), opset=23, is_causal=1))
     check(device, *single("MatMulInteger", integers(20, 70), integers(70, 20, seed=1)))
 
 
 def test_gemm_that_is_unrolled_in_parts(device, monkeypatch):
-    opened = open_device(device)
-    monkeypatch.setattr(opened, "capabilities", dataclasses.replace(opened.capabilities, hoists_loads=True))
+    claim(monkeypatch, device, hoists_loads=True)
     monkeypatch.setattr(main_loop, "candidates", lambda *_: [blocking.Blocking(16, 16, 16, 4, 4)])
     feeds = {"a": normal(20, 40)}
     check(device, build([node("MatMul", "a b")], feeds, {"b": scaled(40, 20, depth=40)}), feeds, 1e-4)

@@ -1,9 +1,8 @@
 """What PyTorch spells with several nodes: GroupNorm, roll, and masks."""
 
-import dataclasses
-
 import numpy as np
 import pytest
+from claims import claim
 from onnx import TensorProto, helper, numpy_helper
 from support import assert_same, build, check, i64, kernels_of, node, normal, on_onnxruntime, plans_of
 
@@ -16,10 +15,8 @@ FAR = 2**63 - 1
 @pytest.fixture
 def many_units(device, monkeypatch):
     """A device so wide that long rows are shared among workgroups."""
-    opened = open_device(device)
-    workgroup_size = min(opened.capabilities.workgroup_size, 128)
-    wide = dataclasses.replace(opened.capabilities, compute_units=132, workgroup_size=workgroup_size)
-    monkeypatch.setattr(opened, "capabilities", wide)
+    workgroup_size = min(open_device(device).capabilities.workgroup_size, 128)
+    claim(monkeypatch, device, compute_units=132, workgroup_size=workgroup_size)
 
 
 def group_norm(groups, dynamic=None):

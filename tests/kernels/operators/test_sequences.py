@@ -1,14 +1,12 @@
 """Recurrent networks and Fourier transforms."""
 
-import dataclasses
-
 import numpy as np
 import pytest
+from claims import claim
 from spatial_support import check_one_plan_serves, with_constants
 from support import build, check, i64, kernels_of, node, normal, on_reference
 
 import anygpu
-from anygpu.device.discovery import open_device
 from anygpu_kernels.operators import recurrence, recurrent
 
 GATES = {"RNN": 1, "GRU": 3, "LSTM": 4}
@@ -68,9 +66,7 @@ def test_a_kernel_for_each_step(device, monkeypatch, name, units):
 
 
 def test_wide_layers_of_few_sequences_launch_each_step(device, monkeypatch):
-    opened = open_device(device)
-    claims = {"is_gpu": True, "compute_units": 132, "launch_cycles": 4000}
-    monkeypatch.setattr(opened, "capabilities", dataclasses.replace(opened.capabilities, **claims))
+    claim(monkeypatch, device, is_gpu=True, compute_units=132, launch_cycles=4000)
     assert "recur_step" in kernels_of(check(device, *network("LSTM", 3, 256)))
 
 

@@ -1,6 +1,5 @@
 """`anygpu doctor`, on healthy drivers, and with its child process made to misbehave."""
 
-import dataclasses
 import json
 import os
 import sys
@@ -8,11 +7,12 @@ import time
 
 import onnxruntime
 import pytest
+from claims import claim
 from conftest import DEVICES
 
 import anygpu
 from anygpu.cli import main
-from anygpu.device.discovery import find_device, open_device
+from anygpu.device.discovery import find_device
 from anygpu.tools.doctor import child, examination, installation, isolation
 from anygpu.tools.doctor.checks import CHECKS
 from anygpu_shaders.ir.architectures import NVIDIA
@@ -64,9 +64,8 @@ def test_every_device_is_checked_and_timed(doctor, unguarded_memory):
 
 
 def test_a_gpus_matrix_units_are_reported_by_name(monkeypatch, tmp_path):
-    opened = open_device(DEVICES[0])
     units = {"matrix": NVIDIA.matrix, "integer_matrix": NVIDIA.integer_matrix}
-    monkeypatch.setattr(opened, "capabilities", dataclasses.replace(opened.capabilities, architecture=NVIDIA, **units))
+    claim(monkeypatch, DEVICES[0], architecture=NVIDIA, **units)
     child.main(str(tmp_path / "results"), DEVICES[0], "open")
     features = json.loads((tmp_path / "results").read_text())["features"]
     assert [features[name] for name in ("architecture", *units)] == ["NVIDIA", *(each.name for each in units.values())]
