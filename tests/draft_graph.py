@@ -17,10 +17,10 @@ from onnx.reference import ReferenceEvaluator
 
 OPSET = 21
 MOST_ELEMENTS, LARGEST = 100_000, 1000
-STEPWISE = {"Floor", "Ceil", "Round", "Sign", "TopK"}
+STEPWISE = {"DynamicQuantizeLinear", "Floor", "Ceil", "Round", "Sign", "TopK"}
 APPROXIMATE = {
-    "AveragePool", "Div", "Erf", "Exp", "InstanceNormalization", "LayerNormalization", "LogSoftmax", "ReduceL2",
-    "ReduceMean", "Sigmoid", "Softmax", "Tanh",
+    "AveragePool", "Div", "Erf", "Exp", "GRU", "InstanceNormalization", "LayerNormalization", "LogSoftmax", "LSTM",
+    "ReduceL2", "ReduceMean", "Sigmoid", "Softmax", "Tanh",
 }  # fmt: skip
 
 
@@ -61,10 +61,10 @@ class Draft:
     def __init__(self, rng, runs, precision):
         self.rng, self.runs, self.precision = rng, runs, precision
         self.nodes, self.inputs, self.constants, self.declared = [], [], [], {}
-        self._names = (f"v{number}" for number in itertools.count())
+        self.names = (f"v{number}" for number in itertools.count())
 
     def input(self, arrays, named_dims=True):
-        value = Value(next(self._names), arrays)
+        value = Value(next(self.names), arrays)
         shape = [
             d[0] if len(set(d)) == 1 else "_".join(map(str, ["n", *d])) if named_dims else None for d in value.dims
         ]
@@ -73,34 +73,41 @@ class Draft:
         return value
 
     def constant(self, array, dtype=np.int64):
-        self.constants.append(value := Value(next(self._names), [np.asarray(array, dtype)] * self.runs))
+        self.constants.append(value := Value(next(self.names), [np.asarray(array, dtype)] * self.runs))
         return value
 
     def add(self, op_type, *inputs, outputs=1, **attributes):
-        names = [next(self._names) for _ in range(outputs)]
-        node = helper.make_node(op_type, [each.name for each in inputs], names, name=names[0], **attributes)
-        inputs = list(dict.fromkeys(inputs))
-        model = _model([node], [_declare(each, [None] * each.rank) for each in inputs], names)
-        try:
-            with warnings.catch_warnings(action="ignore"):
-                results = self._evaluate(model, inputs)
-        except Exception as reason:
-            raise Rejected from reason
-        self.nodes.append(node)
+        layer = Layer(self)
+        layer.add(op_type, *inputs, outputs=outputs, **attributes)
+        results = layer.finish()
         return results[0] if outputs == 1 else results
 
-    def _evaluate(self, model, inputs):
-        node, session, reference = model.graph.node[0], _session(model), ReferenceEvaluator(model)
+    def add_nodes(self, nodes, inputs):
+        """Return the results that none of the nodes reads."""
+        read = {name for node in nodes for name in node.input}
+        names = [name for node in nodes for name in node.output if name not in read]
+        model = _model(nodes, [_declare(each, [None] * each.rank) for each in inputs], names)
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                results = self._evaluate(model, inputs, names)
+        except Exception as reason:
+            raise Rejected from reason
+        self.nodes += nodes
+        return results
+
+    def _evaluate(self, model, inputs, names):
+        op_types = {node.op_type for node in model.graph.node}
+        session, reference = _session(model), ReferenceEvaluator(model)
         feeds = [{each.name: each.arrays[run] for each in inputs} for run in range(self.runs)]
         # onnxruntime may take all memory over a node that is invalid, such as a reduction that names an axis twice.
         second_opinions = [reference.run(None, feed) for feed in feeds]
-        results = [Value(name, list(each)) for name, *each in zip(node.output, *(session.run(None, f) for f in feeds))]
+        results = [Value(name, list(each)) for name, *each in zip(names, *(session.run(None, f) for f in feeds))]
         if any(each.scale > LARGEST or max(array.size for array in each.arrays) > MOST_ELEMENTS for each in results):
             raise Rejected
         inherited = max(each.error for each in inputs)
-        if inherited and (node.op_type in STEPWISE or any(each.dtype.kind != "f" for each in results)):
+        if inherited and (op_types & STEPWISE or any(each.dtype.kind != "f" for each in results)):
             raise Rejected
-        if inherited or node.op_type in APPROXIMATE or not all(each.is_round for each in inputs + results):
+        if inherited or op_types & APPROXIMATE or not all(each.is_round for each in inputs + results):
             self._bound_errors(session, inputs, results)
         for run, opinion in enumerate(second_opinions):
             for result, second in zip(results, opinion, strict=True):
@@ -131,6 +138,23 @@ class Draft:
         inputs = [self.declared[each] for each in self.inputs if each.name in read]
         weights = [numpy_helper.from_array(each.arrays[0], each.name) for each in self.constants if each.name in read]
         return _model(self.nodes, inputs, [each.name for each in outputs], weights)
+
+
+class Layer:
+    """Nodes that join a draft together. The values between them are only names, and add nothing to the error bound."""
+
+    def __init__(self, draft):
+        self.draft, self.nodes, self.inputs = draft, [], {}
+
+    def add(self, op_type, *sources, outputs=1, **attributes):
+        self.inputs |= {each.name: each for each in sources if isinstance(each, Value)}
+        sources = [each.name if isinstance(each, Value) else each for each in sources]
+        names = [next(self.draft.names) for _ in range(outputs)]
+        self.nodes.append(helper.make_node(op_type, sources, names, name=names[0], **attributes))
+        return names[0] if outputs == 1 else names
+
+    def finish(self):
+        return self.draft.add_nodes(self.nodes, list(self.inputs.values()))
 
 
 def mismatch(found, value, run):

@@ -4,7 +4,8 @@ import contextlib
 import math
 
 import numpy as np
-from draft_graph import MOST_ELEMENTS, Rejected
+from draft_graph import MOST_ELEMENTS, Layer, Rejected
+from onnx import TensorProto
 
 TYPES = ["float32"] * 9 + ["float16", "float16", "int32", "int64", "int64", "uint8", "int8", "int16", "bool"]
 FAR = 2**63 - 1
@@ -350,6 +351,49 @@ def attend(g, x):
     return [*g.pick([[], [], [scores], [weights]]), *with_epilogue(g, g.add("MatMul", weights, values))]
 
 
+def as_rows(g, x):
+    """Floats of three axes, of which the last is fixed: x if it can be, and otherwise a new input."""
+    if x.rank != 3 or not is_fixed(x.dims[-1]):
+        x = g.fresh([g.fixed(g.pick([1, 1, 2, 3])), g.dim(), g.fixed(g.pick([3, 16, 40]))], "float32", False)
+    require(min(map(min, x.dims)) and max(map(max, x.dims)) <= 200)
+    return g.real(x)
+
+
+@move(0.5)
+def attend_by_heads(g, x):
+    """An encoder's layer: three projections, and a mask of the keys that are padding."""
+    x, layer, heads, size = as_rows(g, x), Layer(g), g.pick([1, 2, 3]), g.pick([8, 16, 20, 32, 40, 64])
+    batch, length, (width, *_) = x.dims
+
+    def projected(order):
+        weights = g.rng.standard_normal((width, heads * size)) / (max(x.scale, 1) * math.sqrt(width))
+        y = layer.add("MatMul", x, g.constant(weights, x.dtype))
+        return layer.add("Transpose", layer.add("Reshape", y, g.constant([0, 0, heads, size])), perm=order)
+
+    require(max(batch) * heads * max(length) * max(*length, size) <= 4 * MOST_ELEMENTS)
+    queries, keys, values = map(projected, ([0, 2, 1, 3], [0, 2, 3, 1], [0, 2, 1, 3]))
+    scores = layer.add("Mul", layer.add("MatMul", queries, keys), g.constant(2 / math.sqrt(size), x.dtype))
+    if g.chance(0.6):
+        is_real = g.fresh([batch, g.fixed(1), g.fixed(1), length], bool)
+        mask = layer.add("Where", is_real, g.constant(0, x.dtype), g.constant(-2, x.dtype))
+        scores = layer.add("Add", scores, mask)
+    mixed = layer.add("Transpose", layer.add("MatMul", layer.add("Softmax", scores), values), perm=[0, 2, 1, 3])
+    layer.add("Reshape", mixed, g.constant([0, 0, -1]))
+    return with_epilogue(g, *layer.finish())
+
+
+@move(0.2)
+def recur(g, x):
+    x = g.typed(as_rows(g, x), "float32")
+    op_type, gates, states = g.pick([("LSTM", 4, 2), ("GRU", 3, 1)])
+    direction, units = g.pick(["forward", "reverse", "bidirectional"]), g.pick([1, 6, 32, 100, 256])
+    count = 2 if direction == "bidirectional" else 1
+    shapes = (count, gates * units, x.dims[-1][0]), (count, gates * units, units), (count, 2 * gates * units)
+    weights = [g.constant(g.rng.standard_normal(shape) / math.sqrt(2 * shape[-1]), x.dtype) for shape in shapes]
+    attributes = {"linear_before_reset": g.pick([0, 1])} if op_type == "GRU" else {}
+    return g.add(op_type, x, *weights, outputs=1 + states, direction=direction, hidden_size=units, **attributes)
+
+
 def quantization(g):
     """A scale and a zero point. The scale is a power of two, so what follows from them can be exact."""
     dtype = np.dtype(g.pick(["uint8", "int8"]))
@@ -392,7 +436,7 @@ def layer_shape(g, x):
 
 @move(2)
 def quantized_layer(g, x):
-    """In QDQ form, or as an integer operator."""
+    """In QDQ form, in QOperator form, or as an integer operator."""
     op_type, shape, axis, attributes = layer_shape(g, x)
     dtype, channels = np.dtype(g.pick(["uint8", "int8"])), g.pick([[], [shape[axis]]])
     middle = g.pick([128, 100] if dtype.kind == "u" else [0, 0, -20])
@@ -404,6 +448,9 @@ def quantized_layer(g, x):
         zero = g.input(zero.arrays) if g.chance(0.5) else zero
         return with_epilogue(g, g.add(f"{op_type}Integer", x, codes, zero, zeros, **attributes))
     scales = g.constant(g.rng.choice([0.25, 0.5], channels), "float32")
+    if g.chance(0.3):
+        operands = x, scale, zero, codes, scales, zeros, g.constant(g.pick([0.5, 2]), "float32"), zero
+        return with_epilogue(g, g.add(f"QLinear{op_type}", *operands, **attributes))
     operands = [g.add("DequantizeLinear", x, scale, zero), g.add("DequantizeLinear", codes, scales, zeros, axis=axis)]
     if op_type == "Conv" and g.chance(0.7):
         bias = g.constant(g.rng.integers(-9, 9, shape[0]), "int32")
@@ -414,4 +461,30 @@ def quantized_layer(g, x):
     return with_epilogue(g, rounded(g, result) if g.chance(0.7) else result)
 
 
-MATRIX_MOVES = (matmul, project, convolve_wide, layers, convolve, convolve_image, attend, quantized_layer)
+@move(1.5)
+def dynamic_layers(g, x):
+    """As onnxruntime's quantiser spells them. Those that share their input may become one GEMM."""
+    require(all(array.size for array in x.arrays))
+    x, dtype, layer = g.typed(x, "float32"), np.dtype(g.pick(["uint8", "int8"])), Layer(g)
+    codes, scale, zero = layer.add("DynamicQuantizeLinear", x, outputs=3)
+    for _ in range(g.pick([1, 2, 3])):
+        op_type, shape, axis, attributes = layer_shape(g, x)
+        channels = [shape[axis], *[1] * (len(shape) - 2)]
+        middle, each = 128 * (dtype.kind == "u"), g.pick([[], channels]) if op_type == "MatMul" else []
+        weights = g.constant(g.rng.integers(-63, 64, shape) + middle, dtype)  # Without VNNI, more would saturate.
+        zeros = g.constant(g.rng.integers(0, g.pick([1, 5]), each) + middle, dtype)
+        sums = layer.add(f"{op_type}Integer", codes, weights, zero, zeros, **attributes)
+        scales = layer.add("Mul", *g.random.sample([scale, g.constant(g.rng.uniform(0.001, 0.004, each), x.dtype)], 2))
+        result = layer.add("Mul", *g.random.sample([layer.add("Cast", sums, to=TensorProto.FLOAT), scales], 2))
+        if g.chance(0.7):
+            layer.add("Add", result, g.constant(g.rng.standard_normal(channels), x.dtype))
+    results = layer.finish()
+    if g.chance(0.5):
+        return [g.add("Neg", transpose(g, result)) for result in results]
+    return [made for result in results for made in with_epilogue(g, result)]
+
+
+MATRIX_MOVES = (
+    matmul, project, convolve_wide, layers, convolve, convolve_image, attend, attend_by_heads, recur, quantized_layer,
+    dynamic_layers,
+)  # fmt: skip
