@@ -11,6 +11,7 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
+FAMILIES = ["NVIDIA", "APPLE", "GCN", "RDNA1", "RDNA2", "RDNA3", "RDNA4", "GEN9", "XE", "XE2", "UNKNOWN"]
 BATCH = 40  # Seeds for one process. A driver that crashes costs only the seed that it was on.
 
 
@@ -21,7 +22,7 @@ def check_here(options: argparse.Namespace) -> None:
     for seed in range(options.first, options.first + options.count):
         if time.time() > options.until:
             break
-        graph = RandomGraph(seed, matrices=not options.no_matrices)
+        graph = RandomGraph(seed, matrices=not options.no_matrices, family=options.like)
         if options.show:
             print(graph.precision, onnx.printer.to_text(graph.model(graph.outputs)), file=sys.stderr)
         try:
@@ -56,6 +57,7 @@ def main() -> int:
     parser.add_argument("--workers", type=int, default=1, help="0 runs in this process, and prints every seed")
     parser.add_argument("--seconds", type=float, default=float("inf"), help="start no graph after this long")
     parser.add_argument("--no-matrices", action="store_true", help="leave out products, which compile slowly")
+    parser.add_argument("--like", choices=FAMILIES, help="take the kernels that such a GPU would")
     parser.add_argument("--show", action="store_true", help="with --workers 0, print each model and traceback")
     parser.add_argument("--until", type=float, help=argparse.SUPPRESS)
     options = parser.parse_args()

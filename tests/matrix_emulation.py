@@ -4,11 +4,15 @@ The layouts are written from the vendors' and Mesa's descriptions of the hardwar
 """
 
 import dataclasses
+import weakref
 from collections.abc import Callable
 from typing import NamedTuple
 
+from claims import claim
+
 from anygpu.compile import matrix_probe
 from anygpu.device.discovery import open_device
+from anygpu_kernels.codegen.writer import KernelWriter
 from anygpu_shaders.ir import architectures
 from anygpu_shaders.ir.opcodes import Opcode
 from anygpu_shaders.ir.tree import Builder, Op, current
@@ -16,6 +20,8 @@ from anygpu_shaders.ir.types import I8, U32, MatrixType
 from anygpu_shaders.language import Array, Index, Memory, Value, barrier, constant, fma, loop, thread_id
 from anygpu_shaders.language.conversions import unpack
 from anygpu_shaders.language.memory import scratch
+
+SCRATCH_REGIONS = weakref.WeakSet()  # The emulator's shared memory, which real hardware would not need.
 
 
 class Hardware(NamedTuple):
@@ -68,11 +74,11 @@ def pretend(monkeypatch, device, family, hardware=None, is_probed=False, **chang
 
     `changes` are to the matrix instruction.
     """
-    opened, architecture = open_device(device), getattr(architectures, family)
+    architecture = getattr(architectures, family)
     claims = {"architecture": architecture, "subgroup_size": architecture.subgroup_size, "ptx": 0}
     claims["integer_matrix"] = architecture.integer_matrix
     claims["matrix"] = dataclasses.replace(architecture.matrix, **changes)
-    monkeypatch.setattr(opened, "capabilities", dataclasses.replace(opened.capabilities, is_gpu=False, **claims))
+    opened = claim(monkeypatch, device, is_gpu=False, **claims)
     monkeypatch.setattr(matrix_probe, "_found", {})
     if not is_probed:
         monkeypatch.setattr(matrix_probe, "_verified", lambda _, matrix: matrix)
@@ -89,6 +95,30 @@ def pretend(monkeypatch, device, family, hardware=None, is_probed=False, **chang
 
     monkeypatch.setattr(Builder, "_add", emulating)
     return opened
+
+
+def choose_like(monkeypatch, device, family, compute_units):
+    """Make a software driver take the very blocks that a GPU of that family would, which compile slowly."""
+    has_fused_fma = open_device(device).capabilities.architecture.fused_fma  # Exact quotients count on the truth.
+    architecture = dataclasses.replace(getattr(architectures, family), fused_fma=has_fused_fma)
+    if family in HARDWARE:
+        pretend(monkeypatch, device, family)
+        require_fit = KernelWriter._require_fit
+
+        def require_own_to_fit(writer, kernel):
+            own = [region for region in kernel.regions if region not in SCRATCH_REGIONS]
+            require_fit(writer, dataclasses.replace(kernel, regions=own))
+
+        monkeypatch.setattr(KernelWriter, "_require_fit", require_own_to_fit)
+    else:
+        claim(monkeypatch, device, matrix=None, integer_matrix=None)
+    claim(monkeypatch, device, is_gpu=True, architecture=architecture, compute_units=compute_units)
+
+
+def _scratch(*arguments):
+    memory = scratch(*arguments)
+    SCRATCH_REGIONS.update(memory.regions)
+    return memory
 
 
 class Emulator:
@@ -141,7 +171,7 @@ class Emulator:
 
     def mma(self, type, _, a, b, c):
         depth = a.type.columns
-        memory = scratch("emulated", type.element, current().workgroup_size // self.hardware.lanes * 32 * depth)
+        memory = _scratch("emulated", type.element, current().workgroup_size // self.hardware.lanes * 32 * depth)
         left = thread_id() // self.hardware.lanes * 32 * depth
         right, sums = left + 16 * depth, Array(type.element, 8)
         barrier()
@@ -157,7 +187,7 @@ class Emulator:
 
     def shuffle(self, _, distance, word):
         assert distance < self.hardware.lanes
-        memory, thread = scratch("shuffled", U32, current().workgroup_size), thread_id()
+        memory, thread = _scratch("shuffled", U32, current().workgroup_size), thread_id()
         barrier()
         memory[thread] = Value(word)
         barrier()

@@ -5,8 +5,10 @@ import math
 import random
 
 import numpy as np
+import pytest
 from draft_graph import MOST_ELEMENTS, Draft, Rejected, mismatch
 from graph_moves import MATRIX_MOVES, MOVES, TYPES, is_fixed, replaced, require
+from matrix_emulation import choose_like
 from onnx import helper
 from plain_gpu import plain_gpu
 
@@ -18,17 +20,20 @@ SIZE_RANGES = [(2, 6), (2, 16), (2, 16), (17, 64), (65, 200)]
 
 
 class RandomGraph(Draft):
-    def __init__(self, seed, matrices=True):
+    def __init__(self, seed, matrices=True, family=None):
+        """With the name of a `family` of GPUs, the graph is rich in products, and gets that family's kernels."""
         self.random = random.Random(seed)
         self.pick = self.random.choice
+        self.family, self.compute_units = family, [1, 8, 48][seed % 3]
         self.on_plain_gpu = seed % 4 == 3  # Or else software drivers would never meet Winograd or packed halves.
-        precisions = ["fp32", "fp16"] if self.on_plain_gpu else ["fp32"] * 4 + ["fp16"]
+        precisions = ["fp32", "fp16"] if self.on_plain_gpu or family else ["fp32"] * 4 + ["fp16"]
         super().__init__(np.random.default_rng(seed), self.pick([1, 4, 4]), self.pick(precisions))
         self.symbols = [self._symbol() for _ in range(self.pick([1, 2]))]
         self.pool = [self._first_input()]
         moves = [each for each in MOVES if matrices or each not in MATRIX_MOVES]
         # Each graph favours a few moves, so that rare combinations occur.
         weights = [MOVES[each] * self.pick([0.3, 1, 1, 4]) for each in moves]
+        weights = [weight * (8 if family and each in MATRIX_MOVES else 1) for each, weight in zip(moves, weights)]
         wanted = self.pick([3, 6, 10, 16, 24])
         for _ in range(10 * wanted):
             count = len(self.nodes)
@@ -130,6 +135,10 @@ class RandomGraph(Draft):
 
     def problems(self, device):
         """Run every set of sizes on one session, with fallback off, and list what is wrong."""
+        if self.family:
+            with pytest.MonkeyPatch.context() as patch:
+                choose_like(patch, device, self.family, self.compute_units)
+                return self._problems(device)
         with plain_gpu(device) if self.on_plain_gpu else contextlib.nullcontext():
             return self._problems(device)
 

@@ -5,6 +5,7 @@ import pytest
 from random_graphs import RandomGraph, compiles_slowly
 from support import build, check, i64, kernels_of, node, normal
 
+from anygpu.device.discovery import find_device
 from anygpu_shaders.ir.tree import Builder, building
 from anygpu_shaders.language import Capabilities, break_if, loop, thread_id
 
@@ -16,6 +17,13 @@ def test_a_random_graph(device, seed):
     if compiles_slowly(device) and seed % 12:
         pytest.skip("PoCL compiles slowly, so it takes a sample")
     assert not RandomGraph(seed).problems(device)
+
+
+@pytest.mark.parametrize(("seed", "family"), [(0, "GCN"), (1, "GEN9"), (2, "XE"), (3, "XE2")])
+def test_a_random_graph_with_another_gpus_kernels(device, seed, family):
+    if compiles_slowly(device) or find_device(device).is_gpu:
+        pytest.skip("it is for a software driver that compiles quickly")
+    assert not RandomGraph(seed, family=family).problems(device)
 
 
 def test_a_wrong_answer_is_noticed(device):
