@@ -160,7 +160,7 @@ class MmaAccumulator(Accumulator):
             for number, b in enumerate(right, i * self.width):
                 self.sums[number] = cooperative.mma(a, b, self.sums[number])
 
-    def _rows(self, i: Any, first: Any, count: int) -> list[Row]:
+    def _rows(self, i: int, first: int, count: int) -> list[Row]:
         rows: dict[Any, Row] = {}
         for j in range(count):
             elements = cooperative.elements_of(self.sums[i * self.width + first + j])
@@ -174,11 +174,10 @@ class MmaAccumulator(Accumulator):
         return [row for i in range(self.height) for row in self._rows(i, 0, self.width)]
 
     def batches(self) -> Iterator[list[Row]]:
-        # NVIDIA's Vulkan driver leaves branches between the iterations that it unrolls, and loads do not cross them.
-        each: Any = range if current().capabilities.is_gpu else partial(loop, unroll=True)
+        # Unrolled here, since NVIDIA's Vulkan driver leaves branches between iterations, and lavapipe's may crash.
         span = self.strip // self.n if self.regroups else 1
-        for i in each(self.height):
-            for j in each(self.width // span):
+        for i in range(self.height):
+            for j in range(self.width // span):
                 rows = self._rows(i, j * span, span)
                 yield [self._swapped(row, j) for row in rows] if self.regroups and not self.is_permuted else rows
 
@@ -186,7 +185,7 @@ class MmaAccumulator(Accumulator):
         """The row and the column of each sum that `batches` will give this thread, if it holds runs of them."""
         return [(row, column) for row, sums in self.rows() for column, _ in sums]
 
-    def _swapped(self, row: Row, strip: Any) -> Row:
+    def _swapped(self, row: Row, strip: int) -> Row:
         first = self.left + strip * self.strip + thread_id() // self.spacing % self.sharers * RUN
         values = cooperative.gather_runs([value for _, value in row[1]])
         return row[0], [(first + number, value) for number, value in enumerate(values)]

@@ -53,6 +53,7 @@ def test_the_device_has_matrix_units_when_the_run_is_meant_to_test_them(device):
         ((50,), (2, 50, 9)),
         ((2, 9, 50), (50,)),
         ((5, 0), (0, 7)),
+        ((12, 2), (2, 6)),  # A lane keeps six of its eight sums.
     ],
 )
 def test_matmul(device, precision, left, right):
