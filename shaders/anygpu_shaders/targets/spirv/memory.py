@@ -40,7 +40,7 @@ class Pointers:
             return [self._by_address(region, size, slot)]
         make, uint, number = self.function.make, self.function.uint, self.function.id_of(slot)
         storage = STORAGES[region.space]
-        path = [self._variable(region, size), *([] if region.space == "shared" else [uint(0)])]
+        path = [self._variable(region, size), *([uint(0)] if self._is_in_struct(region) else [])]
         if region.space == "buffer" or size == 16:
             return [self._chain(storage, UNITS[size], *path, number)]
         words = size // 4
@@ -73,6 +73,10 @@ class Pointers:
 
     # Variables
 
+    def _is_in_struct(self, region: Region) -> bool:
+        """Mesa leaves an array alone there."""
+        return region.space != "shared" or self.kernel.capabilities.shrinks_shared_arrays
+
     def _variable(self, region: Region, size: int) -> int:
         """A buffer is declared again for each size in which it is accessed."""
         key = (region, size if region.space == "buffer" else 0)
@@ -86,7 +90,8 @@ class Pointers:
             length = self.function.uint(region.length)
             array = module.declare(Code.TypeArray, module.type(region.type or Words(4)), length)
             if region.space == "shared":
-                return module.variable(Storage.Workgroup, array, name)
+                type = module.declare(Code.TypeStruct, array) if self._is_in_struct(region) else array
+                return module.variable(Storage.Workgroup, type, name)
             return module.variable(Storage.Function, array, name, self.function.locals)
         if region.space == "parameters":
             id = module.variable(Storage.Uniform, module.block(Words(4), 16, region.length), name)
