@@ -8,8 +8,11 @@ from pathlib import Path
 import numpy as np
 from onnx import ValueInfoProto, helper, numpy_helper
 
-sys.path.append(str(Path(__file__).parents[2] / "benchmarks"))
+sys.path += [str(Path(__file__).parents[2] / folder) for folder in ("benchmarks", "tests")]
 import decoders
+from random_graphs import RandomGraph
+
+from anygpu_models import zoo
 
 SCRATCH = tempfile.TemporaryDirectory()
 MICROSOFT = "com.microsoft"
@@ -162,6 +165,18 @@ def built(write):
     return build
 
 
+def random_graph(seed):
+    graph = RandomGraph(seed, family="UNKNOWN")  # Any family makes it rich in products.
+    model = graph.model(graph.outputs)
+    names = {each.name for each in model.graph.input}
+    return model, {each.name: each.arrays[0] for each in graph.inputs if each.name in names}
+
+
+def case_named(name):
+    """The model and inputs of one of CASES, of a random graph's seed, or of a model of the zoo."""
+    return CASES[name]() if name in CASES else random_graph(int(name)) if name.isdigit() else zoo.fetch(name)
+
+
 OPERATORS = {
     "matmul2048": lambda g: g.MatMul(g.input(2048, 2048), g.input(2048, 2048)),
     "linear_vit": lambda g: g.Gelu(linear(g, g.input(1576, 768), 768, 3072)),
@@ -194,6 +209,7 @@ OPERATORS = {
     "nbits_m8_integers": lambda g: quantized(g, 8, accuracy_level=4),
     "nbits_m256": lambda g: quantized(g, 256),
     "lstm": lambda g: g.LSTM(g.input(50, 1, 128), values(1, 1024, 128), values(1, 1024, 256), hidden_size=256),
+    "gru_of_one": lambda g: g.GRU(g.input(3, 2, 8), values(1, 3, 8), values(1, 3, 1), hidden_size=1),
     "div": lambda g: g.Div(g.input(4096), g.input(4096)),
 }
 MODELS = {

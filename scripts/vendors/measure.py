@@ -7,7 +7,7 @@ import os
 import sys
 
 import targets
-from cases import CASES
+from cases import case_named
 from offline_opencl import PRETEND
 from targets import Statistics
 
@@ -16,7 +16,6 @@ from anygpu.compile import segments
 from anygpu.compile.spills import MOST_SPILLS
 from anygpu.device.discovery import open_device
 from anygpu.device.transfers import DeferredError
-from anygpu_models import zoo
 from anygpu_shaders.ir.opcodes import Opcode
 
 # How many iterations each compiler's estimate of cycles gives a loop, by how deeply it is nested.
@@ -73,7 +72,7 @@ def describe(kernel, found, compiler):
 
 def kept_kernels(api, name, precision):
     """Each kernel of a case's executables, with what the driver made of it."""
-    model, feeds = CASES[name]() if name in CASES else zoo.fetch(name)
+    model, feeds = case_named(name)
     os.environ.pop("ANYGPU_CHECK_MEMORY", None)  # A pretend GPU runs nothing, so its memory cannot be checked.
     session = anygpu.InferenceSession(model, api, precision, fallback=False)
     session.run(None, feeds)

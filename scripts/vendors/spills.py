@@ -28,7 +28,9 @@ def passes(name, precisions, cases):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("cases", nargs="*", help=f"a model of the zoo, or one of: {', '.join(CASES)}")
+    parser.add_argument(
+        "cases", nargs="*", help=f"a random graph's seed, a model of the zoo, or one of: {', '.join(CASES)}"
+    )
     parser.add_argument("--target", action="append", choices=targets.TARGETS, help="by default, all")
     parser.add_argument("--precision", default="fp32,fp16", choices=["fp32", "fp16", "fp32,fp16"])
     parser.add_argument("--sample", action="store_true", help="a few cases, on Debian stable's Mesa")
