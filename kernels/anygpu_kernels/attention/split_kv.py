@@ -49,6 +49,7 @@ RUN = 8  # Neighbouring channels that a lane holds.
 MOST_LANES = 32
 MOST_RUNS = 4  # Of queries, and again of sums, in one lane.
 WIDEST = RUN * MOST_LANES * MOST_RUNS
+MOST_SLOTS = 64  # A thread holds something of each as it joins them. Only very narrow heads would have more.
 MOST_SPLITS = 32
 JOINING_LANES = 8
 USUAL_TOKENS = 4  # Where their number may change.
@@ -101,7 +102,7 @@ def candidates(heads: int, rows: int, width: int) -> list[Geometry]:
     runs = -(-width // (lanes * RUN))
 
     def fitted(threads: int, keys: int, most_rows: int, workgroups: int) -> Geometry:
-        threads = max(min(threads, device.workgroup_size), lanes)
+        threads = max(min(threads, device.workgroup_size, MOST_SLOTS * lanes), lanes)
         tiles = -(-rows // max(most_rows // runs, 1))
         geometry = Geometry(threads // lanes, lanes, max(keys // runs, 1), -(-rows // tiles), 1)
         while geometry.rows > 1 and 8 * threads * geometry.rows * runs * RUN > device.shared_bytes:
