@@ -28,12 +28,18 @@ def parse(file: ModelFile) -> Any:
     return load(file)
 
 
+@functools.cache
+def _import_compiler() -> Any:
+    """Only the first call touches the garbage collector. A start with a warm cache makes none."""
+    with importing():
+        from anygpu.compile import compiler
+
+    return compiler
+
+
 def open_model(source: Source, engine: Engine, options: Options) -> LoadedModel:
     def new_compiler() -> Compiler:
-        with importing():  # A start with a warm cache never pays for this import.
-            from anygpu.compile.compiler import ModelCompiler
-
-        return ModelCompiler(source, engine, options)
+        return _import_compiler().ModelCompiler(source, engine, options)
 
     key = None
     if source.digest and not source.dump:
