@@ -139,6 +139,11 @@ class Draft:
         weights = [numpy_helper.from_array(each.arrays[0], each.name) for each in self.constants if each.name in read]
         return _model(self.nodes, inputs, [each.name for each in outputs], weights)
 
+    def feeds(self, run):
+        """The model's inputs on that run."""
+        read = {name for node in self.nodes for name in node.input}
+        return {each.name: each.arrays[run] for each in self.inputs if each.name in read}
+
 
 class Layer:
     """Nodes that join a draft together. The values between them are only names, and add nothing to the error bound."""

@@ -145,9 +145,9 @@ class RandomGraph(Draft):
     def _problems(self, device):
         model = self.model(self.outputs)
         session = anygpu.InferenceSession(model, device, self.precision, fallback=False)
-        names, found = {each.name for each in model.graph.input}, []
+        found = []
         for run in range(self.runs):
-            results = session.run(None, {each.name: each.arrays[run] for each in self.inputs if each.name in names})
+            results = session.run(None, self.feeds(run))
             differences = [(value, mismatch(result, value, run)) for value, result in zip(self.outputs, results)]
             found += [f"run {run}: {value.name} is {text}" for value, text in differences if text]
         return found

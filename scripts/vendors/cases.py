@@ -167,9 +167,7 @@ def built(write):
 
 def random_graph(seed):
     graph = RandomGraph(seed, family="UNKNOWN")  # Any family makes it rich in products.
-    model = graph.model(graph.outputs)
-    names = {each.name for each in model.graph.input}
-    return model, {each.name: each.arrays[0] for each in graph.inputs if each.name in names}
+    return graph.model(graph.outputs), graph.feeds(0)
 
 
 def case_named(name):

@@ -87,8 +87,7 @@ def test_a_random_graph_beside_a_twin_with_one_constant_changed(device, seed):
     floats = [each for each in twin.initializer if each.data_type == onnx.TensorProto.FLOAT and not each.dims]
     for tensor in floats[:1]:
         tensor.CopyFrom(onnx.numpy_helper.from_array(onnx.numpy_helper.to_array(tensor) * f32(2), tensor.name))
-    names = {each.name for each in model.graph.input}
-    feeds = {prefix + x.name: x.arrays[0] for x in graph.inputs if x.name in names for prefix in ("", "twin.")}
+    feeds = {prefix + name: array for name, array in graph.feeds(0).items() for prefix in ("", "twin.")}
     twin.MergeFrom(model.graph)  # The twin comes first, so its kernels are the ones on offer.
     model.graph.CopyFrom(twin)
     session = anygpu.InferenceSession(model, device, graph.precision, fallback=False)
