@@ -10,7 +10,6 @@ import contextlib
 import dataclasses
 import os
 import re
-import subprocess
 import sys
 import tempfile
 
@@ -70,11 +69,7 @@ def check_here(name):
 
 
 def passes(name):
-    command, environment = targets.prepare(targets.TARGETS[name])
-    with tempfile.TemporaryDirectory() as cache:
-        environment |= PRINT_ASSEMBLY | {"ANYGPU_CACHE_DIR": cache}
-        command += [sys.executable, __file__, "--here", name]
-        return subprocess.run(command, env=os.environ | environment).returncode == 0
+    return targets.succeeds(name, __file__, "--here", name, **PRINT_ASSEMBLY)
 
 
 if __name__ == "__main__":

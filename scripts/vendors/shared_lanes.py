@@ -4,8 +4,6 @@
 Mesa 26 drops the lanes of a vector that no load reads, but leaves the stores' lanes as they were. Nothing is run.
 """
 
-import os
-import subprocess
 import sys
 
 import targets
@@ -37,10 +35,5 @@ def check_here():
     return set(sizes.values()) != {16 * THREADS}
 
 
-def main():
-    command, environment = targets.prepare(targets.TARGETS[TARGET])
-    return subprocess.run([*command, sys.executable, __file__, "--here"], env=os.environ | environment).returncode
-
-
 if __name__ == "__main__":
-    sys.exit(check_here() if sys.argv[1:] == ["--here"] else main())
+    sys.exit(check_here() if sys.argv[1:] == ["--here"] else not targets.succeeds(TARGET, __file__, "--here"))

@@ -5,10 +5,7 @@ Nothing is run: the figures are compiler statistics. It needs Debian on x86-64, 
 """
 
 import argparse
-import os
-import subprocess
 import sys
-import tempfile
 
 import targets
 from cases import CASES
@@ -18,12 +15,8 @@ SAMPLE_CASES = ["matmul2048", "linear_vit", "conv3x3", "attn_d64", "attn_d128", 
 
 
 def passes(name, precisions, cases):
-    command, environment = targets.prepare(targets.TARGETS[name])
     print(f"\n== {name}", flush=True)
-    with tempfile.TemporaryDirectory() as cache:
-        environment["ANYGPU_CACHE_DIR"] = cache
-        command += [sys.executable, targets.HERE / "measure.py", name, precisions, *cases]
-        return subprocess.run(command, env=os.environ | environment).returncode == 0
+    return targets.succeeds(name, targets.HERE / "measure.py", name, precisions, *cases)
 
 
 def main():

@@ -2,6 +2,8 @@
 
 import os
 import subprocess
+import sys
+import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
@@ -97,3 +99,13 @@ def prepare(target):
         "MESA_VK_IGNORE_CONFORMANCE_WARNING": "true",
     }
     return loader(root, "--preload", shim), environment
+
+
+def succeeds(name, script, *arguments, **variables):
+    """Run a Python script that sees this target, with an empty cache and these environment variables."""
+    command, environment = prepare(TARGETS[name])
+    with tempfile.TemporaryDirectory() as cache:
+        environment |= variables | {"ANYGPU_CACHE_DIR": cache}
+        return (
+            subprocess.run([*command, sys.executable, script, *arguments], env=os.environ | environment).returncode == 0
+        )
