@@ -114,7 +114,6 @@ class Capabilities:
     preserves_special_floats: bool = False  # Can be told to keep NaN, infinity and -0.
     rounds_halves: bool = False  # Packing float16 rounds to nearest even, where others truncate.
     slow_precise_maths: bool = False  # Forbidding contraction is costly, so it is done only where it matters.
-    shrinks_shared_arrays: bool = False  # The compiler drops their unread lanes, but not stores to those.
     hoists_loads: bool = False  # The compiler starts an unrolled loop's loads early, even if it then spills.
     sinks_arithmetic: bool = False  # It puts off that loop's arithmetic until it is used, to the same effect.
     loop_limit: int = 0  # If not 0, loops end silently once a thread has made this many iterations in all of them.

@@ -56,7 +56,6 @@ def capabilities_of(adapter: Adapter, info: DeviceInfo) -> Capabilities:
         float16=architecture.packed_halves and not rounds_halves and _float16(adapter, basic.shaderFloat64),
         rounds_halves=rounds_halves,
         slow_precise_maths=_is_moltenvk(adapter),
-        shrinks_shared_arrays="Mesa" in info.driver,
     )
 
 

@@ -40,7 +40,7 @@ class Pointers:
             return [self._by_address(region, size, slot)]
         make, uint, number = self.function.make, self.function.uint, self.function.id_of(slot)
         storage = STORAGES[region.space]
-        path = [self._variable(region, size), *([uint(0)] if self._is_in_struct(region) else [])]
+        path = [self._variable(region, size), uint(0)]
         if region.space == "buffer" or size == 16:
             return [self._chain(storage, UNITS[size], *path, number)]
         words = size // 4
@@ -73,10 +73,6 @@ class Pointers:
 
     # Variables
 
-    def _is_in_struct(self, region: Region) -> bool:
-        """Mesa leaves an array alone there."""
-        return region.space != "shared" or self.kernel.capabilities.shrinks_shared_arrays
-
     def _variable(self, region: Region, size: int) -> int:
         """A buffer is declared again for each size in which it is accessed."""
         key = (region, size if region.space == "buffer" else 0)
@@ -89,9 +85,8 @@ class Pointers:
         if region.space in ("private", "shared"):
             length = self.function.uint(region.length)
             array = module.declare(Code.TypeArray, module.type(region.type or Words(4)), length)
-            if region.space == "shared":
-                type = module.declare(Code.TypeStruct, array) if self._is_in_struct(region) else array
-                return module.variable(Storage.Workgroup, type, name)
+            if region.space == "shared":  # Outside a struct, Mesa drops its unread lanes, but not the stores to those.
+                return module.variable(Storage.Workgroup, module.declare(Code.TypeStruct, array), name)
             return module.variable(Storage.Function, array, name, self.function.locals)
         if region.space == "parameters":
             id = module.variable(Storage.Uniform, module.block(Words(4), 16, region.length), name)
