@@ -107,7 +107,7 @@ def _rearranged(weight: Weight, shape: tuple[int, ...]) -> Weight:
 
 
 def _copied(x: LazyTensor, shape: tuple[int, ...]) -> LazyTensor:
-    """A thread takes 4 columns of one step, so that it loads vectors whichever way the operand lies."""
+    """A thread stores one vector. Its loads are narrow, but scattered stores would take three times as long."""
     operand, (strips, steps) = Operand(x), shape[:2]
 
     def element(*indices: Index) -> Value:
@@ -115,6 +115,6 @@ def _copied(x: LazyTensor, shape: tuple[int, ...]) -> LazyTensor:
         column = ravel([strip, run, matrix, side, parity], [strips, 4, 2, 2, 2])
         return operand.element(Index(), column, _k_of(step, quad, number))
 
-    tilings = [Tiling({4: 2, 5: 4, 6: 2, 7: 4})]
+    tilings = [Tiling({6: 2, 7: 4})]
     cells = computed((strips, steps, 2, 4, 2, 4, 2, 4), x.dtype, element, [x], tilings=tilings)
     return reshape(cells.copied(range(cells.rank), F16), shape)
