@@ -58,6 +58,7 @@ class Blocking:
     slices: int = 1  # Subgroups that share K.
     depth: int = 1  # Iterations whose operands are in registers, or on their way there.
     steps: int = 2  # B is loaded in this many parts for each iteration.
+    loads_first: bool = False  # A step's loads precede its barrier, so they start sooner and take more registers.
     has_halo: bool = False  # The rows are a block of an image, for `halo.py`.
 
     def threads(self, arithmetic: Arithmetic) -> int:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 from anygpu_shaders.language import Capabilities
@@ -23,43 +24,50 @@ class Measured(NamedTuple):
     cost: float  # Its time, over the model's.
 
 
-def _gemm(rows: int, columns: int, k: int, subgroups: tuple[int, int, int], depth: int) -> Blocking:
-    down, across, slices = subgroups
-    return Blocking(rows, columns, k, down, across, slices=slices, depth=depth, steps=2 if depth == 1 else 1)
+Subgroups = tuple[int, int, int]  # Down, across, and along K.
 
 
-def _halo(height: int, columns: int, channels: int, subgroups: tuple[int, int, int]) -> Blocking:
+def _gemm(
+    rows: int, columns: int, k: int, subgroups: Subgroups, depth: int, steps: int = 1, loads_first: bool = False
+) -> Blocking:
     down, across, slices = subgroups
-    return Blocking(height * WIDTH, columns, channels, down, across, slices=slices, has_halo=True)
+    return Blocking(rows, columns, k, down, across, slices=slices, depth=depth, steps=steps, loads_first=loads_first)
+
+
+def _halo(height: int, columns: int, channels: int, subgroups: Subgroups, loads_first: bool = False) -> Blocking:
+    down, across, slices = subgroups
+    return Blocking(
+        height * WIDTH, columns, channels, down, across, slices=slices, loads_first=loads_first, has_halo=True
+    )
 
 
 BLOCKS = {
-    _gemm(144, 128, 64, (1, 4, 1), depth=1): Measured(256, 256, 1.03),
-    _gemm(64, 256, 64, (1, 4, 1), depth=1): Measured(256, 256, 0.915),
-    _gemm(128, 128, 64, (1, 4, 1), depth=1): Measured(248, 248, 0.98),
-    _gemm(112, 128, 64, (1, 4, 1), depth=1): Measured(216, 224, 0.94),
-    _gemm(96, 128, 64, (1, 4, 1), depth=1): Measured(208, 208, 0.96),
-    _gemm(80, 128, 64, (1, 4, 1), depth=1): Measured(192, 192, 0.93),
-    _gemm(80, 128, 64, (1, 4, 1), depth=2): Measured(232, 232, 1.07),
-    _gemm(64, 128, 64, (1, 4, 1), depth=1): Measured(168, 176, 0.91),
-    _gemm(128, 64, 64, (2, 2, 1), depth=1): Measured(184, 200, 1.00),
-    _gemm(64, 128, 64, (1, 4, 1), depth=2): Measured(216, 216, 1.03),
+    _gemm(144, 128, 64, (1, 4, 1), depth=1, steps=2): Measured(256, 256, 1.03),
+    _gemm(64, 256, 64, (1, 4, 1), depth=1, steps=2): Measured(256, 256, 0.915),
+    _gemm(128, 128, 64, (1, 4, 1), depth=1, steps=2, loads_first=True): Measured(248, 248, 0.98),
+    _gemm(112, 128, 64, (1, 4, 1), depth=1, steps=2, loads_first=True): Measured(216, 224, 0.94),
+    _gemm(96, 128, 64, (1, 4, 1), depth=1, steps=2, loads_first=True): Measured(208, 208, 0.96),
+    _gemm(80, 128, 64, (1, 4, 1), depth=1, steps=2): Measured(192, 192, 0.93),
+    _gemm(80, 128, 64, (1, 4, 1), depth=2, loads_first=True): Measured(232, 232, 1.07),
+    _gemm(64, 128, 64, (1, 4, 1), depth=1, steps=4, loads_first=True): Measured(168, 176, 0.91),
+    _gemm(128, 64, 64, (2, 2, 1), depth=1, steps=4, loads_first=True): Measured(184, 200, 1.00),
+    _gemm(64, 128, 64, (1, 4, 1), depth=2, loads_first=True): Measured(216, 216, 1.03),
     _gemm(48, 128, 64, (1, 4, 1), depth=2): Measured(168, 168, 1.01),
-    _gemm(48, 128, 64, (1, 4, 1), depth=3): Measured(232, 232, 0.95),
+    _gemm(48, 128, 64, (1, 4, 1), depth=3, loads_first=True): Measured(232, 232, 0.95),
     _gemm(48, 96, 64, (1, 3, 1), depth=2): Measured(168, 208, 1.01),
     _gemm(32, 128, 64, (1, 4, 1), depth=2): Measured(128, 160, 0.94),
     _gemm(64, 64, 64, (2, 2, 1), depth=2): Measured(176, 184, 1.06),
     _gemm(64, 32, 64, (2, 1, 1), depth=2): Measured(200, 216, 1.10),
-    _gemm(80, 128, 128, (1, 4, 2), depth=1): Measured(192, 192, 1.01),
-    _gemm(64, 128, 128, (1, 4, 2), depth=1): Measured(176, 176, 1.00),
-    _gemm(48, 128, 128, (1, 4, 2), depth=2): Measured(184, 192, 1.12),
+    _gemm(80, 128, 128, (1, 4, 2), depth=1, steps=2, loads_first=True): Measured(192, 192, 1.01),
+    _gemm(64, 128, 128, (1, 4, 2), depth=1, steps=2, loads_first=True): Measured(176, 176, 1.00),
+    _gemm(48, 128, 128, (1, 4, 2), depth=2, loads_first=True): Measured(184, 192, 1.12),
     _gemm(32, 64, 128, (1, 2, 2), depth=2): Measured(176, 184, 1.05),
     _gemm(32, 64, 64, (1, 2, 2), depth=2): Measured(128, 128, 0.94),
     _gemm(80, 64, 128, (1, 2, 4), depth=2): Measured(216, 224, 1.11),
     _gemm(32, 32, 128, (1, 1, 4), depth=2): Measured(144, 152, 1.04),
     _gemm(16, 64, 128, (1, 2, 4), depth=3): Measured(120, 120, 1.01),
     _gemm(16, 32, 256, (1, 1, 8), depth=3): Measured(80, 128, 1.04),
-    _halo(4, 64, 32, (1, 2, 1)): Measured(208, 208, 0.92),
+    _halo(4, 64, 32, (1, 2, 1), loads_first=True): Measured(208, 208, 0.92),
     _halo(7, 128, 32, (1, 4, 2)): Measured(256, 256, 1.09),
     _halo(4, 160, 32, (1, 5, 2)): Measured(168, 168, 1.23),
     _halo(7, 64, 32, (1, 2, 2)): Measured(256, 256, 1.06),
@@ -73,7 +81,7 @@ BLOCKS = {
 # The model counts cycles of one compute unit. Only the ratios matter.
 LOAD_BYTES, STORE_BYTES, PARTIAL_SUM_BYTES = 97, 13, 7.8  # In a cycle, beyond what arithmetic hides.
 BUSY_MMA, LONE_MMA = 0.25, 0.49  # The share of an MMA's time that counts for its unit, and for its subgroup.
-STEP_LATENCY = 440  # From one barrier to the next.
+WAIT_LATENCY = 440
 GATHER_LATENCY = 25  # The address and the mask of one vector of a convolution's window.
 SUM_LATENCY, SLICE_LATENCY = 15, 18  # For each sum of a thread: the epilogue, and a trip through shared memory.
 # For each instruction. A transformer repeats its kernels, but a convolution's code seldom stays in a cache.
@@ -86,15 +94,15 @@ class _Iteration(NamedTuple):
 
     k: int
     left_bytes: int
-    steps: int
+    waits: int  # For loads.
 
 
 def _iteration(problem: Problem, blocking: Blocking) -> _Iteration:
     k = blocking.k
     if problem.image and blocking.has_halo:
-        steps = TAPS * k // STEP // blocking.slices
-        return _Iteration(k * TAPS**2, 2 * k * halo_pixels(blocking.rows, problem.image.dilation), steps)
-    return _Iteration(k, 2 * k * blocking.rows, blocking.steps)
+        waits = TAPS * k // STEP // blocking.slices
+        return _Iteration(k * TAPS**2, 2 * k * halo_pixels(blocking.rows, problem.image.dilation), waits)
+    return _Iteration(k, 2 * k * blocking.rows, 2 if blocking.depth == 1 else 1)
 
 
 def _workgroups(problem: Problem, blocking: Blocking) -> int:
@@ -117,7 +125,7 @@ def _cycles(problem: Problem, blocking: Blocking, measured: Measured, device: Ca
     loading = (work.left_bytes + 2 * work.k * blocking.columns) / LOAD_BYTES
     busy = math.ceil(share) * (iterations * multiplying * BUSY_MMA + 2 * area / STORE_BYTES)
     busy += share * iterations * loading
-    step_waits = work.steps * STEP_LATENCY + LONE_MMA * multiplying * 128 / threads
+    step_waits = work.waits * WAIT_LATENCY + LONE_MMA * multiplying * 128 / threads
     gathering = GATHER_LATENCY * work.left_bytes / 16 / threads if problem.gathers else 0
     ending = area / threads * (SUM_LATENCY + (SLICE_LATENCY * blocking.slices if blocking.slices > 1 else 0))
     waiting = math.ceil(share / resident) * (iterations * (step_waits + gathering) + ending)
@@ -144,6 +152,8 @@ def _variants(problem: Problem, blocking: Blocking, device: Capabilities) -> Ite
         assert problem.arithmetic.matrix
         needed = max(needed, bytes_to_add_slices(blocking, problem.arithmetic.matrix.m))
     if needed <= device.shared_bytes and blocking.threads(problem.arithmetic) <= device.workgroup_size:
+        if device.ptx and not image:  # NVIDIA's OpenCL compiler sinks loads as far as their barrier lets it.
+            blocking = replace(blocking, loads_first=True)
         yield from [blocking] if image else with_split_k(problem, blocking)
 
 

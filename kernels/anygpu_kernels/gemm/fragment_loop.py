@@ -113,11 +113,15 @@ class Ring:
 
 
 class _Pipeline:
-    """Each step refills the registers that the step before emptied. Barriers keep compilers from moving those loads."""
+    """Each step refills the registers that the step before emptied.
+
+    A barrier in each step keeps compilers from moving those loads. Unless it publishes a tile, a subgroup's will do.
+    """
 
     def __init__(self, a: Left, b: Right, blocking: Blocking, first: Index, iterations: Index) -> None:
         self.a, self.b, self.first, self.iterations = a, b, first, iterations
         self.steps, self.depth, self.slices = blocking.steps, blocking.depth, blocking.slices
+        self.loads_first = blocking.loads_first
         self.k = blocking.k // (blocking.steps * blocking.slices)  # Of one subgroup, in one step.
         self.lefts, self.rights = Ring(self.depth), Ring(self.depth * self.steps)
 
@@ -126,27 +130,32 @@ class _Pipeline:
             self._load_left(Index(), iteration)
         for step in range(self.rights.size - 1):
             self._load_right(Index(), step)
-        self.a.put(self.lefts[0], Index())
-        barrier()
+        self._put(Index(), 0)
         for number in loop((self.iterations + self.depth - 1) // self.depth):
             start = number * self.depth
             for iteration in range(self.depth):
                 self._iterate(sums, start, iteration)
                 if not self._exists(start + iteration + 1):
                     break
-                self.a.put(self.lefts[iteration + 1], (start + iteration + 1) % 2)
-                barrier()
+                self._put(start, iteration + 1)
                 if iteration + 1 < self.depth and self._may_end_after(iteration + 1):
                     break_if(start + iteration + 1 >= self.iterations)
+
+    def _put(self, start: Index, iteration: int) -> None:
+        self.a.put(self.lefts[iteration], (start + iteration) % 2)
+        if not self.loads_first:
+            barrier()
 
     def _iterate(self, sums: MmaAccumulator, start: Index, iteration: int) -> None:
         tile = self.a.tile
         self._load_left(start, iteration + self.depth)
         for step in range(self.steps):
-            if step:
-                barrier()
+            if step and not self.loads_first:
+                barrier(subgroup=True)
             number = iteration * self.steps + step
             self._load_right(start, number + self.rights.size - 1)
+            if self.loads_first:
+                barrier(subgroup=step > 0)
             first_k = (start + iteration) % 2 * tile.k + self._start_of(step)
             for k, right in zip(range(0, self.k, STEP), self.b.matrices(self.rights[number])):
                 sums.add(tile.matrices("a", sums.top, sums.height, first_k + k), right)

@@ -121,9 +121,11 @@ class _Kernel:
             for round in loop(rounds):
                 k = iteration % 2 * a.tile.k + (round * slices + b.slice) * STEP
                 for column in range(TAPS):
-                    if column or rounds > 1:
-                        barrier()  # It keeps compilers from moving the loads.
+                    if not self.blocking.loads_first:
+                        barrier(subgroup=True)  # It keeps compilers from moving the loads.
                     load(iteration * rounds + round, column + TAPS - 1)
+                    if self.blocking.loads_first:
+                        barrier(subgroup=True)
                     self._multiply(sums, a.tile, b.matrices(ring[column]), column, k)
             if following:
                 a.put(following, (iteration + 1) % 2)

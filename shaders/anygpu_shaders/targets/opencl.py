@@ -13,6 +13,7 @@ NAMES = {BOOL: "bool", I32: "int", U32: "uint", I64: "long", U64: "ulong", F32: 
 # Bytes may alias anything in C, and vectors their own elements, so one buffer can be accessed in all of these.
 UNITS = {1: "uchar", 2: "uchar2", 4: "uint", 8: "uint2", 16: "uint4"}
 BARRIER = "barrier(CLK_LOCAL_MEM_FENCE)"
+PTX_SUBGROUP_BARRIER = '__asm__ volatile("bar.warp.sync -1;" ::: "memory")'
 INFIX = {
     Opcode.ADD: "+",
     Opcode.SUB: "-",
@@ -255,7 +256,7 @@ class _Printer:
             case Opcode.ASSIGN:
                 return f"{self.regions[op.attr[0]]}[{args[0]}] = {args[1]}"
             case Opcode.BARRIER:
-                return BARRIER
+                return PTX_SUBGROUP_BARRIER if op.attr and self.on_nvidia else BARRIER
             case Opcode.BREAK:
                 return "break"
         raise NotImplementedError(op.code)

@@ -55,6 +55,9 @@ def weight_forms(session):
         (450, blocking.Blocking(16, 32, 32, 1, 1, depth=3, steps=1, split_k=3)),
         (300, blocking.Blocking(16, 32, 128, 1, 1, slices=4, depth=2, steps=1)),
         (64, blocking.Blocking(48, 32, 64, 1, 1, slices=2, depth=2, steps=1)),
+        (200, blocking.Blocking(32, 64, 64, 2, 2, steps=4)),
+        (200, blocking.Blocking(32, 64, 64, 2, 2, steps=4, loads_first=True)),
+        (300, blocking.Blocking(16, 32, 64, 1, 1, slices=2, depth=2, steps=1, loads_first=True)),
     ],
 )
 def test_a_weight_in_fragments(device, in_fragments, patience, monkeypatch, depth, blocks):

@@ -44,6 +44,7 @@ def convolution(shape, filters, dynamic=None, **attributes):
     [
         (SMALL, {"pads": [1, 1, 1, 1]}),
         (Blocking(32, 32, 32, 1, 1, slices=2, has_halo=True), {"pads": [0, 2, 3, 1], "dilations": [2, 2]}),
+        (Blocking(32, 32, 16, 1, 1, loads_first=True, has_halo=True), {"pads": [1, 1, 1, 1]}),
     ],
 )
 def test_blocks_that_overhang_every_edge(device, blocked, blocking, attributes):
