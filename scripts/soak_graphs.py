@@ -11,7 +11,8 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
-FAMILIES = ["NVIDIA", "APPLE", "GCN", "RDNA1", "RDNA2", "RDNA3", "RDNA4", "GEN9", "XE", "XE2", "UNKNOWN"]
+from matrix_emulation import FAMILIES
+
 BATCH = 40  # Seeds for one process. A driver that crashes costs only the seed that it was on.
 
 

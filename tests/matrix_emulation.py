@@ -21,6 +21,7 @@ from anygpu_shaders.language import Array, Index, Memory, Value, barrier, consta
 from anygpu_shaders.language.conversions import unpack
 from anygpu_shaders.language.memory import scratch
 
+FAMILIES = ["NVIDIA", "APPLE", "GCN", "RDNA1", "RDNA2", "RDNA3", "RDNA4", "GEN9", "XE", "XE2", "UNKNOWN"]
 SCRATCH_REGIONS = weakref.WeakSet()  # The emulator's shared memory, which real hardware would not need.
 
 

@@ -3,6 +3,7 @@
 import dataclasses
 import os
 
+import matrix_emulation
 import numpy as np
 import pytest
 from claims import claim
@@ -19,7 +20,7 @@ from anygpu_kernels.gemm.arithmetic import Arithmetic
 from anygpu_shaders.ir import architectures
 from anygpu_shaders.language import F16, F32, F64, Capabilities
 
-FAMILIES = ["UNKNOWN", "APPLE", "GCN", "RDNA1", "RDNA2", "RDNA3", "RDNA4", "GEN9", "XE", "XE2"]
+FAMILIES = [family for family in matrix_emulation.FAMILIES if family != "NVIDIA"]  # Its registers are not scarce.
 
 on_one_device = pytest.mark.parametrize("device", DEVICES[:1])
 slow = pytest.mark.skipif(not os.environ.get("ANYGPU_TEST_ALL"), reason="a software driver compiles it slowly")
