@@ -81,7 +81,7 @@ BLOCKS = {
 # The model counts cycles of one compute unit. Only the ratios matter.
 LOAD_BYTES, STORE_BYTES, PARTIAL_SUM_BYTES = 97, 13, 7.8  # In a cycle, beyond what arithmetic hides.
 BUSY_MMA, LONE_MMA = 0.25, 0.49  # The share of an MMA's time that counts for its unit, and for its subgroup.
-WAIT_LATENCY = 440
+WAIT_LATENCY = 440  # For loads that were started a step or more ago.
 GATHER_LATENCY = 25  # The address and the mask of one vector of a convolution's window.
 SUM_LATENCY, SLICE_LATENCY = 15, 18  # For each sum of a thread: the epilogue, and a trip through shared memory.
 # For each instruction. A transformer repeats its kernels, but a convolution's code seldom stays in a cache.
@@ -94,7 +94,7 @@ class _Iteration(NamedTuple):
 
     k: int
     left_bytes: int
-    waits: int  # For loads.
+    waits: int  # For loads. A ring of one iteration is refilled in halves or less, which measures as two.
 
 
 def _iteration(problem: Problem, blocking: Blocking) -> _Iteration:

@@ -49,7 +49,8 @@ def _shrunk(capabilities: Capabilities, limits: str) -> Capabilities:
         if item == "least":  # It makes the device weaker, not its answers wrong.
             changes |= {name: value for name, value in least.items() if name != "preserves_special_floats"}
         elif item == HIDE_LANE_MAPS:
-            changes.setdefault("matrix", capabilities.matrix and dataclasses.replace(capabilities.matrix, known=()))
+            if capabilities.matrix and not capabilities.ptx:  # PTX has no way to use a matrix without its lane map.
+                changes.setdefault("matrix", dataclasses.replace(capabilities.matrix, known=()))
         elif item in fields:
             changes[fields[item]] = least[fields[item]]
         elif word in ("bindings", "binding_bytes", "group_count") and number.isdecimal() and int(number):

@@ -26,7 +26,7 @@ def workgroup_id(axis: int = 0, count: int = LIMIT) -> Index:
 
 
 def barrier(subgroup: bool = False) -> None:
-    """Wait for the whole workgroup, and see its writes to shared memory. Every thread must get here.
+    """Wait for the workgroup, or just the subgroup, and see its writes to shared memory. Every thread must get here.
 
     It does not order buffers: threads pass data to each other only through shared memory, or atomically.
     """
