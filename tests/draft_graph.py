@@ -17,6 +17,7 @@ from onnx.reference import ReferenceEvaluator
 
 OPSET = 21
 MOST_ELEMENTS, LARGEST = 100_000, 1000
+BROADCASTING = {"Add", "Sub", "Mul", "Div", "Max", "Min", "Where"}
 STEPWISE = {"DynamicQuantizeLinear", "Floor", "Ceil", "Round", "Sign", "TopK"}
 APPROXIMATE = {
     "AveragePool", "Div", "Erf", "Exp", "GRU", "InstanceNormalization", "LayerNormalization", "LogSoftmax", "LSTM",
@@ -99,6 +100,8 @@ class Draft:
         op_types = {node.op_type for node in model.graph.node}
         session, reference = _session(model), ReferenceEvaluator(model)
         feeds = [{each.name: each.arrays[run] for each in inputs} for run in range(self.runs)]
+        if op_types <= BROADCASTING and any(np.broadcast(*feed.values()).size > MOST_ELEMENTS for feed in feeds):
+            raise Rejected  # Before it is computed, since two values may broadcast to gigabytes.
         # onnxruntime may take all memory over a node that is invalid, such as a reduction that names an axis twice.
         second_opinions = [reference.run(None, feed) for feed in feeds]
         results = [Value(name, list(each)) for name, *each in zip(names, *(session.run(None, f) for f in feeds))]
