@@ -136,15 +136,18 @@ class Draft:
     def _shaken(self, array, error):
         return np.asarray(array + error * self.rng.choice([-1, 1], array.shape), array.dtype) if error else array
 
+    def names_read(self):
+        return {name for node in self.nodes for name in node.input}
+
     def model(self, outputs):
-        read = {name for node in self.nodes for name in node.input}
+        read = self.names_read()
         inputs = [self.declared[each] for each in self.inputs if each.name in read]
         weights = [numpy_helper.from_array(each.arrays[0], each.name) for each in self.constants if each.name in read]
         return _model(self.nodes, inputs, [each.name for each in outputs], weights)
 
     def feeds(self, run):
         """The model's inputs on that run."""
-        read = {name for node in self.nodes for name in node.input}
+        read = self.names_read()
         return {each.name: each.arrays[run] for each in self.inputs if each.name in read}
 
 

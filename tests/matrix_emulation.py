@@ -70,11 +70,8 @@ HARDWARE = {
 }
 
 
-def pretend(monkeypatch, device, family, hardware=None, is_probed=False, **changes):
-    """Make a device claim to be of a family, and behave as its hardware does, or as some other.
-
-    `changes` are to the matrix instruction.
-    """
+def claim_family(monkeypatch, device, family, is_probed=False, **changes):
+    """Make a device claim a family's matrix units, and return it. `changes` are to the matrix instruction."""
     architecture = getattr(architectures, family)
     claims = {"architecture": architecture, "subgroup_size": architecture.subgroup_size, "ptx": 0}
     claims["integer_matrix"] = architecture.integer_matrix
@@ -83,6 +80,12 @@ def pretend(monkeypatch, device, family, hardware=None, is_probed=False, **chang
     monkeypatch.setattr(matrix_probe, "_found", {})
     if not is_probed:
         monkeypatch.setattr(matrix_probe, "_verified", lambda _, matrix: matrix)
+    return opened
+
+
+def pretend(monkeypatch, device, family, hardware=None, is_probed=False, **changes):
+    """The same, and make it behave as that family's hardware does, or as some other."""
+    opened = claim_family(monkeypatch, device, family, is_probed, **changes)
     emulator, add = Emulator(hardware or HARDWARE[family]), Builder._add
 
     def emulating(builder, code, type, args, attr):

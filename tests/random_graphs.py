@@ -46,7 +46,7 @@ class RandomGraph(Draft):
                 break
         if not self.nodes:  # Every move was rejected.
             self.pool.append(self.add("Identity", self.pool[0]))
-        read, made = ({name for node in self.nodes for name in getattr(node, side)} for side in ("input", "output"))
+        read, made = self.names_read(), {name for node in self.nodes for name in node.output}
         self.outputs = [
             each
             for each in dict.fromkeys(self.pool)

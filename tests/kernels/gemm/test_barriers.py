@@ -5,15 +5,15 @@ from dataclasses import replace
 import pytest
 from claims import claim
 from conftest import DEVICES
+from matrix_emulation import claim_family
 from races import Race, check_for_races
 from support import build, node, normal
 
 import anygpu
-from anygpu.compile import matrix_probe, segments
+from anygpu.compile import segments
 from anygpu.device.limits import shrink
 from anygpu_kernels.gemm import fragment_blocking, fragment_loop, main_loop
 from anygpu_kernels.gemm.blocking import Blocking
-from anygpu_shaders.ir import architectures
 from anygpu_shaders.language import barrier
 from anygpu_shaders.targets import opencl
 
@@ -25,10 +25,9 @@ class Written(BaseException):
 
 
 def be_like(monkeypatch, family, limits="", **changes):
-    architecture = getattr(architectures, family)
-    traits = {"architecture": architecture, "subgroup_size": architecture.subgroup_size, "matrix": architecture.matrix}
+    claim_family(monkeypatch, DEVICE, family)
     sizes = {"compute_units": 32, "workgroup_size": 1024, "shared_bytes": 48 << 10}
-    shrink(claim(monkeypatch, DEVICE, **{"is_gpu": True, "ptx": 0, **traits, **sizes, **changes}), limits)
+    shrink(claim(monkeypatch, DEVICE, is_gpu=True, **sizes, **changes), limits)
 
 
 def kernel_of(monkeypatch, nodes, feeds, weights=None):
@@ -40,8 +39,6 @@ def kernel_of(monkeypatch, nodes, feeds, weights=None):
         return emit(kernel, api)
 
     with monkeypatch.context() as patch, pytest.raises(Written) as written:
-        patch.setattr(matrix_probe, "_found", {})
-        patch.setattr(matrix_probe, "_verified", lambda _, matrix: matrix)
         patch.setattr(segments, "emit", stop_at_matrices)
         anygpu.InferenceSession(build(nodes, feeds, weights), DEVICE, "fp16", fallback=False).run(None, feeds)
     return written.value.args[0]
