@@ -6,6 +6,7 @@ values may be compared or rounded.
 """
 
 import itertools
+import math
 import warnings
 from dataclasses import dataclass
 
@@ -17,7 +18,7 @@ from onnx.reference import ReferenceEvaluator
 
 OPSET = 21
 MOST_ELEMENTS, LARGEST = 100_000, 1000
-BROADCASTING = {"Add", "Sub", "Mul", "Div", "Max", "Min", "Where"}
+BROADCASTING = {"Add", "Sub", "Mul", "Div", "Max", "Min", "Sum", "Where"}
 STEPWISE = {"DynamicQuantizeLinear", "Floor", "Ceil", "Round", "Sign", "TopK"}
 APPROXIMATE = {
     "AveragePool", "Div", "Erf", "Exp", "GRU", "InstanceNormalization", "LayerNormalization", "LogSoftmax", "LSTM",
@@ -47,6 +48,11 @@ class Value:
     def dims(self):
         """For each axis, its size on each run."""
         return list(zip(*(array.shape for array in self.arrays)))
+
+    @property
+    def extent(self):
+        """Its most elements on any run. An empty axis counts as one, since padding or reducing it makes it so."""
+        return max(math.prod(filter(None, array.shape)) for array in self.arrays)
 
     @property
     def scale(self):
@@ -105,7 +111,7 @@ class Draft:
         # onnxruntime may take all memory over a node that is invalid, such as a reduction that names an axis twice.
         second_opinions = [reference.run(None, feed) for feed in feeds]
         results = [Value(name, list(each)) for name, *each in zip(names, *(session.run(None, f) for f in feeds))]
-        if any(each.scale > LARGEST or max(array.size for array in each.arrays) > MOST_ELEMENTS for each in results):
+        if any(each.scale > LARGEST or each.extent > MOST_ELEMENTS for each in results):
             raise Rejected
         inherited = max(each.error for each in inputs)
         if inherited and (op_types & STEPWISE or any(each.dtype.kind != "f" for each in results)):
