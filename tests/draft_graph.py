@@ -51,7 +51,7 @@ class Value:
 
     @property
     def extent(self):
-        return max(map(_extent, self.arrays))
+        return max(extent(array.shape) for array in self.arrays)
 
     @property
     def scale(self):
@@ -105,7 +105,7 @@ class Draft:
         op_types = {node.op_type for node in model.graph.node}
         session, reference = _session(model), ReferenceEvaluator(model)
         feeds = [{each.name: each.arrays[run] for each in inputs} for run in range(self.runs)]
-        if op_types <= BROADCASTING and any(_extent(*feed.values()) > MOST_ELEMENTS for feed in feeds):
+        if op_types <= BROADCASTING and any(extent(*map(np.shape, feed.values())) > MOST_ELEMENTS for feed in feeds):
             raise Rejected  # Before it is computed, since two values may broadcast to gigabytes.
         # onnxruntime may take all memory over a node that is invalid, such as a reduction that names an axis twice.
         second_opinions = [reference.run(None, feed) for feed in feeds]
@@ -182,9 +182,9 @@ def mismatch(found, value, run):
     return f"off by {distance:.3g}, where {4 * value.error:.3g} is allowed" if distance > 4 * value.error else None
 
 
-def _extent(*arrays):
+def extent(*shapes):
     """The elements of their broadcast. An empty axis counts as one, since padding or reducing it makes it so."""
-    return math.prod(np.broadcast_shapes(*([max(size, 1) for size in array.shape] for array in arrays)))
+    return math.prod(np.broadcast_shapes(*([max(size, 1) for size in shape] for shape in shapes)))
 
 
 def _largest(array):

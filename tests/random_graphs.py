@@ -6,7 +6,7 @@ import random
 
 import numpy as np
 import pytest
-from draft_graph import MOST_ELEMENTS, Draft, Rejected, mismatch
+from draft_graph import MOST_ELEMENTS, Draft, Rejected, extent, mismatch
 from graph_moves import MATRIX_MOVES, MOVES, TYPES, is_fixed, replaced, require
 from matrix_emulation import choose_like
 from onnx import helper
@@ -91,6 +91,7 @@ class RandomGraph(Draft):
         """A new input or constant. Its numbers are so round that sums and products of them are exact."""
         shapes, dtype = [[dim[run] for dim in dims] for run in range(self.runs)], np.dtype(dtype)
         require(max(map(math.prod, shapes)) <= MOST_ELEMENTS // 3)
+        require(max(map(extent, shapes)) <= MOST_ELEMENTS)
         low, high = {"b": (0, 2), "u": (0, 12)}.get(dtype.kind, (-8, 9))
         step = 0.25 if dtype.kind == "f" else 1
         arrays = [np.asarray(self.rng.integers(low, high, shape) * step).astype(dtype) for shape in shapes]
